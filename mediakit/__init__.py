@@ -1,0 +1,57 @@
+"""Images and video to PyTorch training batches. Names load on first use, so importing is cheap."""
+
+__version__ = "0.1.0"
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from mediakit import clips as clips
+    from mediakit.batching.collate import Collate as Collate
+    from mediakit.core.batch import Batch as Batch
+    from mediakit.core.clip import Clip as Clip
+    from mediakit.core.errors import Filtered as Filtered
+    from mediakit.core.errors import MediaError as MediaError
+    from mediakit.core.timeline import Selection as Selection
+    from mediakit.core.timeline import Timeline as Timeline
+    from mediakit.decode.image import read_image as read_image
+    from mediakit.decode.video import Video as Video
+    from mediakit.pipeline.dataset import Dataset as Dataset
+    from mediakit.pipeline.loader import Loader as Loader
+    from mediakit.pipeline.report import Report as Report
+    from mediakit.sources.folder import from_folder as from_folder
+    from mediakit.sources.items import from_items as from_items
+    from mediakit.steps.decode import Decode as Decode
+    from mediakit.viz.views import show as show
+
+_HOMES = {
+    "Batch": "core.batch",
+    "Clip": "core.clip",
+    "Collate": "batching.collate",
+    "Dataset": "pipeline.dataset",
+    "Decode": "steps.decode",
+    "Filtered": "core.errors",
+    "Loader": "pipeline.loader",
+    "MediaError": "core.errors",
+    "Report": "pipeline.report",
+    "Selection": "core.timeline",
+    "Timeline": "core.timeline",
+    "Video": "decode.video",
+    "clips": "clips",
+    "from_folder": "sources.folder",
+    "from_items": "sources.items",
+    "read_image": "decode.image",
+    "show": "viz.views",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'mediakit' has no attribute {name!r}")
+    module = import_module(f"mediakit.{_HOMES[name]}")
+    return module if _HOMES[name] == name else getattr(module, name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,5 @@
+"""Samplers: which frames of a video to read."""
+
+from mediakit.clips.samplers import at_fps, on_grid, segments, spread, uniform, window
+
+__all__ = ["at_fps", "on_grid", "segments", "spread", "uniform", "window"]
