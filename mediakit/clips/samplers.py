@@ -110,6 +110,7 @@ class segments:
         indices = on_screen(timeline, (np.arange(self.n) + 0.5) * length)
         for part in np.flatnonzero(np.diff(edges)):  # a part where no frame begins keeps the one on screen
             first, end = edges[part], edges[part + 1]
+            indices[part] = max(indices[part], first)
             if self.pick == "random":
                 indices[part] = rng.integers(first, end)
             elif self.pick == "cheap":

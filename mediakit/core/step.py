@@ -90,8 +90,11 @@ class Chain:
                 sample = {"key": key, **result}
             except Exception as error:
                 outcome.error, outcome.stage = error, name
+                if isinstance(error, StopIteration):  # it would end the caller's loop in silence
+                    outcome.error = RuntimeError("the step raised StopIteration")
+                    outcome.error.__cause__ = error
                 if not outcome.dropped:
-                    blame(error, key, name)
+                    blame(outcome.error, key, name)
                 return outcome
             finally:
                 outcome.seconds[name] = outcome.seconds.get(name, 0) + perf_counter() - began

@@ -16,7 +16,7 @@ from av.stream import Discard, Disposition
 from av.video.stream import VideoStream
 
 from ..core.errors import MediaError
-from .formats import not_media
+from .formats import looks_like_video, not_media
 from ..fetch.location import Location
 
 # %% ../../nbs/decode/container.ipynb #662c6121
@@ -35,7 +35,7 @@ def _unopenable(location: Location, error: Exception) -> MediaError:
     if head[4:8] == b"ftyp":
         message = "the file ends before its index (moov), or the index is damaged; the download was probably cut off"
         return MediaError(message, reason="truncated")
-    if head.startswith((b"\x1aE\xdf\xa3", b"FLV", b"OggS")) or head[8:12] == b"AVI ":
+    if looks_like_video(head):
         return MediaError(f"the header is damaged or cut off ({error.args[-1]})", reason="corrupt")
     return not_media(head, "video")
 

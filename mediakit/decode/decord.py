@@ -14,6 +14,7 @@ import numpy as np
 from ..core.errors import MediaError
 from ..core.geometry import Fit, Pixels
 from ..core.limits import Limits
+from .decoder import first_slice
 from .pyav import PyAVReader
 from ..fetch.location import Location
 
@@ -25,14 +26,13 @@ def refusal(trait: str) -> MediaError:
 
 def _check(video: PyAVReader) -> None:
     index, table, turn = video.index, video.index.table, video.orientation
-    key_rank = np.maximum.accumulate(np.where(table.key, index.rank, index.rank.min()))
     traits = {
         f"the {video.codec} codec": video.codec not in ("h264", "vp9", "prores", "mjpeg", "mpeg4"),
         f"the {video.format} container": video.format not in ("mov", "matroska", "flv", "avi"),
         "a cut-off file": table.whole < len(table),
         "hidden frames (an edit list, or a start between keyframes)": len(index.order) < len(table),
         "false timestamps": index.counted,
-        "an open GOP": (index.rank < key_rank).any(),
+        "H.264 in AVI": (video.codec, video.format) == ("h264", "avi"),
         "MPEG-4 B-frames": video.codec == "mpeg4" and index.reorder > 0,
         "non-square pixels": video.pixel_shape != 1,
         "mirrored video": turn.swap ^ turn.flip_rows ^ turn.flip_columns,
@@ -42,6 +42,13 @@ def _check(video: PyAVReader) -> None:
     for trait, present in traits.items():
         if present:
             raise refusal(trait)
+    if video.codec == "h264":
+        with video.open() as demuxer:
+            for key in np.flatnonzero(table.key).tolist():
+                (packet,) = demuxer.read(table, key, key)
+                found = first_slice(packet, demuxer.stream.codec_context.extradata)
+                if not found or memoryview(packet)[found[1]] & 31 != 5:
+                    raise refusal("keyframes that lean on earlier frames (an open GOP, or intra refresh)")
 
 # %% ../../nbs/decode/decord.ipynb #cd2cac1d
 def _import_decord() -> Any:

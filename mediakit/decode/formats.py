@@ -37,8 +37,9 @@ def image_format(head: bytes) -> str | None:
 
 
 def looks_like_video(head: bytes) -> bool:
-    "Whether an MP4, Matroska, AVI or FLV file starts like this."
-    return head[4:8] == b"ftyp" or head[8:12] == b"AVI " or head.startswith((b"\x1aE\xdf\xa3", b"FLV"))
+    "Whether a common video container starts like this."
+    starts = b"\x1aE\xdf\xa3", b"FLV\x01", b"OggS", b"\0\0\1\xba", b"0&\xb2u"  # Matroska, FLV, Ogg, MPEG-PS, ASF
+    return head[4:8] == b"ftyp" or head[8:12] == b"AVI " or head.startswith(starts) or head[::188] == b"GGG"  # MPEG-TS
 
 # %% ../../nbs/decode/formats.ipynb #b03466c3
 def not_media(head: bytes, wanted: str) -> MediaError:

@@ -15,7 +15,7 @@ import numpy as np
 from ..core.errors import MediaError
 from ..core.limits import Limits
 from ..core.timeline import Indices, Timeline
-from .decoder import Decoder, can_skip
+from .decoder import SURVEY, Decoder, can_skip
 from .packets import MISSING, Demuxer, Packets, demuxed_table, indexed_table
 
 # %% ../../nbs/decode/index.ipynb #9488b7e9
@@ -89,20 +89,22 @@ def _believable(demuxer: Demuxer, decoder: Decoder, order: Indices, start: int, 
 def _count(demuxer: Demuxer, table: Packets, limits: Limits, start: int) -> tuple[Indices, Indices, av.VideoFrame]:
     "Decode everything, for each frame's packet number and timestamp, and the first frame."
     demuxer.reopen()
-    frames = Decoder(demuxer, table, limits, reorder=16, draft=True).run(start, table.whole - 1)
+    frames = Decoder(demuxer, table, limits, reorder=16, options=SURVEY).run(start, table.whole - 1)
     if (first := next(frames, None)) is None:
         raise MediaError("no frame of the video can be decoded", reason="corrupt")
     order = np.array(list(dict.fromkeys([first.pts, *(frame.pts for frame in frames)])), np.int64)
+    numbers = np.sort(order)
+    if table.whole < len(table):  # the last frames out may have been waiting for ones that are lost
+        order = order[: max(len(order) - reorder_depth(np.argsort(order)), 1)]
     stamps = _joined_pts(table)[order]
     if demuxer.format != "avi" and (table.pts[order] != MISSING).all() and (np.diff(stamps) > 0).all():
         return order, stamps, first
     # The packets' slots in time are right, but they were handed out in decode order.
-    numbers = np.sort(order)
     for slots in (table.dts[numbers], np.sort(table.pts[numbers])):
         if slots.min() != MISSING and (np.diff(slots) > 0).all():
             if len(order) > 1:  # the slots of B-frames that leaned on a picture before the start are no pause
                 slots[0] = slots[1] - (slots[1] - slots[0]) // (numbers[1] - numbers[0])
-            return order, slots, first
+            return order, slots[: len(order)], first
     return order, np.zeros(len(order), np.int64), first
 
 # %% ../../nbs/decode/index.ipynb #b74a4bb5
@@ -122,8 +124,8 @@ def build_index(demuxer: Demuxer, limits: Limits) -> tuple[FrameIndex, av.VideoF
 
     first = None
     if len(order) and (table.pts[start : table.whole] != MISSING).all():
-        decoder = Decoder(demuxer, table, limits, reorder=reorder_depth(rank))
-        first = next((frame for frame in decoder.run(start, int(order[0])) if frame.pts == order[0]), None)
+        decoder = Decoder(demuxer, table, limits, reorder=reorder_depth(rank), options=SURVEY)
+        first = decoder.peek(start, int(order[0]))
         if first is not None and not _believable(demuxer, decoder, order, start, first):
             first = None
     counted, stamps, last = first is None, rank[order], table.last_duration

@@ -117,7 +117,14 @@ class Demuxer(ExitStack):
                 yield packet
             packet = None
 
-# %% ../../nbs/decode/packets.ipynb #8f377a3e
+# %% ../../nbs/decode/packets.ipynb #7365c7e8
+def _ends_early(demuxer: Demuxer) -> bool:
+    "Whether the file's size shows a cut that its last packet does not."
+    if demuxer.format == "avi":
+        return demuxer.file_size < int.from_bytes(demuxer.location.head()[4:8], "little") < 2**32 - 1
+    return demuxer.format == "mpegts" and all(demuxer.file_size % cell for cell in (188, 192, 204))
+
+
 def demuxed_table(demuxer: Demuxer) -> Packets:
     "The table of any file, by reading all of its packets."
     rows, last, vp8 = [], None, demuxer.stream.codec_context.name in ("vp8", "libvpx")
@@ -131,12 +138,9 @@ def demuxed_table(demuxer: Demuxer) -> Packets:
             raise MediaError(f"the file is damaged after {len(rows)} frames", reason="corrupt") from error
     if last is None:
         raise MediaError("the video track has no frames", reason="empty")
-    # MPEG-TS does not store the size of a video packet, but a whole file is made of whole cells.
-    ragged = demuxer.format == "mpegts" and all(demuxer.file_size % cell for cell in (188, 192, 204))
+    whole = len(rows) - (last.is_corrupt or _ends_early(demuxer))
     pts, dts, pos, size, key, unseen = np.array(rows, np.int64).T
-    return Packets(
-        pts, dts, pos, size, key > 0, unseen > 0, len(rows) - (last.is_corrupt or ragged), last.duration or 0
-    )
+    return Packets(pts, dts, pos, size, key > 0, unseen > 0, whole, last.duration or 0)
 
 
 def indexed_table(demuxer: Demuxer) -> Packets | None:

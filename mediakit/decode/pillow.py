@@ -9,7 +9,7 @@ __all__ = ['open_picture', 'orientation', 'flatten', 'render']
 import io
 import struct
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import lru_cache
 from typing import Any
 
@@ -26,11 +26,12 @@ from ..fetch.location import Location
 def _refuse_truncation(image: Any) -> None:
     "Many programs set `LOAD_TRUNCATED_IMAGES`, and Pillow then fills the rest of a cut-off picture with grey."
     # JPEG's own reader would make up an end marker.
-    read = image.load_read if image.format == "PNG" else image.fp.read
+    read = image.fp.read if image.format == "JPEG" else getattr(image, "load_read", image.fp.read)
 
     def load_read(count: int) -> bytes:
-        if data := read(count):
-            return bytes(data)
+        with suppress(IndexError, struct.error):  # a PNG chunk's header is cut
+            if data := read(count):
+                return bytes(data)
         raise MediaError("the file ends before its picture does; the download was probably cut off", reason="truncated")
 
     image.load_read = load_read
@@ -49,7 +50,7 @@ def open_picture(location: Location, limits: Limits) -> Iterator[Image.Image]:
             # Not `Image.open`: its size limit is a global, and could not be raised for one call.
             with Image.OPEN[name][0](file, "") as image:
                 limits.check_frame(image.height, image.width)
-                if name in ("JPEG", "PNG", "GIF", "BMP"):
+                if name in ("JPEG", "PNG", "GIF", "BMP", "PPM", "TIFF"):  # the others do not read in pieces
                     _refuse_truncation(image)
                 try:
                     yield image
@@ -124,6 +125,8 @@ _SRGB = ImageCms.createProfile("sRGB")
 @lru_cache(maxsize=16)
 def _to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
     "The transform for an embedded profile; None if it is sRGB already, broken, or for another mode."
+    if mode in ("L", "LA"):  # often masks or depth maps, whose levels must stay as they are
+        return None
     try:
         source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
         if "srgb" in (source.profile.profile_description or "").lower():
@@ -132,13 +135,6 @@ def _to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
         return ImageCms.buildTransform(source, _SRGB, mode, target, flags=ImageCms.Flags.NOCACHE)  # thread-safe
     except (OSError, ValueError, ImageCms.PyCMSError):
         return None
-
-
-def _srgb(image: Image.Image, profile: object) -> Image.Image:
-    # Grey pictures are often masks or depth maps, whose levels must stay as they are.
-    usable = isinstance(profile, bytes) and image.mode in ("RGB", "RGBA", "CMYK")
-    transform = _to_srgb(profile, image.mode) if usable else None
-    return transform.apply(image) if transform else image
 
 # %% ../../nbs/decode/pillow.ipynb #b3dfd8f6
 _FILTERS = {
@@ -150,20 +146,11 @@ _FILTERS = {
 }
 
 
-def _resize(
-    image: Image.Image, size: tuple[int, int], filter: str, box: tuple[float, float, float, float]
-) -> Image.Image:
-    "The part `box` of `image` at `size`."
-    whole = box == (0, 0, *image.size)
-    if whole and image.size == size[::-1]:
-        return image
-    if not whole or image.mode != "RGB" or filter not in ("bilinear", "bicubic") or min(size) == 1:
-        return image.resize(size[::-1], _FILTERS[filter], box)
+def _torch_resize(image: Image.Image, size: tuple[int, int], filter: str) -> Pixels:
     import torch
 
-    pixels = torch.from_numpy(np.array(image)).permute(2, 0, 1)[None]
-    pixels = torch.nn.functional.interpolate(pixels, size, mode=filter, antialias=True)
-    return Image.fromarray(pixels[0].permute(1, 2, 0).numpy())
+    pixels = torch.frombuffer(bytearray(image.tobytes()), dtype=torch.uint8).view(1, image.height, image.width, 3)
+    return torch.nn.functional.interpolate(pixels.permute(0, 3, 1, 2), size, mode=filter, antialias=True)[0].numpy()
 
 
 def render(
@@ -179,8 +166,14 @@ def render(
     # A reduced JPEG is rounded up to whole pixels; the box is the part that is picture.
     box = drafted[1] if drafted else (0, 0, *image.size)
     image = _eight_bit(image)
+    transform = _to_srgb(profile, image.mode) if isinstance(profile, bytes) else None
     if image.has_transparency_data and mode != "RGBA":
-        image, profile = flatten(_srgb(image, profile), background), None
-    image = _srgb(_resize(image, size, fit.filter, box), profile)
-    pixels = np.atleast_3d(np.asarray(image if image.mode == mode else image.convert(mode))).transpose(2, 0, 1)
+        image, transform = flatten(transform.apply(image) if transform else image, background), None
+    plain = image.mode == mode == "RGB" and not transform and box == (0, 0, *image.size)
+    if plain and fit.filter in ("bilinear", "bicubic") and min(size) > 1 and size[::-1] != image.size:
+        pixels = _torch_resize(image, size, fit.filter)
+    else:
+        image = image.resize(size[::-1], _FILTERS[fit.filter], box)
+        image = transform.apply(image) if transform else image  # after scaling, when there are fewer pixels
+        pixels = np.atleast_3d(np.asarray(image if image.mode == mode else image.convert(mode))).transpose(2, 0, 1)
     return placement.place(turn.apply(pixels))

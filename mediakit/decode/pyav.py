@@ -20,7 +20,7 @@ from PIL import Image
 from ..core.errors import MediaError
 from ..core.geometry import Fit, Orientation, Pixels
 from ..core.limits import Limits
-from .decoder import Decoder
+from .decoder import DRAFT, Decoder
 from .index import build_index
 from .packets import Demuxer
 from .pillow import flatten
@@ -79,7 +79,7 @@ class PyAVReader:
 
     def __init__(self, location: Location, limits: Limits) -> None:
         self.location, self.limits, self.version = location, limits, _version(location)
-        with self._open() as demuxer:
+        with self.open() as demuxer:
             self.index, first = build_index(demuxer, limits)
             codec = demuxer.stream.codec_context
             self.pixel_shape = demuxer.stream.sample_aspect_ratio or codec.sample_aspect_ratio or 1
@@ -94,7 +94,7 @@ class PyAVReader:
             raise MediaError("the file changed after it was opened; open it again", reason="changed", retryable=True)
 
     @contextmanager
-    def _open(self) -> Iterator[Demuxer]:
+    def open(self) -> Iterator[Demuxer]:
         self.check_unchanged()
         try:
             with Demuxer(self.location) as demuxer:
@@ -105,8 +105,9 @@ class PyAVReader:
     def frames(self, wanted: Sequence[int], fit: Fit, draft: bool) -> Iterator[tuple[int, Pixels]]:
         placement, scaler = fit.plan(*self.size, self.limits), VideoReformatter()
         stored = self.orientation.turn(placement.scaled)
-        with self._open() as demuxer:
-            decoder = Decoder(demuxer, self.index.table, self.limits, reorder=self.index.reorder, draft=draft)
+        with self.open() as demuxer:
+            options = DRAFT if draft else None
+            decoder = Decoder(demuxer, self.index.table, self.limits, reorder=self.index.reorder, options=options)
             for number, frame in decode_frames(decoder, self.index, wanted):
                 try:
                     pixels = _to_rgb(frame, stored, placement.filter, scaler)

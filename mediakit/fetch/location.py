@@ -46,7 +46,7 @@ class Location:
     def head(self) -> bytes:
         "The first bytes, enough to tell formats apart."
         with self.open() as file:
-            if head := file.read(64):
+            if head := file.read(512):
                 return head
         raise MediaError("the file has no bytes", reason="empty")
 

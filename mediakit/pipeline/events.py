@@ -12,7 +12,7 @@ from time import perf_counter
 from typing import Any, NamedTuple
 
 from ..core.errors import Filtered, MediaError
-from ..core.step import Outcome, Sample
+from ..core.step import Outcome, Sample, blame
 from .report import Drop
 
 # %% ../../nbs/pipeline/events.ipynb #b65c7c5c
@@ -57,19 +57,24 @@ def batch_events(
         batch = prepare([held.pop(position) for position in positions])
         return Ready(positions, {"collate": perf_counter() - began}, batch)
 
-    for position, outcome in outcomes:
-        if outcome.error is not None:
-            if not outcome.dropped or not (skip or isinstance(outcome.error, Filtered)):
-                raise outcome.error
-            yield Read(position, outcome.seconds, _drop(outcome))
-            continue
-        assert outcome.sample is not None
-        held[position] = outcome.sample
-        yield Read(position, outcome.seconds)
-        if len(held) == batch_size:
+    try:
+        for position, outcome in outcomes:
+            if outcome.error is not None:
+                if not outcome.dropped:
+                    raise outcome.error
+                if isinstance(outcome.error, MediaError) and not skip:
+                    raise blame(outcome.error, outcome.key, outcome.stage)
+                yield Read(position, outcome.seconds, _drop(outcome))
+                continue
+            assert outcome.sample is not None
+            held[position], outcome.sample = outcome.sample, None
+            yield Read(position, outcome.seconds)
+            if len(held) == batch_size:
+                yield ready()
+        if held and not drop_last:
             yield ready()
-    if held and not drop_last:
-        yield ready()
+    finally:  # a traceback must not keep the samples
+        held.clear()
 
 # %% ../../nbs/pipeline/events.ipynb #4b823245
 def one_batch_ahead(events: Iterator[Read | Ready], most: int) -> Iterator[Read | Ready]:

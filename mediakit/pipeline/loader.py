@@ -11,6 +11,7 @@ import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from functools import cached_property
 from hashlib import blake2b
+from inspect import GEN_CLOSED, getgeneratorstate
 from itertools import chain
 from time import perf_counter
 from typing import Any, Self
@@ -41,9 +42,20 @@ def _check_failures(progress: Progress, limit: float) -> None:
         raise _give_up(progress, "too_many_failures", message)
 
 
-def _interrupted(batches: Generator[Any, None, None] | None) -> None:
-    if batches is not None and not batches.gi_running:  # type: ignore[attr-defined]
-        batches.close()
+class _Batches(Iterator[Any]):
+    "One epoch's iterator. Once the loader has ended it, it says so: a silent stop would look like a whole epoch."
+
+    def __init__(self, batches: Generator[Any, None, None]) -> None:
+        self.batches, self.ended = batches, False
+
+    def __next__(self) -> Any:
+        if self.ended:
+            raise RuntimeError("this epoch was ended by close(), load_state_dict() or a newer iter() of its loader")
+        return next(self.batches)
+
+    def close(self) -> None:
+        self.ended = getgeneratorstate(self.batches) != GEN_CLOSED or self.ended
+        self.batches.close()
 
 # %% ../../nbs/pipeline/loader.ipynb #954fe6c0
 class Loader:
@@ -96,7 +108,7 @@ class Loader:
         self._collate, self._transfer, self._after = collate or Collate(), Transfer(device, normalize), tuple(after)
         self._progress, self._warned = Progress(), False
         self._next: Progress | None = self._progress  # where the next `iter()` starts, if not at the next epoch
-        self._running: Callable[[], Generator[Any, None, None] | None] = lambda: None
+        self._running: Callable[[], _Batches | None] = lambda: None
         self._pool: tuple[Executor, Callable[[], None]] | None = None
 
     def __len__(self) -> int:
@@ -104,9 +116,9 @@ class Loader:
         return self._share // self._batch_size if self._drop_last else -(-self._share // self._batch_size)
 
     def __iter__(self) -> Iterator[Any]:
-        _interrupted(self._running())
+        self._end_epoch()
         self._progress, self._next = self._next or Progress(self._progress.epoch + 1), None
-        batches = self._epoch(self._progress)
+        batches = _Batches(self._epoch(self._progress))
         self._running = weakref.ref(batches)  # weak, so that a `break` ends the generator at once
         return batches
 
@@ -127,12 +139,12 @@ class Loader:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         "Make the next `iter()` give the batches that were still to come, with any number of workers."
         progress = load_state(state, self._settings, self._share)
-        _interrupted(self._running())
+        self._end_epoch()
         self._progress, self._next = progress, None if progress.finished else progress
 
     def close(self) -> None:
         "End the running epoch and the workers. A later `iter()` starts new ones."
-        _interrupted(self._running())
+        self._end_epoch()
         self._stop_workers()
 
     def __enter__(self) -> Self:
@@ -152,12 +164,16 @@ class Loader:
         names = ("seed", "shuffle", "batch_size", "drop_last", "rank", "world_size")
         return {"records": len(self._ds), "keys": digest.hexdigest()} | {n: getattr(self, f"_{n}") for n in names}
 
+    def _end_epoch(self) -> None:
+        if (batches := self._running()) is not None:
+            batches.close()
+
     def _stop_workers(self) -> None:
         if self._pool is not None:
             (_, stop), self._pool = self._pool, None
             stop()
 
-    def _outcomes(self, records: Iterator[Sample], epoch: int) -> Iterator[Outcome]:
+    def _outcomes(self, records: Iterator[Sample], epoch: int) -> Generator[Outcome, None, None]:
         if not self._workers:
             return (self._chain(record, self._seed, epoch) for record in records)
         if self._pool is None:
@@ -167,11 +183,9 @@ class Loader:
         ahead, most = 2 * self._batch_size, self._prefetch_bytes
         return ordered_map(self._pool[0], records, seed=self._seed, epoch=epoch, ahead=ahead, max_bytes=most)
 
-    def _events(self, progress: Progress, order: Indices) -> Iterator[Read | Ready]:
-        todo = list(progress.pending), range(progress.cursor, len(order))
-        records = (self._ds._record(order[position]) for position in chain(*todo))
+    def _events(self, outcomes: Iterable[tuple[int, Outcome]]) -> Iterator[Read | Ready]:
         events = batch_events(
-            zip(chain(*todo), self._outcomes(records, progress.epoch), strict=True),
+            outcomes,
             lambda samples: self._transfer.send(self._collate(samples)),
             batch_size=self._batch_size,
             drop_last=self._drop_last,
@@ -192,7 +206,7 @@ class Loader:
             if event.drop.outcome == "failed":
                 if not self._warned:
                     self._warned, drop = True, event.drop
-                    warnings.warn(f"skipped {drop.key}: {drop.message}. loader.report() lists any more", stacklevel=3)
+                    warnings.warn(f"skipped {drop.key}: {drop.message}. loader.report() lists any more", stacklevel=4)
                 if progress.cursor >= 100:
                     _check_failures(progress, self._max_failure_rate)
         return None
@@ -200,7 +214,9 @@ class Loader:
     def _epoch(self, progress: Progress) -> Generator[Any, None, None]:
         place = {"seed": self._seed, "epoch": progress.epoch, "rank": self._rank, "world_size": self._world_size}
         order = epoch_share(len(self._ds), shuffle=self._shuffle, **place)
-        events = self._events(progress, order)
+        todo = list(progress.pending), range(progress.cursor, len(order))
+        outcomes = self._outcomes((self._ds._record(order[position]) for position in chain(*todo)), progress.epoch)
+        events = self._events(zip(chain(*todo), outcomes, strict=True))
         try:
             while True:
                 began = perf_counter()
@@ -219,7 +235,8 @@ class Loader:
             self._stop_workers()
             raise
         finally:
-            del events  # a notebook keeps the traceback, and with it this frame's prefetched samples
+            outcomes.close()
+            del events
 
     def _finish(self, progress: Progress, order: Indices, outvoted: bool) -> None:
         reason, message = ("uneven", "another rank ran out") if outvoted else ("drop_last", "the last batch was short")

@@ -7,7 +7,7 @@ __all__ = ['weight', 'ordered_map']
 
 # %% ../../nbs/pipeline/prefetch.ipynb #31d8ebe1
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from concurrent.futures import Future
 from itertools import islice
 
@@ -37,29 +37,34 @@ def ordered_map(
     epoch: int,
     ahead: int,  # Samples to have under way, if the bytes allow
     max_bytes: int,  # Judged by the largest recent sample; each worker may always have one
-) -> Iterator[Outcome]:
+) -> Generator[Outcome, None, None]:
     "The outcome of each record, in order."
     tasks: deque[tuple[Future[list[Outcome]], int]] = deque()
     seconds: deque[float] = deque(maxlen=_CHUNK_RECORDS)
     sizes: deque[int] = deque(maxlen=_CHUNK_RECORDS)
     slots, under_way = _CHUNKS_PER_WORKER * executor.workers, 0
     done: list[Outcome] = []
-    while True:
-        chunk, room = 1, executor.workers
-        if sizes:
-            fits = max(max_bytes // max(*sizes, 1), executor.workers)
-            quick = int(_CHUNK_SECONDS * len(seconds) / (sum(seconds) + 1e-9))
-            chunk = max(min(quick, len(seconds), fits // slots), 1)
-            room = min(max(ahead, slots * chunk), fits)
-        while under_way + chunk <= room and (part := list(islice(records, chunk))):
-            tasks.append((executor.submit(part, seed, epoch), len(part)))
-            under_way += len(part)
-        yield from done
-        if not tasks:
-            return
-        task, count = tasks.popleft()
-        done, under_way = task.result(), under_way - count
-        seconds.extend(sum(outcome.seconds.values()) for outcome in done)
-        sizes.extend(weight(outcome.sample) for outcome in done if outcome.sample is not None)
-        if not sizes and len(seconds) > slots:  # nothing but drops so far, and those weigh nothing
-            sizes.append(max_bytes // slots)
+    try:
+        while True:
+            chunk, room = 1, executor.workers
+            if sizes:
+                fits = max(max_bytes // max(*sizes, 1), executor.workers)
+                quick = int(_CHUNK_SECONDS * len(seconds) / (sum(seconds) + 1e-9))
+                chunk = max(min(quick, len(seconds), fits // slots), 1)
+                room = min(max(ahead, slots * chunk), fits)
+            while under_way + chunk <= room and (part := list(islice(records, chunk))):
+                tasks.append((executor.submit(part, seed, epoch), len(part)))
+                under_way += len(part)
+            yield from done
+            if not tasks:
+                return
+            done = tasks[0][0].result()
+            under_way -= tasks.popleft()[1]
+            seconds.extend(sum(outcome.seconds.values()) for outcome in done)
+            sizes.extend(weight(outcome.sample) for outcome in done if outcome.sample is not None)
+            if not sizes and len(seconds) > slots:  # nothing but drops so far, and those weigh nothing
+                sizes.append(max_bytes // slots)
+    finally:  # a notebook keeps the traceback, and it must not keep the samples
+        done.clear()
+        while tasks:
+            tasks.pop()[0].cancel()

@@ -20,6 +20,7 @@ from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
+from ..core.errors import Filtered, MediaError
 from ..core.step import Outcome, Sample, blame
 from .channel import pack, receive, send, unpack
 
@@ -32,7 +33,11 @@ def _portable(error: Exception) -> Exception:
         if str(copy) != str(error):  # its `__init__` rewrites its arguments
             copy.args = error.args
     except Exception:
-        copy = RuntimeError(f"{type(error).__name__}: {error}")
+        if isinstance(error, MediaError | Filtered):  # a subclass with an `__init__` of its own is still only data
+            copy = (MediaError if isinstance(error, MediaError) else Filtered)(str(error))
+            vars(copy).update({name: getattr(error, name, value) for name, value in vars(copy).items()})
+        else:
+            copy = RuntimeError(f"{type(error).__name__}: {error}")
     copy.add_note(f"In the worker:\n{trace}")
     return copy
 

@@ -1,0 +1,68 @@
+import json
+import os
+import shutil
+import subprocess
+import tempfile
+from functools import cache
+from hashlib import sha256
+from pathlib import Path
+
+import pytest
+
+CACHE = Path(__file__).parents[1] / ".test_cache"
+ENCODERS = ("libx264", "libx265", "libvpx-vp9", "libaom-av1", "libtheora", "libmp3lame", "libopus")
+
+
+def ffmpeg_says(*arguments):
+    return subprocess.run(["ffmpeg", "-hide_banner", *arguments], capture_output=True, text=True).stdout
+
+
+def find_ffmpeg():
+    """The system's ffmpeg writes the test files if it can; otherwise the one that pip installed does."""
+    if shutil.which("ffmpeg") and "-fps_mode" in ffmpeg_says("-h", "long"):
+        listed = ffmpeg_says("-encoders")
+        if all(name in listed for name in ENCODERS):
+            return
+    from imageio_ffmpeg import get_ffmpeg_exe
+
+    link = CACHE / "bin" / "ffmpeg"
+    link.parent.mkdir(exist_ok=True)
+    link.unlink(missing_ok=True)
+    link.symlink_to(get_ffmpeg_exe())
+    os.environ["PATH"] = f"{link.parent}{os.pathsep}{os.environ['PATH']}"
+
+
+@cache
+def corpus():
+    """The corpus's folder and facts. It is rebuilt when its generator or ffmpeg changes."""
+    from make_corpus import make_corpus
+    from more_traits import make_more
+
+    scripts = b"".join(path.read_bytes() for path in sorted(Path(__file__).with_name("corpus").glob("*.py")))
+    root = CACHE / sha256(scripts + ffmpeg_says("-version").encode()).hexdigest()[:12]
+    if not root.exists():
+        draft = Path(tempfile.mkdtemp(dir=CACHE))
+        (draft / "expected.json").write_text(json.dumps(make_corpus(draft) | make_more(draft)))
+        draft.rename(root)
+    return root, json.loads((root / "expected.json").read_text())
+
+
+def pytest_configure(config):
+    CACHE.mkdir(exist_ok=True)
+    os.environ["XDG_CACHE_HOME"] = str(CACHE)
+    find_ffmpeg()
+    corpus()  # before xdist starts its workers, so that it is built once
+
+
+def pytest_generate_tests(metafunc):
+    """A test with a parameter `video_case` or `image_case` runs on each such file of the corpus."""
+    root, expected = corpus()
+    for kind in ("video", "image"):
+        if f"{kind}_case" in metafunc.fixturenames:
+            names = [name for name, facts in expected.items() if facts["kind"] == kind and not facts.get("error")]
+            metafunc.parametrize(f"{kind}_case", [(root / name, expected[name]) for name in names], ids=names)
+
+
+@pytest.fixture(scope="session")
+def files():
+    return corpus()[0]
