@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tempfile
 import zipfile
+from itertools import product
 from pathlib import Path
 
 from PIL import Image
@@ -42,14 +43,14 @@ def video(source: str, size: str, seconds: int, options: str = "") -> Path:
     return path
 
 
-def photo(width: int, height: int) -> Path:
-    """A JPEG at quality 90. The photograph is tiled, not enlarged, so that it keeps real detail."""
-    path = DATA / f"photo_{width}x{height}.jpg"
+def photo(width: int, height: int, tiled: bool) -> Path:
+    """A 741x500 photograph as a JPEG at quality 90: enlarged, or tiled so that every pixel has real detail."""
+    path = DATA / f"photo_{width}x{height}_{'tiled' if tiled else 'enlarged'}.jpg"
     if not path.exists():
-        part, canvas = Image.open(original("motorcycle_left.png")), Image.new("RGB", (width, height))
-        for left in range(0, width, part.width):
-            for top in range(0, height, part.height):
-                canvas.paste(part, (left, top))
+        part = Image.open(original("motorcycle_left.png"))
+        canvas = part.resize((width, height), Image.Resampling.LANCZOS)
+        for corner in product(range(0, width, part.width), range(0, height, part.height)) if tiled else ():
+            canvas.paste(part, corner)
         canvas.save(path, quality=90)
     return path
 

@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Callable, Iterable
 from functools import partial
 from importlib.metadata import version
+from itertools import product
 from pathlib import Path
 from statistics import median
 from time import perf_counter
@@ -22,6 +23,7 @@ from torchvision.transforms.v2.functional import resize
 import mediakit as mk
 
 SEEK_MODES = ("exact", "approximate")
+VIDEOS = 32  # in one epoch of the loader
 SIZES = ("596x336", "1280x720")
 SOURCES = ("bigbuckbunny.mp4", "bikes.mp4")
 
@@ -100,8 +102,8 @@ def video(rounds: int) -> None:
 
 def image(rounds: int) -> None:
     header("JPEG", "mediakit, ms", "Pillow", "torchvision", "against Pillow", "against torchvision", "dB")
-    for size, targets in (((1024, 768), (2.5, None)), ((1024, 1024), (2.5, None)), ((4000, 3000), (None, 3))):
-        path = footage.photo(*size)
+    for (width, height), tiled in product(((1024, 768), (1024, 1024), (4000, 3000)), (False, True)):
+        path, targets = footage.photo(width, height, tiled), (2.5, None) if width == 1024 else (None, 3)
 
         def pillow(path: Path = path) -> torch.Tensor:
             picture = Image.open(path).resize((SIDE, SIDE), Image.Resampling.BILINEAR)
@@ -115,20 +117,23 @@ def image(rounds: int) -> None:
         ours, *peers = race(runners, 10 * rounds).values()
         ratios = (verdict(peer / ours, target) for peer, target in zip(peers, targets, strict=True))
         quality = psnr(runners["mediakit"](), pillow())
-        row("{}×{}".format(*size), *(f"{ms:.1f}" for ms in (ours, *peers)), *ratios, f"{quality:.0f}")
+        name = f"{path.stem.removeprefix('photo_')}, {path.stat().st_size // 1000} kB"
+        row(name, *(f"{ms:.1f}" for ms in (ours, *peers)), *ratios, f"{quality:.0f}")
 
 
 def loader(rounds: int) -> None:
-    header("64 videos", "workers", "mediakit, videos/s", *(f"torchcodec {mode}" for mode in SEEK_MODES), "speed-up")
+    header(
+        f"{VIDEOS} videos", "workers", "mediakit, videos/s", *(f"torchcodec {mode}" for mode in SEEK_MODES), "speed-up"
+    )
     for size in SIZES:
         with tempfile.TemporaryDirectory() as folder:
-            paths = footage.copies([footage.video(source, size, 20) for source in SOURCES], 64, Path(folder))
+            paths = footage.copies([footage.video(source, size, 20) for source in SOURCES], VIDEOS, Path(folder))
             ds = mk.from_folder(folder).map(mk.Decode(clips=mk.clips.uniform(8), size=SIDE, fit="stretch"))
             for warm in (True, False):
                 ours = mk.Loader(ds, batch_size=4, workers=2)
 
                 def epoch(batches: Iterable[Any], warm: bool = warm) -> None:
-                    assert sum(len(b["video"] if isinstance(b, dict) else b) for b in batches) == 64
+                    assert sum(len(b["video"] if isinstance(b, dict) else b) for b in batches) == VIDEOS
                     if isinstance(batches, mk.Loader) and not warm:
                         batches.close()
 
@@ -136,7 +141,7 @@ def loader(rounds: int) -> None:
                 theirs = [torch.utils.data.DataLoader(TorchcodecClips(paths, mode), **options) for mode in SEEK_MODES]
                 ms = race({str(n): partial(epoch, each) for n, each in enumerate([ours, *theirs])}, rounds // 2)
                 ours.close()
-                mine, *others = (64_000 / value for value in ms.values())
+                mine, *others = (1000 * VIDEOS / value for value in ms.values())
                 rates = (f"{rate:.1f}" for rate in (mine, *others))
                 row(size, "running" if warm else "started each epoch", *rates, verdict(mine / max(others), 1.5))
 
@@ -145,7 +150,7 @@ if __name__ == "__main__":
     parts = {"loader": loader, "video": video, "image": image}  # the loader forks, so it goes before decord loads
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; all by default")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=7)
     arguments = parser.parse_args()
     if set(arguments.parts) - set(parts) or arguments.rounds < 2:
         parser.error(f"the parts are {', '.join(parts)}, and --rounds is at least 2")

@@ -1,5 +1,7 @@
 """Seeded random files against a plain sequential decode."""
 
+import subprocess
+
 import av
 import numpy as np
 import pytest
@@ -148,6 +150,19 @@ def test_a_file_cut_anywhere_gives_true_frames_or_an_error(files, name):
         assert numbers[:-1] == list(range(len(clip) - 1)) and clip.frames.equal(expected[numbers]), end
         np.testing.assert_allclose(clip.times, reference.times[numbers], atol=0.001)
     assert readable >= 20 or name.endswith(".gif")
+
+
+def test_xvid_with_packed_b_frames(tmp_path):
+    if b"libxvid" not in subprocess.check_output(["ffmpeg", "-v", "error", "-encoders"]):
+        pytest.skip("this ffmpeg has no libxvid")
+    encode(path := tmp_path / "a.avi", "-c:v libxvid -bf 2 -g 13 -q:v 3", moving_texture(np.random.default_rng(0), 70))
+    expected, video = plain_decode(path), mk.Video(path)
+    assert len(video) == len(expected)
+    for index in range(len(video)):
+        assert np.array_equal(hwc(video.read([index]).frames[0]), expected[index]), index
+    with av.open(str(path)) as file:
+        intra = [n for n, frame in enumerate(file.decode(video=0)) if frame.pict_type == 1]
+    assert video.timeline.keyframes.tolist() == intra
 
 
 @pytest.mark.parametrize("name", ["h264_bframes.mp4", "mpeg4.mp4"])

@@ -39,7 +39,12 @@ def _unopenable(location: Location, error: Exception) -> MediaError:
         return MediaError(f"the header is damaged or cut off ({error.args[-1]})", reason="corrupt")
     return not_media(head, "video")
 
-# %% ../../nbs/decode/container.ipynb #5b0d44f0
+# %% ../../nbs/decode/container.ipynb #2ef47135
+def _prominence(stream: VideoStream) -> tuple[bool, int]:
+    codec = stream.codec_context
+    return bool(stream.disposition & Disposition.default), 0 if codec is None else codec.width * codec.height
+
+
 @contextmanager
 def open_stream(location: Location) -> Iterator[tuple[InputContainer, VideoStream, int]]:
     "The container, its main video stream and the file's size."
@@ -54,7 +59,7 @@ def open_stream(location: Location) -> Iterator[tuple[InputContainer, VideoStrea
             streams = [s for s in container.streams.video if not s.disposition & Disposition.attached_pic]
             if not streams:
                 raise MediaError("the file has no video track", reason="no_video")
-            stream = max(streams, key=lambda s: bool(s.disposition & Disposition.default))
+            stream = max(streams, key=_prominence)
             if stream.codec_context is None:
                 raise MediaError("FFmpeg has no decoder for this video's codec", reason="unsupported")
             for other in container.streams:

@@ -6,8 +6,9 @@
 __all__ = ['FrameIndex', 'reorder_depth', 'make_timeline', 'build_index']
 
 # %% ../../nbs/decode/index.ipynb #ec222c4b
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
+from itertools import chain
 
 import av
 import numpy as np
@@ -15,7 +16,7 @@ import numpy as np
 from ..core.errors import MediaError
 from ..core.limits import Limits
 from ..core.timeline import Indices, Timeline
-from .decoder import SURVEY, Decoder, can_skip
+from .decoder import SURVEY, Decoder, can_skip, is_intra
 from .packets import MISSING, Demuxer, Packets, demuxed_table, indexed_table
 
 # %% ../../nbs/decode/index.ipynb #9488b7e9
@@ -63,7 +64,8 @@ def make_timeline(stamps: Indices, tick: Fraction, last: int, rate: Fraction | N
 
 # %% ../../nbs/decode/index.ipynb #6def835f
 _ONE_FRAME_A_PACKET = {"h264", "hevc", "vp8", "vp9", "av1", "mpeg1video", "mpeg2video", "mpeg4", "flv1", "h263"}
-_NO_DISPLAY_TIMES = {"avi", "mpeg", "h264", "hevc", "m4v", "mpegvideo", "obu", "asf"}
+_RAW = {"h264", "hevc", "m4v", "mpegvideo", "obu"}
+_NO_DISPLAY_TIMES = {"avi", "mpeg", "asf", *_RAW}
 _TRIAL = 32  # Packets decoded to check timestamps that are in doubt
 
 
@@ -86,26 +88,52 @@ def _believable(demuxer: Demuxer, decoder: Decoder, order: Indices, start: int, 
     return True
 
 # %% ../../nbs/decode/index.ipynb #c06a3196
-def _count(demuxer: Demuxer, table: Packets, limits: Limits, start: int) -> tuple[Indices, Indices, av.VideoFrame]:
-    "Decode everything, for each frame's packet number and timestamp, and the first frame."
+def _count(demuxer: Demuxer, table: Packets, limits: Limits, start: int) -> tuple[Packets, Indices, av.VideoFrame]:
+    "Decode everything, for a table with true keyframes, each frame's packet number, and the first frame."
     demuxer.reopen()
     frames = Decoder(demuxer, table, limits, reorder=16, options=SURVEY).run(start, table.whole - 1)
     if (first := next(frames, None)) is None:
         raise MediaError("no frame of the video can be decoded", reason="corrupt")
-    order = np.array(list(dict.fromkeys([first.pts, *(frame.pts for frame in frames)])), np.int64)
-    numbers = np.sort(order)
-    if table.whole < len(table):  # the last frames out may have been waiting for ones that are lost
-        order = order[: max(len(order) - reorder_depth(np.argsort(order)), 1)]
-    stamps = _joined_pts(table)[order]
-    if demuxer.format != "avi" and (table.pts[order] != MISSING).all() and (np.diff(stamps) > 0).all():
-        return order, stamps, first
+    intra = {frame.pts: is_intra(frame) for frame in chain([first], frames)}
+    order, key = np.array(list(intra), np.int64), np.zeros(len(table), bool)
+    key[order] = table.key[order] & list(intra.values())  # Xvid flags some of its placeholders as keyframes
+    key[start] = True
+    return replace(table, key=key), order, first
+
+
+def _counted_stamps(table: Packets, order: Indices, trust_pts: bool) -> Indices:
+    "The timestamps of frames whose order was found by decoding; all zero if the file has none."
+    stamps, numbers = _joined_pts(table)[order], np.sort(order)
+    if trust_pts and (table.pts[order] != MISSING).all() and (np.diff(stamps) > 0).all():
+        return stamps
     # The packets' slots in time are right, but they were handed out in decode order.
     for slots in (table.dts[numbers], np.sort(table.pts[numbers])):
         if slots.min() != MISSING and (np.diff(slots) > 0).all():
             if len(order) > 1:  # the slots of B-frames that leaned on a picture before the start are no pause
                 slots[0] = slots[1] - (slots[1] - slots[0]) // (numbers[1] - numbers[0])
-            return order, slots[: len(order)], first
-    return order, np.zeros(len(order), np.int64), first
+            return slots
+    return np.zeros(len(order), np.int64)
+
+# %% ../../nbs/decode/index.ipynb #cd79fe7e
+def _stated_order(table: Packets, rank: Indices, start: int) -> Indices:
+    "The packets of the frames that are shown, going by timestamps."
+    shown = ~table.hidden & (rank >= rank[start])
+    shown[:start] = shown[table.whole :] = False
+    lost = rank[table.whole :][table.pts[table.whole :] != MISSING]
+    if len(lost):  # a frame shown after a lost one would get the wrong index
+        shown &= rank < lost.min()
+    order = np.flatnonzero(shown)
+    return order[np.argsort(rank[order], kind="stable")]
+
+
+def _timeline(demuxer: Demuxer, table: Packets, order: Indices, stamps: Indices) -> Timeline:
+    stream, raw, last = demuxer.stream, demuxer.format in _RAW, table.last_duration
+    rate = (stream.codec_context.framerate if raw else None) or stream.guessed_rate or Fraction(25)
+    if raw or (len(stamps) > 1 and stamps[0] == stamps[-1]):  # no clock at all: only the stated rate is left
+        stamps, last = np.zeros_like(stamps), 0
+    elif demuxer.format == "avi":  # its packets last one tick, however many empty ones follow
+        last = 0
+    return make_timeline(stamps, Fraction(stream.time_base or 1), last, rate, np.flatnonzero(table.key[order]))
 
 # %% ../../nbs/decode/index.ipynb #b74a4bb5
 def build_index(demuxer: Demuxer, limits: Limits) -> tuple[FrameIndex, av.VideoFrame]:
@@ -114,33 +142,19 @@ def build_index(demuxer: Demuxer, limits: Limits) -> tuple[FrameIndex, av.VideoF
     if not table.whole:
         raise MediaError("the file ends before its first frame; the download was probably cut off", reason="truncated")
     start, rank = int(table.key[: table.whole].argmax()), _joined_pts(table)
-    shown = ~table.hidden & (rank >= rank[start])
-    shown[:start] = shown[table.whole :] = False
-    lost = rank[table.whole :][table.pts[table.whole :] != MISSING]
-    if len(lost):  # a frame shown after a lost one would get the wrong index
-        shown &= rank < lost.min()
-    order = np.flatnonzero(shown)
-    order = order[np.argsort(rank[order], kind="stable")]
-
-    first = None
+    order, depth = _stated_order(table, rank, start), reorder_depth(rank)
     if len(order) and (table.pts[start : table.whole] != MISSING).all():
-        decoder = Decoder(demuxer, table, limits, reorder=reorder_depth(rank), options=SURVEY)
+        decoder = Decoder(demuxer, table, limits, reorder=depth, options=SURVEY)
         first = decoder.peek(start, int(order[0]))
-        if first is not None and not _believable(demuxer, decoder, order, start, first):
-            first = None
-    counted, stamps, last = first is None, rank[order], table.last_duration
-    if first is None:
-        order, stamps, first = _count(demuxer, table, limits, start)
-        rank = np.full(len(table), -1)
-        rank[order] = np.arange(len(order))
+        if first is not None and _believable(demuxer, decoder, order, start, first):
+            timeline, skip = _timeline(demuxer, table, order, rank[order]), can_skip(demuxer.stream.codec_context)
+            return FrameIndex(table, order, rank, timeline, depth, skip=skip, counted=False), first
 
-    stream, codec = demuxer.stream, demuxer.stream.codec_context
-    raw = demuxer.format in ("h264", "hevc", "m4v", "mpegvideo", "obu")
-    rate = (codec.framerate if raw else None) or stream.guessed_rate or Fraction(25)
-    if raw or (len(stamps) > 1 and stamps[0] == stamps[-1]):  # no clock at all: only the stated rate is left
-        stamps, last = np.zeros_like(stamps), 0
-    elif demuxer.format == "avi":  # its packets last one tick, however many empty ones follow
-        last = 0
-    timeline = make_timeline(stamps, Fraction(stream.time_base or 1), last, rate, np.flatnonzero(table.key[order]))
-    depth = reorder_depth(rank[np.sort(order)] if counted else rank)
-    return FrameIndex(table, order, rank, timeline, depth, can_skip(codec) and not counted, counted), first
+    table, order, first = _count(demuxer, table, limits, start)
+    stamps, depth = _counted_stamps(table, order, demuxer.format != "avi"), reorder_depth(np.argsort(order))
+    rank = np.full(len(table), -1)
+    rank[order] = np.arange(len(order))
+    if table.whole < len(table):  # the last frames out may have been waiting for ones that are lost
+        order = order[: max(len(order) - depth, 1)]
+    timeline = _timeline(demuxer, table, order, stamps[: len(order)])
+    return FrameIndex(table, order, rank, timeline, depth, skip=False, counted=True), first

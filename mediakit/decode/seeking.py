@@ -10,11 +10,10 @@ from collections.abc import Generator, Iterator, Sequence
 
 import av
 import numpy as np
-from av.video.frame import PictureType
 
 from ..core.errors import MediaError
 from ..core.timeline import Indices
-from .decoder import Decoder
+from .decoder import Decoder, is_intra
 from .index import FrameIndex
 
 # %% ../../nbs/decode/seeking.ipynb #e8fef260
@@ -53,7 +52,7 @@ def _decode_run(
         assert frame.pts is not None
         if rank[frame.pts] < rank[start] and frame.pts not in wanted:
             continue
-        if not anchored and not (frame.pts == start and (frame.key_frame or frame.pict_type == PictureType.I)):
+        if not anchored and not (frame.pts == start and is_intra(frame)):
             return list(wanted.values())
         if rank[frame.pts] < previous:
             return list(wanted.values())

@@ -105,6 +105,12 @@ def write_clocks(c: Corpus, scratch: Path) -> None:
     encode(c.video("raw_film.h264", "the rate is in the stream alone", **timeline(times=times)), h264(), fps=rate)
 
 
+def write_two_tracks(c: Corpus, scratch: Path) -> None:
+    encode(small := scratch / "small.mp4", h264(), cards(range(100, 110), 80, 48))
+    path = c.video("two_tracks.mkv", "a small preview track comes first")
+    ffmpeg("-i", small, "-i", c.root / "mpeg4.mp4", "-map 0 -map 1 -c copy -disposition:v default", path)
+
+
 def write_pictures(c: Corpus) -> None:
     upright = cards()
     for name, matrix, stored in (
@@ -145,5 +151,6 @@ def make_more(root: Path) -> dict:
     scratch.mkdir(parents=True)
     write_containers(corpus)
     write_clocks(corpus, scratch)
+    write_two_tracks(corpus, scratch)
     write_pictures(corpus)
     return corpus.expected

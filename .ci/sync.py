@@ -1,0 +1,64 @@
+"""Check that the package and the README are what the notebooks give. With --write, make them so."""
+
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import nbformat
+from nbconvert import MarkdownExporter
+
+ROOT = Path(__file__).resolve().parents[1]
+
+
+def generated_files(root: Path) -> dict[Path, bytes]:
+    paths = [*root.glob("mediakit/**/*.py"), *root.glob("README.md"), *root.glob("nbs/index_files/*")]
+    return {path.relative_to(root): path.read_bytes() for path in paths}
+
+
+def write_readme(root: Path) -> None:
+    """Not nbdev-readme, which needs Quarto."""
+    notebook = nbformat.read(root / "nbs/index.ipynb", as_version=4)
+    notebook.cells = [cell for cell in notebook.cells if not cell.source.startswith("#| hide")]
+    notebook.metadata["language_info"] = {"name": "python"}
+    text, resources = MarkdownExporter().from_notebook_node(notebook, {"output_files_dir": "index_files"})
+    for name, content in resources["outputs"].items():
+        (root / "nbs" / name).parent.mkdir(exist_ok=True)
+        (root / "nbs" / name).write_bytes(content)
+    text = re.sub(r"\]\((?!https?:|#)", "](nbs/", text)
+    text = re.sub(r"\n{3,}", "\n\n", re.sub(r"(?m)^ +$", "", text))
+    (root / "README.md").write_text(f"<!-- Made from nbs/index.ipynb by `make export`. -->\n\n{text.strip()}\n")
+
+
+def generate() -> dict[Path, bytes]:
+    """Export into an empty package, so that a module whose notebook is gone shows up."""
+    with tempfile.TemporaryDirectory() as folder:
+        root = Path(folder)
+        shutil.copytree(ROOT / "nbs", root / "nbs", ignore=shutil.ignore_patterns("index_files", ".*"))
+        for path in [ROOT / "pyproject.toml", *ROOT.glob("mediakit/**/__init__.py")]:
+            (root / path.relative_to(ROOT)).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(path, root / path.relative_to(ROOT))
+        subprocess.run([Path(sys.executable).with_name("nbdev-export")], cwd=root, check=True)
+        write_readme(root)
+        return generated_files(root)
+
+
+def main(write: bool) -> int:
+    expected, found = generate(), generated_files(ROOT)
+    problems = [f"{path} has no notebook: delete it" for path in sorted(found.keys() - expected.keys())]
+    for path, content in expected.items():
+        if found.get(path) == content:
+            continue
+        if write:
+            (ROOT / path).parent.mkdir(parents=True, exist_ok=True)
+            (ROOT / path).write_bytes(content)
+        else:
+            problems.append(f"{path} differs from its notebook: run `make export`")
+    print("\n".join(problems) or "The package and the README match the notebooks.")
+    return bool(problems)
+
+
+if __name__ == "__main__":
+    sys.exit(main(write="--write" in sys.argv[1:]))
