@@ -23,8 +23,7 @@ from torchvision.transforms.v2.functional import resize
 import mediakit as mk
 
 SEEK_MODES = ("exact", "approximate")
-VIDEOS = 32  # in one epoch of the loader
-SIZES = ("596x336", "1280x720")
+SIZES = {"596x336": 96, "1280x720": 32}  # with the number of videos in an epoch of the loader
 SOURCES = ("bigbuckbunny.mp4", "bikes.mp4")
 
 
@@ -61,6 +60,29 @@ def read(path: Path, sampler: Any, draft: bool = False) -> torch.Tensor:
     return mk.Video(path).read(sampler, size=SIDE, fit="stretch", draft=draft).frames
 
 
+def codec_alone(path: Path, indices: list[int]) -> Callable[[], None]:
+    """libavcodec's share of a read: the needed packets, already in memory, with no scaling."""
+    with av.open(str(path)) as file:
+        packets = [packet for packet in file.demux(video=0) if packet.size]
+        header = file.streams.video[0].codec_context.extradata
+    by_time = sorted(range(len(packets)), key=lambda number: packets[number].pts)
+    wanted, runs = {by_time[index] for index in indices}, {}
+    for number in sorted(wanted):
+        runs[max(key for key in range(number + 1) if packets[key].is_keyframe)] = number
+
+    def decode() -> None:
+        codec = av.CodecContext.create("h264", "r")
+        codec.extradata, codec.thread_count = header, 1
+        for first, last in runs.items():
+            for number in range(first, last + 1):
+                codec.skip_frame = "DEFAULT" if number in wanted else "NONREF"
+                codec.decode(packets[number])
+            codec.decode(None)
+            codec.flush_buffers()
+
+    return decode
+
+
 def check_pixels(path: Path, indices: list[int]) -> None:
     """The frames that are timed must equal those of a plain decode that skips nothing."""
     with av.open(str(path)) as file:
@@ -78,17 +100,25 @@ def video_row(path: Path, name: str, sampler: Any, target: float | None, rounds:
     runners |= {f"torchcodec {mode}": partial(with_torchcodec, path, indices, mode) for mode in SEEK_MODES}
     for peer in list(runners)[2:]:
         assert psnr(runners[peer](), read(path, indices)) > 25, f"{peer} is not doing the same job"
-    ms = race(runners, rounds)
-    best = min(list(ms.values())[2:])
+    ms = race(runners | {"codec": codec_alone(path, sampler(timeline).indices.tolist())}, rounds)
+    best = min(ms[peer] for peer in list(runners)[2:])
     draft = verdict(best / ms["draft"], 1.8 if target == 1.5 else None)
     quality = psnr(read(path, sampler), read(path, sampler, True))
     times = (f"{ms[runner]:.0f}" for runner in runners if runner != "draft")
-    row(path.stem, name, *times, verdict(best / ms["exact"], target), draft, f"{quality:.0f}")
+    row(
+        path.stem,
+        name,
+        *times,
+        verdict(best / ms["exact"], target),
+        f"{best / ms['codec']:.2f}×",
+        draft,
+        f"{quality:.0f}",
+    )
 
 
 def video(rounds: int) -> None:
     peers = ("decord", *(f"torchcodec {mode}" for mode in SEEK_MODES))
-    header("file", "frames", "mediakit, ms", *peers, "speed-up", "with draft", "draft dB")
+    header("file", "frames", "mediakit, ms", *peers, "speed-up", "ceiling", "with draft", "draft dB")
     sparse = {"1 fps": mk.clips.at_fps(1), "uniform(8)": mk.clips.uniform(8)}
     for options, target in (("", 1.5), ("-bf 0", 1)):
         for path in (footage.video(source, size, 20, options) for source in SOURCES for size in SIZES):
@@ -97,7 +127,7 @@ def video(rounds: int) -> None:
     cheap, centres = mk.clips.segments(8, pick="cheap"), mk.clips.segments(8)
     for source in SOURCES:
         for seconds, options in ((15, "-g 50"), (15, "-g 125"), (30, "-g 125"), (60, "-g 125")):
-            video_row(footage.video(source, SIZES[0], seconds, options), "cheap", cheap, 4, rounds, centres)
+            video_row(footage.video(source, "596x336", seconds, options), "cheap", cheap, 4, rounds, centres)
 
 
 def image(rounds: int) -> None:
@@ -122,18 +152,16 @@ def image(rounds: int) -> None:
 
 
 def loader(rounds: int) -> None:
-    header(
-        f"{VIDEOS} videos", "workers", "mediakit, videos/s", *(f"torchcodec {mode}" for mode in SEEK_MODES), "speed-up"
-    )
-    for size in SIZES:
+    header("size", "workers", "mediakit, videos/s", *(f"torchcodec {mode}" for mode in SEEK_MODES), "speed-up")
+    for size, count in SIZES.items():
         with tempfile.TemporaryDirectory() as folder:
-            paths = footage.copies([footage.video(source, size, 20) for source in SOURCES], VIDEOS, Path(folder))
+            paths = footage.copies([footage.video(source, size, 20) for source in SOURCES], count, Path(folder))
             ds = mk.from_folder(folder).map(mk.Decode(clips=mk.clips.uniform(8), size=SIDE, fit="stretch"))
             for warm in (True, False):
                 ours = mk.Loader(ds, batch_size=4, workers=2)
 
-                def epoch(batches: Iterable[Any], warm: bool = warm) -> None:
-                    assert sum(len(b["video"] if isinstance(b, dict) else b) for b in batches) == VIDEOS
+                def epoch(batches: Iterable[Any], warm: bool = warm, count: int = count) -> None:
+                    assert sum(len(b["video"] if isinstance(b, dict) else b) for b in batches) == count
                     if isinstance(batches, mk.Loader) and not warm:
                         batches.close()
 
@@ -141,7 +169,7 @@ def loader(rounds: int) -> None:
                 theirs = [torch.utils.data.DataLoader(TorchcodecClips(paths, mode), **options) for mode in SEEK_MODES]
                 ms = race({str(n): partial(epoch, each) for n, each in enumerate([ours, *theirs])}, rounds // 2)
                 ours.close()
-                mine, *others = (1000 * VIDEOS / value for value in ms.values())
+                mine, *others = (1000 * count / value for value in ms.values())
                 rates = (f"{rate:.1f}" for rate in (mine, *others))
                 row(size, "running" if warm else "started each epoch", *rates, verdict(mine / max(others), 1.5))
 

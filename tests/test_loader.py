@@ -126,9 +126,9 @@ class Awkward(Exception):
         (lambda s: 1 / 0, ZeroDivisionError),
         (lambda s: s["missing"], KeyError),
         (lambda s: None, TypeError),
-        (lambda s: open("/no/such/file"), FileNotFoundError),
+        (lambda s: Path("/no/such/file").read_bytes(), FileNotFoundError),
         (lambda s: next(iter([])), RuntimeError),
-    ],  # noqa: SIM115
+    ],
 )
 def test_a_bug_is_raised_with_its_key_after_the_batches_before_it(workers, executor, fault, kind):
     ds = numbers(9).map(lambda sample: fault(sample) if sample["n"] == 5 else sample)
@@ -210,7 +210,8 @@ def test_resume_runs_nothing_twice_and_the_state_stays_small():
     ds = numbers(5000, unwanted=range(0, 5000, 2)).map(lambda sample: ran.append(sample["n"]) or sample)
     loader = mk.Loader(ds, batch_size=2000, workers=0)
     next(iter(loader))
-    assert len(json.dumps(state := loader.state_dict())) < 10_000
+    state = loader.state_dict()
+    assert len(json.dumps(state)) < 10_000
     ran.clear()
     loader.load_state_dict(state)
     assert len(keys(loader)) == 500 and ran == list(range(4001, 5000, 2))

@@ -201,9 +201,8 @@ def test_an_interrupted_kernel_stays_usable():
     try:
         assert run(HANGING, interrupt=True)["ename"] == "KeyboardInterrupt"
         printed.clear()
-        run(
-            "import threading; print(psutil.Process().children(), [t for t in threading.enumerate() if 'mediakit' in t.name])"
-        )
+        run("import threading")
+        run("print(psutil.Process().children(), [t for t in threading.enumerate() if 'mediakit' in t.name])")
         run("def step(s): return s\nprint([b['key'] for b in mk.Loader(ds.take(2).map(step), workers=2)])")
         assert "".join(printed) == "[] []\n[['0'], ['1']]\n"
     finally:

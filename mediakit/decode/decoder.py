@@ -77,6 +77,8 @@ class Decoder:
     ) -> None:
         self.demuxer, self.table, self.limits, self.reorder, self.options = demuxer, table, limits, reorder, options
         self.damaged: set[int] = set()  # packets of the last run that did not decode cleanly
+        if demuxer.stream.codec_context.is_open:  # with another decoder's options
+            demuxer.reopen()
 
     def _codec(self) -> VideoCodecContext:
         codec = self.demuxer.stream.codec_context

@@ -90,7 +90,6 @@ def _believable(demuxer: Demuxer, decoder: Decoder, order: Indices, start: int, 
 # %% ../../nbs/decode/index.ipynb #c06a3196
 def _count(demuxer: Demuxer, table: Packets, limits: Limits, start: int) -> tuple[Packets, Indices, av.VideoFrame]:
     "Decode everything, for a table with true keyframes, each frame's packet number, and the first frame."
-    demuxer.reopen()
     frames = Decoder(demuxer, table, limits, reorder=16, options=SURVEY).run(start, table.whole - 1)
     if (first := next(frames, None)) is None:
         raise MediaError("no frame of the video can be decoded", reason="corrupt")
