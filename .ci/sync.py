@@ -20,7 +20,9 @@ def generated_files(root: Path) -> dict[Path, bytes]:
 
 def write_readme(root: Path) -> None:
     """Not nbdev-readme, which needs Quarto."""
-    notebook = nbformat.read(root / "nbs/index.ipynb", as_version=4)
+    notebook = nbformat.reader.reads((root / "nbs/index.ipynb").read_text())
+    for cell in notebook.cells:
+        cell.metadata.clear()  # nbdev-test stores timings there, which nbconvert refuses
     notebook.cells = [cell for cell in notebook.cells if not cell.source.startswith("#| hide")]
     notebook.metadata["language_info"] = {"name": "python"}
     text, resources = MarkdownExporter().from_notebook_node(notebook, {"output_files_dir": "index_files"})

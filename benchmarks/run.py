@@ -1,4 +1,4 @@
-"""mediakit beside its peers, in one run: python benchmarks/run.py [loader] [video] [image]"""
+"""mediakit beside its peers, in one run: python benchmarks/run.py [loader] [video] [image] [chat]"""
 
 import argparse
 import tempfile
@@ -7,16 +7,16 @@ from functools import partial
 from importlib.metadata import version
 from itertools import product
 from pathlib import Path
-from statistics import median
-from time import perf_counter
 from typing import Any
 
 import av
 import footage
 import numpy as np
 import torch
+from labels import chat
 from peers import SIDE, TorchcodecClips, with_decord, with_torchcodec
 from PIL import Image
+from timing import header, race, row, verdict
 from torchvision.io import decode_image
 from torchvision.transforms.v2.functional import resize
 
@@ -25,31 +25,6 @@ import mediakit as mk
 SEEK_MODES = ("exact", "approximate")
 SIZES = {"596x336": 96, "1280x720": 32}  # with the number of videos in an epoch of the loader
 SOURCES = ("bigbuckbunny.mp4", "bikes.mp4")
-
-
-def race(runners: dict[str, Callable[[], object]], rounds: int) -> dict[str, float]:
-    """Median milliseconds. The runners take turns, in a rotating order, after a warm-up round."""
-    names, times = list(runners), {name: list[float]() for name in runners}
-    for turn in range(rounds + 1):
-        for name in names[turn % len(names) :] + names[: turn % len(names)]:
-            began = perf_counter()
-            runners[name]()
-            times[name].append(1000 * (perf_counter() - began))
-    return {name: median(values[1:]) for name, values in times.items()}
-
-
-def row(*cells: object) -> None:
-    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
-
-
-def header(*cells: str) -> None:
-    print()
-    row(*cells)
-    row(*["---"] * len(cells))
-
-
-def verdict(ratio: float, target: float | None) -> str:
-    return f"{ratio:.2f}×" + (f" (target {target:g}: missed)" if target and ratio < target else "")
 
 
 def psnr(a: torch.Tensor, b: torch.Tensor) -> float:
@@ -175,7 +150,12 @@ def loader(rounds: int) -> None:
 
 
 if __name__ == "__main__":
-    parts = {"loader": loader, "video": video, "image": image}  # the loader forks, so it goes before decord loads
+    parts = {
+        "loader": loader,
+        "video": video,
+        "image": image,
+        "chat": chat,
+    }  # the loader forks, so it goes before decord loads
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; all by default")
     parser.add_argument("--rounds", type=int, default=7)
@@ -183,7 +163,11 @@ if __name__ == "__main__":
     if set(arguments.parts) - set(parts) or arguments.rounds < 2:
         parser.error(f"the parts are {', '.join(parts)}, and --rounds is at least 2")
     torch.set_num_threads(1)
-    print(", ".join(f"{name} {version(name)}" for name in ("av", "decord", "torchcodec", "pillow", "torch")))
+    print(
+        ", ".join(
+            f"{name} {version(name)}" for name in ("av", "decord", "torchcodec", "pillow", "torch", "transformers")
+        )
+    )
     for name, part in parts.items():
         if name in (arguments.parts or parts):
             part(arguments.rounds)

@@ -1,4 +1,4 @@
-"""Images and video to PyTorch training batches. Names load on first use, so importing is cheap."""
+"""Images, video and chats to PyTorch training batches. Names load on first use, so importing is cheap."""
 
 __version__ = "0.1.0"
 
@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from mediakit import clips as clips
+    from mediakit import recipes as recipes
     from mediakit.batching.collate import Collate as Collate
     from mediakit.core.batch import Batch as Batch
     from mediakit.core.clip import Clip as Clip
@@ -18,14 +19,21 @@ if TYPE_CHECKING:
     from mediakit.decode.video import Video as Video
     from mediakit.pipeline.dataset import Dataset as Dataset
     from mediakit.pipeline.loader import Loader as Loader
+    from mediakit.pipeline.mixing import mix as mix
     from mediakit.pipeline.report import Report as Report
+    from mediakit.sources.chats import from_chats as from_chats
     from mediakit.sources.folder import from_folder as from_folder
     from mediakit.sources.items import from_items as from_items
+    from mediakit.sources.mixture import from_mixture as from_mixture
+    from mediakit.steps.chat import Chat as Chat
     from mediakit.steps.decode import Decode as Decode
+    from mediakit.tokens.byte_level import byte_tokenizer as byte_tokenizer
+    from mediakit.tokens.encode import encode_chat as encode_chat
     from mediakit.viz.views import show as show
 
 _HOMES = {
     "Batch": "core.batch",
+    "Chat": "steps.chat",
     "Clip": "core.clip",
     "Collate": "batching.collate",
     "Dataset": "pipeline.dataset",
@@ -37,10 +45,16 @@ _HOMES = {
     "Selection": "core.timeline",
     "Timeline": "core.timeline",
     "Video": "decode.video",
+    "byte_tokenizer": "tokens.byte_level",
     "clips": "clips",
+    "encode_chat": "tokens.encode",
+    "from_chats": "sources.chats",
     "from_folder": "sources.folder",
     "from_items": "sources.items",
+    "from_mixture": "sources.mixture",
+    "mix": "pipeline.mixing",
     "read_image": "decode.image",
+    "recipes": "recipes",
     "show": "viz.views",
 }
 __all__ = list(_HOMES)

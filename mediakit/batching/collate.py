@@ -14,10 +14,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .padding import is_array, real_mask, stack_padded, to_tensors
+from .token_batches import Columns, media_tensors, packed_tokens, padded_tokens
 from ..core.batch import Batch
 from ..core.clip import Clip
 from ..core.errors import check_choice, check_count
+from ..core.padding import is_array, real_mask, stack_padded, to_tensors
 from ..core.step import Sample
 
 # %% ../../nbs/batching/collate.ipynb #328dd683
@@ -66,9 +67,10 @@ class Collate:
     "Joins samples into a `Batch`. torch's `DataLoader` takes it as its `collate_fn`."
 
     pad_frames: str = "zeros"  # Or "repeat" the last frame
-    pad_id: int | None = None  # For `input_ids`; needed only if they must be padded
+    pad_id: int | None = None  # For `input_ids`; by default that of `Chat`'s tokenizer
     side: str = "right"  # Or "left": where token padding goes
     pad_to_multiple_of: int = 1  # For the token length
+    pack: bool = False  # Join the samples' tokens into one row, with no padding between them
     inputs_only: bool = False  # Keep only `batch.inputs`
 
     def __post_init__(self) -> None:
@@ -76,25 +78,23 @@ class Collate:
         check_choice("side", self.side, ("right", "left"))
         check_count("pad_to_multiple_of", self.pad_to_multiple_of)
 
-    def _token_fields(self, columns: dict[str, list[Any]]) -> dict[str, Tensor]:
-        "Takes the token columns out of `columns`."
-        ids = to_tensors("input_ids", columns["input_ids"])
-        length = -(-max(map(len, ids)) // self.pad_to_multiple_of) * self.pad_to_multiple_of
-        if self.pad_id is None and any(len(row) != length for row in ids):
+    def _token_fields(self, columns: Columns, samples: Sequence[Sample]) -> dict[str, Tensor]:
+        "Takes the token columns, and a processor's media, out of `columns`."
+        known = (sample["_reading"].pad_id for sample in samples if "_reading" in sample)
+        pad_id, multiple = next(known, None) if self.pad_id is None else self.pad_id, self.pad_to_multiple_of
+        lengths, masked = [len(row) for row in columns["input_ids"] if row is not None], "attention_mask" in columns
+        if self.pack:
+            fields = packed_tokens(columns, pad_id or 0, multiple)
+        else:
+            fields = padded_tokens(columns, pad_id or 0, multiple, self.side == "left")
+        # Trainer can strip `_reading`. Samples with a mask of their own do not depend on the padding's id.
+        if pad_id is None and not masked and fields["input_ids"].numel() > sum(lengths):
             raise ValueError("input_ids must be padded: pass collate=mk.Collate(pad_id=tokenizer.pad_token_id)")
-        masks = zip(columns.get("attention_mask", [None] * len(ids)), ids, strict=True)
-        columns["attention_mask"] = [torch.ones_like(row) if mask is None else mask for mask, row in masks]
-        fields = {}
-        for name, fill in {"input_ids": self.pad_id or 0, "attention_mask": 0, "labels": -100}.items():
-            rows = to_tensors(name, columns[name]) if name in columns else []
-            if [row.shape for row in rows] == [row.shape for row in ids]:  # class labels are not per token
-                fields[name] = stack_padded(rows, fill=fill, length=length, left=self.side == "left")
-                del columns[name]
-        return fields
+        return fields | media_tensors(columns, self.pack)
 
     def __call__(self, samples: Sequence[Sample]) -> Batch:
         samples = _fold_images(samples)
-        names = dict.fromkeys(name for sample in samples for name in sample)
+        names = dict.fromkeys(name for sample in samples for name in sample if not str(name).startswith("_"))
         columns = {name: [sample.get(name) for sample in samples] for name in names}
         columns = {
             name: values
@@ -103,7 +103,7 @@ class Collate:
         }
         batch = Batch({"key": columns.pop("key")} if "key" in columns else {})
         if "input_ids" in columns:
-            batch.update(self._token_fields(columns))
+            batch.update(self._token_fields(columns, samples))
         for name, values in columns.items():
             if all(value is None for value in values):
                 fields: dict[str, Any] = {name: values}

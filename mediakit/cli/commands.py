@@ -49,7 +49,7 @@ def demo(folder: Path | None, sheet: Path, workers: int | None) -> None:
 # %% ../../nbs/cli/commands.ipynb #dafcd69f
 def main(arguments: Sequence[str] | None = None) -> int:
     "Run a command, and give its exit status."
-    parser = argparse.ArgumentParser(prog="mediakit", description="Images and video to PyTorch training batches.")
+    parser = argparse.ArgumentParser(prog="mediakit", description="Media to PyTorch training batches.")
     parser.add_argument("--version", action="version", version=mk.__version__)
     command = parser.add_subparsers(required=True).add_parser("demo", help="load a folder and show what came out")
     command.add_argument("folder", nargs="?", type=Path, help="images and videos (default: a drawn sample set)")

@@ -32,8 +32,8 @@ class MediaError(Exception):
 class Filtered(Exception):
     "Raise it in a step to drop a sample on purpose."
 
-    def __init__(self, reason: str = "filtered") -> None:
-        super().__init__(reason)
+    def __init__(self, reason: str = "filtered", message: str = "") -> None:
+        super().__init__(message or reason)
         self.reason = reason
 
 # %% ../../nbs/core/errors.ipynb #282ba0c9

@@ -8,6 +8,7 @@ __all__ = ['DRAFT', 'SURVEY', 'is_intra', 'can_skip', 'first_slice', 'Decoder']
 # %% ../../nbs/decode/decoder.ipynb #94262058
 from collections.abc import Container, Iterator
 from itertools import islice
+from typing import Any, cast
 
 import av
 from av.video.codeccontext import VideoCodecContext
@@ -53,10 +54,10 @@ def _shortened(packet: Packet, at: int, start: int, size: int) -> Packet:
     data = memoryview(packet)
     head = data[start : start + min(size, 200)]
     content = b"".join([data[:at], len(head).to_bytes(start - at), head])
-    short = Packet(len(content))  # FFmpeg's own buffer, with the padding that decoders need
+    short: Any = av.Packet(len(content))  # FFmpeg's own buffer, with the padding that decoders need
     short.update(content)
     short.pts = packet.pts
-    return short
+    return cast(Packet, short)
 
 # %% ../../nbs/decode/decoder.ipynb #cb9f5870
 DRAFT = {"skip_loop_filter": "all"}

@@ -31,6 +31,6 @@ def decode_text(data: bytes) -> str:
             text = data.decode(encoding)
         except UnicodeDecodeError:
             continue
-        if "\0" not in text:
+        if "\0" not in (text := text.rstrip("\0\r\n") if text.rstrip().endswith("\0") else text):
             return text.lstrip("\ufeff").removesuffix("\x1a").replace("\r\n", "\n").replace("\r", "\n")
     raise MediaError("this is not text in a known encoding; save it as UTF-8", reason="corrupt")

@@ -7,14 +7,16 @@ __all__ = ['Records', 'Dataset']
 
 # %% ../../nbs/pipeline/dataset.ipynb #07b39eba
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 
 from ..core.errors import Filtered, check_count
-from ..core.step import Chain, Sample, Step, step_name, takes_rng
+from ..core.step import Branch, Chain, Sample, Step, step_name, takes_rng
+from ..core.timeline import Indices
+from .selection import choose
 
 if TYPE_CHECKING:
     from mediakit.pipeline.torch_dataset import TorchDataset
@@ -29,6 +31,21 @@ class Records(Protocol):
 
     def record(self, index: int) -> Sample:
         "A new dict, which the steps may change."
+
+
+@dataclass(frozen=True)
+class _Chosen:
+    records: Records
+    indices: Sequence[int] | Indices
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def key(self, index: int) -> str:
+        return self.records.key(self.indices[index])
+
+    def record(self, index: int) -> Sample:
+        return self.records.record(self.indices[index])
 
 # %% ../../nbs/pipeline/dataset.ipynb #b84e1bcc
 def _filter_step(keep: Callable[..., object], reason: str) -> Step:
@@ -47,11 +64,10 @@ def _filter_step(keep: Callable[..., object], reason: str) -> Step:
 # %% ../../nbs/pipeline/dataset.ipynb #6d869803
 @dataclass(frozen=True, eq=False, repr=False)
 class Dataset:
-    "Made by `from_folder` or `from_items`, and read by a `Loader`."
+    "Made by `mk.from_folder` and its kin, and read by a `Loader`."
 
     _records: Records
-    _steps: tuple[Step, ...] = ()
-    _limit: int | None = None
+    _steps: tuple[Step | Branch, ...] = ()
 
     def map(self, *steps: Step) -> "Dataset":
         "Add steps, each a function from a sample to a sample."
@@ -75,10 +91,19 @@ class Dataset:
     def take(self, count: int) -> "Dataset":
         "The first `count` records, counted before any filter."
         check_count("count", count, 0)
-        return replace(self, _limit=min(count, len(self)))
+        return self.subset(f"first:{count}")
+
+    def subset(
+        self,
+        rule: str,  # "all", "first:N", "end:N" or "random:N", with N a count or a share such as 10%
+        *,
+        seed: int = 0,
+    ) -> "Dataset":
+        "Some of the records, in their order. A share is rounded up."
+        return replace(self, _records=_Chosen(self._records, choose(rule, len(self), seed)))
 
     def __len__(self) -> int:
-        return len(self._records) if self._limit is None else self._limit
+        return len(self._records)
 
     def __getitem__(self, index: int) -> Sample:
         "Run the steps on one record at seed 0 and epoch 0, raising what they raise."

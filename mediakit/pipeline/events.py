@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from time import perf_counter
 from typing import Any, NamedTuple
 
+from ..batching.budget import Budget
 from ..core.errors import Filtered, MediaError
 from ..core.step import Outcome, Sample, blame
 from .report import Drop
@@ -45,20 +46,26 @@ def batch_events(
     outcomes: Iterable[tuple[int, Outcome]],  # Each with its position
     prepare: Callable[[list[Sample]], Any],  # Makes a batch
     *,
-    batch_size: int,
+    budget: Budget,
     drop_last: bool,
     skip: bool,  # False raises a `MediaError` in place of reporting it
 ) -> Iterator[Read | Ready]:
     "Group the good samples into batches."
     held: dict[int, Sample] = {}
+    lengths: list[int] = []
 
     def ready() -> Ready:
         began, positions = perf_counter(), list(held)
         batch = prepare([held.pop(position) for position in positions])
+        lengths.clear()
         return Ready(positions, {"collate": perf_counter() - began}, batch)
 
     try:
         for position, outcome in outcomes:
+            try:
+                length = 0 if outcome.sample is None else budget.length(outcome.sample)
+            except MediaError as error:
+                outcome.sample, outcome.error, outcome.stage = None, error, "batch"
             if outcome.error is not None:
                 if not outcome.dropped:
                     raise outcome.error
@@ -66,12 +73,16 @@ def batch_events(
                     raise blame(outcome.error, outcome.key, outcome.stage)
                 yield Read(position, outcome.seconds, _drop(outcome))
                 continue
+            yield Read(position, outcome.seconds)
+            if not budget.fits([*lengths, length]):
+                yield ready()
             assert outcome.sample is not None
             held[position], outcome.sample = outcome.sample, None
-            yield Read(position, outcome.seconds)
-            if len(held) == batch_size:
+            lengths.append(length)
+            if len(held) == budget.batch_size:
                 yield ready()
-        if held and not drop_last:
+        # The last batch is short if another sample like its shortest would have fitted.
+        if held and not (drop_last and budget.fits([*lengths, min(lengths)])):
             yield ready()
     finally:  # a traceback must not keep the samples
         held.clear()

@@ -18,6 +18,7 @@ from typing import Any, Self
 
 import torch
 
+from ..batching.budget import Budget
 from ..batching.collate import Collate
 from ..batching.device import Normalize, Transfer
 from ..core.errors import MediaError, check_choice, check_count, check_positive
@@ -65,7 +66,8 @@ class Loader:
         self,
         ds: Dataset,
         *,
-        batch_size: int = 1,
+        batch_size: int | None = None,  # The most samples in a batch; 1 if there is no other limit
+        batch_tokens: int | None = None,  # The most tokens in a batch, padding included
         shuffle: bool = False,
         seed: int = 0,
         drop_last: bool = False,  # Count a short last batch as left over
@@ -86,7 +88,10 @@ class Loader:
         if not isinstance(ds, Dataset):
             raise TypeError(f"Loader takes a mediakit Dataset, not {type(ds).__name__}; see mk.from_items")
         workers = spare_cores() if workers is None else workers
-        check_count("batch_size", batch_size)
+        batch_size = 1 if batch_size is None and batch_tokens is None else batch_size
+        for name, limit in (("batch_size", batch_size), ("batch_tokens", batch_tokens)):
+            if limit is not None:
+                check_count(name, limit)
         check_count("seed", seed, 0)
         check_count("workers", workers, 0)
         check_count("prefetch_bytes", prefetch_bytes)
@@ -98,7 +103,13 @@ class Loader:
         if not 0 <= max_failure_rate <= 1:
             raise ValueError(f"max_failure_rate must be from 0 to 1, not {max_failure_rate!r}")
         self._ds, self._chain = ds, Chain(ds._steps)
-        self._batch_size, self._drop_last = int(batch_size), bool(drop_last)
+        shape = (
+            (int(collate.pad_to_multiple_of), bool(collate.pack))
+            if batch_tokens and isinstance(collate, Collate)
+            else ()
+        )
+        self._budget = Budget(batch_size and int(batch_size), batch_tokens and int(batch_tokens), *shape)
+        self._drop_last = bool(drop_last)
         self._shuffle, self._seed = bool(shuffle), int(seed)
         self._rank, self._world_size = find_rank(rank, world_size)
         self._share = len(range(self._rank, len(ds), self._world_size))
@@ -113,7 +124,12 @@ class Loader:
 
     def __len__(self) -> int:
         "The most batches that an epoch can have; dropped samples make it fewer."
-        return self._share // self._batch_size if self._drop_last else -(-self._share // self._batch_size)
+        if self._budget.batch_tokens or not (size := self._budget.batch_size):
+            raise TypeError("with batch_tokens= the number of batches is not known beforehand")
+        return self._share // size if self._drop_last else -(-self._share // size)
+
+    def __bool__(self) -> bool:
+        return True
 
     def __iter__(self) -> Iterator[Any]:
         self._end_epoch()
@@ -154,15 +170,16 @@ class Loader:
         self.close()
 
     def __repr__(self) -> str:
-        return f"Loader({self._ds!r}, batch_size={self._batch_size}, workers={self._workers})"
+        return f"Loader({self._ds!r}, workers={self._workers})"
 
     @cached_property
     def _settings(self) -> dict[str, Any]:
         digest = blake2b(digest_size=8)
         for index in range(len(self._ds)):
             digest.update(ascii(self._ds._records.key(index)).encode())
-        names = ("seed", "shuffle", "batch_size", "drop_last", "rank", "world_size")
-        return {"records": len(self._ds), "keys": digest.hexdigest()} | {n: getattr(self, f"_{n}") for n in names}
+        names = ("seed", "shuffle", "drop_last", "rank", "world_size")
+        data = {"records": len(self._ds), "keys": digest.hexdigest()}
+        return data | {name: getattr(self, f"_{name}") for name in names} | vars(self._budget)
 
     def _end_epoch(self) -> None:
         if (batches := self._running()) is not None:
@@ -180,18 +197,20 @@ class Loader:
             steps, count = self._chain, self._workers
             pool = Threads(steps, count) if self._threaded else Processes(steps, count, self._timeout)
             self._pool = pool, weakref.finalize(self, pool.close)
-        ahead, most = 2 * self._batch_size, self._prefetch_bytes
+        ahead, most = 2 * (self._budget.batch_size or 32), self._prefetch_bytes
         return ordered_map(self._pool[0], records, seed=self._seed, epoch=epoch, ahead=ahead, max_bytes=most)
 
     def _events(self, outcomes: Iterable[tuple[int, Outcome]]) -> Iterator[Read | Ready]:
         events = batch_events(
             outcomes,
             lambda samples: self._transfer.send(self._collate(samples)),
-            batch_size=self._batch_size,
+            budget=self._budget,
             drop_last=self._drop_last,
             skip=self._skip,
         )
-        return events if self._transfer.device is None else one_batch_ahead(events, 1024 + self._batch_size)
+        return (
+            events if self._transfer.device is None else one_batch_ahead(events, 1024 + (self._budget.batch_size or 0))
+        )
 
     def _next_batch(self, events: Iterator[Read | Ready], progress: Progress) -> Ready | None:
         "Enter events in the books, up to the next batch."

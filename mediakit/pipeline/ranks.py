@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 
 from ..core.errors import check_count
-from ..core.seeding import derive_rng
+from ..core.seeding import shuffled
 from ..core.timeline import Indices
 
 # %% ../../nbs/pipeline/ranks.ipynb #8f559828
@@ -51,11 +51,7 @@ def spare_cores() -> int:
 # %% ../../nbs/pipeline/ranks.ipynb #69aae21d
 def epoch_share(count: int, *, shuffle: bool, seed: int, epoch: int, rank: int, world_size: int) -> Indices:
     "The records that one rank reads in one epoch, in order."
-    if not shuffle:
-        return np.arange(rank, count, world_size)
-    # Raw bits, not `permutation`: NumPy promises only those across versions, and a saved state relies on the order.
-    bits = derive_rng(seed, epoch).bit_generator.random_raw(count)
-    return np.argsort(bits, kind="stable")[rank::world_size]
+    return (shuffled(count, seed, epoch) if shuffle else np.arange(count))[rank::world_size]
 
 # %% ../../nbs/pipeline/ranks.ipynb #c48e8d5e
 class Agreement:

@@ -5,16 +5,19 @@
 # %% auto #0
 __all__ = ['Decode']
 
-# %% ../../nbs/steps/decode.ipynb #a6acda79
+# %% ../../nbs/steps/decode.ipynb #4639c044
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
+from numbers import Real
 from typing import Any
 
 import numpy as np
 
 from ..clips.samplers import uniform
 from ..core.clip import Clip
-from ..core.errors import MediaError
+from ..core.errors import MediaError, check_choice
 from ..core.geometry import Colour, Fit, Size, to_rgb
 from ..core.limits import MAX_BYTES, MAX_PIXELS, Limits
 from ..core.step import Sample
@@ -35,6 +38,7 @@ class Decode:
     background: Colour = "white"  # Behind an image's transparent parts
     draft: bool = False
     backend: str = "pyav"
+    only: str | None = None  # "image" or "video", to give the two different options in two steps
     images_as_video: bool = False  # Give a lone image as a `video` of one frame, so that all batches look alike
     max_pixels: int = MAX_PIXELS
     max_bytes: int = MAX_BYTES
@@ -45,26 +49,43 @@ class Decode:
         Limits(self.max_pixels, self.max_bytes)
         to_rgb(self.background)
         check_backend(self.backend, self.draft)
+        if self.only is not None:
+            check_choice("only", self.only, ("image", "video"))
         if isinstance(self.clips, int | str | type):
             raise TypeError(f"clips is a sampler such as mk.clips.uniform(8), or a list of indices, not {self.clips!r}")
 
+    def _options(self, *names: str) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in names}
+
+    def _image(self, source: Any) -> Any:
+        return read_image(
+            source, **self._options("size", "fit", "fill", "filter", "background", "max_pixels", "max_bytes")
+        )
+
+    def _video(self, source: Any, fps: float | None, rng: np.random.Generator | None) -> Clip:
+        if not isinstance(source, Video):
+            # A folder of frames has no rate of its own, so it takes the sample's.
+            fps = fps if isinstance(source, str | os.PathLike) and os.path.isdir(source) else None
+            if fps is not None and not (isinstance(fps, Real) and 0 < float(fps) < np.inf):
+                raise MediaError(f"the sample's fps must be a number above 0, not {fps!r}")
+            source = Video(source, fps=fps, **self._options("backend", "max_pixels", "max_bytes"))
+        try:
+            clip: Clip = source.read(self.clips, rng=rng, **self._options("size", "fit", "fill", "filter", "draft"))
+        except IndexError as error:
+            if callable(self.clips):  # a sampler knew the length, so this is its bug
+                raise
+            raise MediaError(str(error), reason="too_short") from error
+        return clip
+
     def __call__(self, sample: Sample, rng: np.random.Generator | None = None) -> Sample:
-        geometry: dict[str, Any] = {"size": self.size, "fit": self.fit, "fill": self.fill, "filter": self.filter}
-        limits: dict[str, Any] = {"max_pixels": self.max_pixels, "max_bytes": self.max_bytes}
-        sample, image, video = dict(sample), sample.get("image"), sample.get("video")
-        if video is not None:
-            if not isinstance(video, Video):
-                # A folder of frames has no rate of its own, so it takes the sample's.
-                fps = sample.get("fps") if isinstance(video, str | os.PathLike) and os.path.isdir(video) else None
-                video = Video(video, backend=self.backend, fps=fps, **limits)
-            try:
-                sample["video"] = video.read(self.clips, draft=self.draft, rng=rng, **geometry)
-            except IndexError as error:
-                if callable(self.clips):  # a sampler knew the length, so this is its bug
-                    raise
-                raise MediaError(str(error), reason="too_short") from error
-        if image is not None:
-            sample["image"] = read_image(image, background=self.background, **geometry, **limits)
-            if self.images_as_video and video is None:
-                sample["video"] = Clip.still(sample.pop("image"))
+        sample = dict(sample)
+        readers: dict[str, Callable[[Any], Any]] = {
+            "video": partial(self._video, fps=sample.get("fps"), rng=rng),
+            "image": self._image,
+        }
+        for name, read in readers.items():
+            if (value := sample.get(name)) is not None and self.only in (None, name):
+                sample[name] = list(map(read, value)) if isinstance(value, list | tuple) else read(value)
+        if self.images_as_video and sample.get("video") is None and hasattr(sample.get("image"), "shape"):
+            sample["video"] = Clip.still(sample.pop("image"))
         return sample

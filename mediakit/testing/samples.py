@@ -5,10 +5,12 @@
 # %% auto #0
 __all__ = ['draw_shape', 'write_samples', 'sample_folder']
 
-# %% ../../nbs/testing/samples.ipynb #af03a693
+# %% ../../nbs/testing/samples.ipynb #7accd7e0
+import json
 import os
 import shutil
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -88,9 +90,31 @@ def _write_video(path: Path, scene: _Scene, frames: list[Image.Image]) -> None:
             tone.sample_rate, tone.pts = 16000, 0
             file.mux([*sound.encode(tone), *sound.encode()])
 
-# %% ../../nbs/testing/samples.ipynb #8158d129
+# %% ../../nbs/testing/samples.ipynb #78e9c4c8
+def _chats() -> Iterator[dict[str, object]]:
+    "A LLaVA-style record for each video and image, one with two images, and one with none."
+
+    def chat(*texts: str, **media: object) -> dict[str, object]:
+        return media | {"conversations": [{"from": ("human", "gpt")[n % 2], "value": t} for n, t in enumerate(texts)]}
+
+    for scene in _SCENES:
+        colour, shape, way = Path(scene.name).stem.split("_")
+        yield chat(
+            "<video>\nWhat is this?",
+            f"A {colour} {shape}.",
+            "Which way?",
+            f"It moves {way}.",
+            video=f"videos/{scene.name}",
+        )
+    for name in _STILLS:
+        yield chat("<image>\nWhat is this?", f"A {Path(name).stem.replace('_', ' ')}.", image=f"images/{name}")
+    pair = ["images/red_circle.jpg", "images/blue_circle.jpg"]
+    yield chat("How does <image> differ from <image>?", "One is red and one is blue.", image=pair)
+    yield chat("How many sides has a triangle?", "Three.")
+
+
 def write_samples(root: Path) -> None:
-    "Write `videos`, `images` and `broken` under `root`."
+    "Write `videos`, `images`, `broken` and `chats.jsonl` under `root`."
     videos, images, broken = folders = root / "videos", root / "images", root / "broken"
     for folder in folders:
         folder.mkdir(parents=True)
@@ -106,6 +130,7 @@ def write_samples(root: Path) -> None:
         image = draw_shape(colour, shape, size)
         (image if path.suffix == ".png" else _on_paper(image)).save(path)
         path.with_suffix(".txt").write_text(f"a {colour} {shape}\n")
+    (root / "chats.jsonl").write_text("".join(f"{json.dumps(chat)}\n" for chat in _chats()))
     whole = (videos / _SCENES[0].name).read_bytes()
     (broken / "cut_off.mp4").write_bytes(whole[: len(whole) // 2])
     (broken / "empty.mp4").touch()
@@ -114,7 +139,7 @@ def write_samples(root: Path) -> None:
 
 def sample_folder() -> Path:
     "The sample set, drawn into the user's cache folder on first use."
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "mediakit" / "samples-v1"
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "mediakit" / "samples-v2"
     if not folder.is_dir():
         folder.parent.mkdir(parents=True, exist_ok=True)
         draft = Path(tempfile.mkdtemp(dir=folder.parent))

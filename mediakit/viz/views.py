@@ -22,6 +22,7 @@ from ..core.timeline import Frames, Timeline, select
 from ..decode.pillow import flatten
 from ..decode.video import Video
 from .canvas import ACCENT, FAINT, GAP, INK, Picture, flow, label, tile
+from .transcript import TokenView
 
 # %% ../../nbs/viz/views.ipynb #d04989b1
 _MOST_FRAMES, _MOST_ROWS = 24, 32
@@ -135,17 +136,21 @@ def _with_frames(value: Any, title: str, frames: Frames | None) -> Image.Image:
 
 
 def show(
-    value: Any,  # A `Video`, `Clip`, `Timeline`, `Batch` or `[C,H,W]` image, or a dict or list of them
+    value: Any,  # A `Video`, `Clip`, `Timeline`, `Batch` or `[C,H,W]` image, a dict or list of them, or an encoded chat
     *,
     frames: Frames | Mapping[str, Frames] | None = None,  # For a video or timeline: a sampler, or several by name
-) -> Picture:
+) -> Picture | TokenView:
     "Draw `value`."
+    if isinstance(value, Mapping) and (reading := getattr(value, "reading", value.get("_reading"))):
+        return TokenView(reading, value["labels"])
     return Picture(_draw(value, frames))
 
 
 def preview(value: Any) -> bytes | None:
     "The JPEG that a notebook shows, or None to leave it to the text form."
     try:
-        return None if isinstance(value, Batch) and not _batch_rows(value) else show(value)._repr_jpeg_()
+        return (
+            None if isinstance(value, Batch) and not _batch_rows(value) else Picture(_draw(value, None))._repr_jpeg_()
+        )
     except (MediaError, TypeError):  # a damaged frame, or tensors that are no pictures; `show` says which
         return None

@@ -1,0 +1,30 @@
+"""Timing runners against each other, and printing the results as Markdown."""
+
+from collections.abc import Callable
+from statistics import median
+from time import perf_counter
+
+
+def race(runners: dict[str, Callable[[], object]], rounds: int) -> dict[str, float]:
+    """Median milliseconds. The runners take turns, in a rotating order, after a warm-up round."""
+    names, times = list(runners), {name: list[float]() for name in runners}
+    for turn in range(rounds + 1):
+        for name in names[turn % len(names) :] + names[: turn % len(names)]:
+            began = perf_counter()
+            runners[name]()
+            times[name].append(1000 * (perf_counter() - began))
+    return {name: median(values[1:]) for name, values in times.items()}
+
+
+def row(*cells: object) -> None:
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def header(*cells: str) -> None:
+    print()
+    row(*cells)
+    row(*["---"] * len(cells))
+
+
+def verdict(ratio: float, target: float | None) -> str:
+    return f"{ratio:.2f}×" + (f" (target {target:g}: missed)" if target and ratio < target else "")

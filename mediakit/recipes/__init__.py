@@ -1,0 +1,5 @@
+"""A ready `Loader` for each training workload."""
+
+from mediakit.recipes.chats import vlm_chats
+
+__all__ = ["vlm_chats"]
