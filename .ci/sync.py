@@ -48,7 +48,10 @@ def generate() -> dict[Path, bytes]:
 
 
 def main(write: bool) -> int:
-    expected, found = generate(), generated_files(ROOT)
+    expected = generate()
+    if write:  # the pictures' names follow the cells' positions
+        shutil.rmtree(ROOT / "nbs/index_files", ignore_errors=True)
+    found = generated_files(ROOT)
     problems = [f"{path} has no notebook: delete it" for path in sorted(found.keys() - expected.keys())]
     for path, content in expected.items():
         if found.get(path) == content:
