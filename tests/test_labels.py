@@ -85,6 +85,13 @@ def test_train_on(train_on, expected):
     assert learned(encoded, cm.smollm()) == [f"{text}<|im_end|>" for text in expected]
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_reply_with_weight_zero_is_context_only():
+    chat = turns("Q", "A", "R", "B", "S", "C")
+    chat[1]["weight"], chat[3]["weight"] = 1, 0
+    assert learned(mk.encode_chat(chat, cm.smollm()), cm.smollm()) == ["A<|im_end|>", "C<|im_end|>"]
+
+
 def test_all_and_bad_choices():
     encoded = mk.encode_chat(turns("A", "B"), cm.smollm(), train_on="all")
     assert encoded["labels"].equal(encoded["input_ids"])

@@ -6,7 +6,7 @@ import av
 import numpy as np
 import pytest
 from helpers import barcodes, hwc, plain_decode, reason
-from make_corpus import cards, encode
+from make_corpus import cards, encode, ffmpeg
 
 import mediakit as mk
 from mediakit.core.limits import Limits
@@ -31,7 +31,7 @@ def random_encoder(rng):
         h264,
         (f"-c:v libx265 -preset superfast -x265-params {x265}", pick("mp4", "mkv", "ts")),
         (f"-c:v libvpx-vp9 -g {gop} -cpu-used 5", pick("webm", "mp4")),
-        (f"-c:v libaom-av1 -g {gop} -cpu-used 8", pick("mkv", "mp4")),
+        (f"-c:v libaom-av1 -g {gop} -cpu-used 8 -usage realtime", pick("mkv", "mp4")),
         (f"-c:v mpeg4 -g {gop} -bf {bframes}", pick("avi", "mp4", "mkv")),
         (f"-c:v mpeg2video -g {gop} -bf {bframes}", pick("mpg", "ts", "mkv")),
     )
@@ -95,11 +95,21 @@ def test_sparse_reads_do_not_fall_back_to_decoding_everything(files, name):
 
 @pytest.mark.parametrize(
     "name, expected",
-    [("h264.ts", True), ("hevc.mp4", True), ("hevc.ts", True), ("hevc_layers.mp4", False), ("vp9.webm", False)],
+    [("h264.ts", True), ("hevc.mp4", True), ("hevc.ts", True), ("vp9.webm", False)],
 )
 def test_frames_are_skipped_only_where_that_is_safe(files, name, expected):
     with Demuxer(locate(files / name, Limits())) as demuxer:
         assert can_skip(demuxer.stream.codec_context) == expected
+
+
+def test_hevc_with_temporal_layers_is_never_skipped(files):
+    layered = []
+    for path in files.glob("hevc_layers_*.mp4"):
+        with av.open(str(path)) as file:
+            # After a 4-byte length, the second byte of a NAL header ends with the layer plus one.
+            layered.append(any(bytes(packet)[5] & 7 > 1 for packet in file.demux(video=0) if packet.size))
+            assert can_skip(file.streams.video[0].codec_context) != layered[-1]
+    assert any(layered)
 
 
 @pytest.mark.parametrize(
@@ -150,6 +160,13 @@ def test_a_file_cut_anywhere_gives_true_frames_or_an_error(files, name):
         assert numbers[:-1] == list(range(len(clip) - 1)) and clip.frames.equal(expected[numbers]), end
         np.testing.assert_allclose(clip.times, reference.times[numbers], atol=0.001)
     assert readable >= 20 or name.endswith(".gif")
+
+
+def test_a_display_time_that_the_muxer_moved(files, tmp_path):
+    moved = "-bsf:v setts=dts=DTS:pts=if(eq(N\\,50)\\,PTS+513\\,PTS)"  # frame 49 now claims to follow frame 50
+    ffmpeg("-i", files / "h264_bframes.mp4", "-c copy", moved, tmp_path / "a.mp4")
+    video = mk.Video(tmp_path / "a.mp4")
+    assert [barcodes(video.read([index]).frames)[0] for index in range(72)] == list(range(72))
 
 
 def test_xvid_with_packed_b_frames(tmp_path):

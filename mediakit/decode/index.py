@@ -79,6 +79,10 @@ def _believable(demuxer: Demuxer, decoder: Decoder, order: Indices, start: int, 
         return False
     if name == "mpeg4" and table.size.min() < 20:  # a placeholder that gives no frame
         return False
+    gaps = np.diff(table.pts[order])
+    # A muxer that meets a bad display time moves it one tick past another, and the order is then lost.
+    if codec.reorder_depth and len(gaps) and np.abs(gaps).min() <= 1 and np.median(gaps) > 3:
+        return False
     timeless = demuxer.format in _NO_DISPLAY_TIMES
     if timeless and codec.reorder_depth:
         return False

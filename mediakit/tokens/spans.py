@@ -58,7 +58,7 @@ class Transcript:
             if message["role"] != "assistant" and _has_text(message) and not self.marks.get(number) and self.marks_hold:
                 raise MediaError(f"the chat template drops the {message['role']} turn's text", reason="dropped_field")
         fields = {name for message in self.messages for name, value in message.items() if value}
-        for name in sorted(fields - {"role", "content", "tool_call_id"}):
+        for name in sorted(fields - {"role", "content", "tool_call_id", "weight"}):
             if self.render([{k: v for k, v in message.items() if k != name} for message in self.messages]) == self.text:
                 if name == "tool_calls":
                     raise MediaError(
@@ -109,10 +109,10 @@ class Transcript:
         return len(found[0]), len(found[0]) + len(found[1])
 
     def replies(self, last_only: bool) -> list[Span]:
-        "Each reply through its end-of-turn token."
+        "Each reply through its end-of-turn token, less those that OpenAI's `weight: 0` switches off."
         final = max((n for n, message in enumerate(self.messages) if message["role"] == "assistant"), default=-1)
         spans: list[Span] = []
-        user = previous = -1
+        weights, user, previous = [], -1, -1
         for number, message in enumerate(self.messages):
             user = number if message["role"] == "user" else user
             if message["role"] == "assistant" and (number == final or not last_only):
@@ -121,8 +121,9 @@ class Transcript:
                     self._reply_from_nearby(number, user, previous) if spans and self.marks_hold and user >= 0 else None
                 )
                 spans.append(nearby or self._reply_from_start(number))
+                weights.append(message.get("weight", 1))
                 previous = number
-        return spans
+        return [span for span, weight in zip(spans, weights, strict=True) if weight != 0]
 
     def turns(self, roles: frozenset[str]) -> list[Span]:
         "The text of the turns in `roles`, replies apart, with an end-of-turn token where one follows."

@@ -37,7 +37,9 @@ def write_containers(c: Corpus) -> None:
         ("open_gop.flv", "an open GOP in FLV", OPEN_GOP),
         ("no_bframes.avi", "H.264 in AVI, in order", h264("bframes=0")),
         ("hevc.ts", "HEVC with no index", HEVC),
-        ("hevc_layers.mp4", "HEVC with temporal layers", HEVC + ":temporal-layers=1:bframes=4"),
+        # Older x265 takes this option as a switch, and newer as a count, so one of the two has layers.
+        ("hevc_layers_1.mp4", "HEVC with temporal layers", HEVC + ":temporal-layers=1:bframes=4"),
+        ("hevc_layers_2.mp4", "HEVC with temporal layers", HEVC + ":temporal-layers=2:bframes=4"),
         ("hevc_radl.mkv", "frames shown before their keyframe", HEVC + f":min-keyint={GOP}:open-gop=0:radl=2"),
         ("camcorder.m2ts", "192-byte cells", h264()),
         ("mpeg2.mpg", "a program stream, where most packets have no timestamp", MPEG2),
@@ -94,7 +96,7 @@ def write_clocks(c: Corpus, scratch: Path) -> None:
         path = c.video(name, "begins at the keyframe of an open GOP", **timeline(range(GOP, FRAMES)))
         ffmpeg("-i", source, "-c copy -bsf:v noise=drop=lt(n\\,5)", scratch / f"dropped_{name}")
         renumber = "-bsf:v setts=pts=N:dts=N" if path.suffix == ".avi" else ""
-        ffmpeg("-i", scratch / f"dropped_{name}", "-c copy", renumber, path)
+        ffmpeg("-v fatal -i", scratch / f"dropped_{name}", "-c copy", renumber, path)
 
     kept = [n for n in range(FRAMES) if not 30 <= n < 40]
     path = c.video("dropped_frames.avi", "empty chunks hold a frame", **timeline(kept, [n / FPS for n in kept]))
