@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core.batch import MEDIA_INPUTS
+from ..core.batch import MEDIA_INPUTS, PER_TOKEN
 from ..core.padding import concat_padded, stack_padded, to_tensors
 
 # %% ../../nbs/batching/token_batches.ipynb #09ac7edf
@@ -29,14 +29,9 @@ def _take_per_token(columns: Columns, pad_id: int) -> dict[str, tuple[list[Tenso
         raise ValueError("every sample of a batch with tokens needs 1-D input_ids")
     columns.setdefault("attention_mask", [None] * len(ids))
     found = {}
-    for name, fill in {
-        "input_ids": pad_id,
-        "attention_mask": 0,
-        "labels": -100,
-        "token_type_ids": 0,
-        "mm_token_type_ids": 0,
-    }.items():
+    for name in PER_TOKEN:
         if name in columns:
+            fill = {"input_ids": pad_id, "labels": -100}.get(name, 0)
             absent = 1 if name == "attention_mask" else fill
             values = [
                 torch.full_like(row, absent) if v is None else v for v, row in zip(columns[name], ids, strict=True)

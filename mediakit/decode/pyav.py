@@ -5,8 +5,7 @@
 # %% auto #0
 __all__ = ['has_alpha', 'PyAVReader']
 
-# %% ../../nbs/decode/pyav.ipynb #207e7474
-import os
+# %% ../../nbs/decode/pyav.ipynb #08704f6a
 import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -25,7 +24,7 @@ from .index import build_index
 from .packets import Demuxer
 from .pillow import flatten
 from .seeking import decode_frames
-from ..fetch.location import Location
+from ..fetch.location import Location, file_version
 
 # %% ../../nbs/decode/pyav.ipynb #8bd0414b
 def _orientation(frame: av.VideoFrame) -> Orientation:
@@ -66,19 +65,12 @@ def _to_rgb(frame: av.VideoFrame, size: tuple[int, int], filter: str, scaler: Vi
     green, blue, red = scaler.reformat(frame, width, height, "gbrp", interpolation=_FILTERS[filter], threads=1).planes
     return np.stack([np.frombuffer(memoryview(p), np.uint8).reshape(height, -1)[:, :width] for p in (red, green, blue)])
 
-# %% ../../nbs/decode/pyav.ipynb #62dc9054
-def _version(location: Location) -> tuple[int, int] | None:
-    if isinstance(location.content, bytes):
-        return None
-    status = os.stat(location.content)
-    return status.st_size, status.st_mtime_ns
-
-
+# %% ../../nbs/decode/pyav.ipynb #3c30ebea
 class PyAVReader:
     "What is known of a video file. It holds nothing open."
 
     def __init__(self, location: Location, limits: Limits) -> None:
-        self.location, self.limits, self.version = location, limits, _version(location)
+        self.location, self.limits, self.version = location, limits, file_version(location.content)
         with self.open() as demuxer:
             self.index, first = build_index(demuxer, limits)
             codec = demuxer.stream.codec_context
@@ -90,7 +82,7 @@ class PyAVReader:
         limits.check_frame(*self.size)
 
     def check_unchanged(self) -> None:
-        if _version(self.location) != self.version:
+        if file_version(self.location.content) != self.version:
             raise MediaError("the file changed after it was opened; open it again", reason="changed", retryable=True)
 
     @contextmanager

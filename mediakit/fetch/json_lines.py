@@ -19,7 +19,7 @@ from contextlib import suppress
 from typing import IO, Any, NamedTuple
 
 from ..core.errors import MediaError
-from .location import reading
+from .location import file_version, reading
 from .text import decode_text
 
 # %% ../../nbs/fetch/json_lines.ipynb #e94a8aa7
@@ -28,21 +28,16 @@ class Line(NamedTuple):
 
     where: str  # For messages
     path: str
-    version: tuple[int, int]
+    version: tuple[int, int] | None
     start: int
     size: int
 
     def read(self) -> Any:
         with reading(self.where), open(self.path, "rb") as file:
-            if _version(self.path) != self.version:
+            if file_version(self.path) != self.version:
                 raise MediaError("the file changed after it was opened; open it again", reason="changed")
             file.seek(self.start)
             return _parse(decode_text(file.read(self.size)))
-
-
-def _version(path: str) -> tuple[int, int]:
-    status = os.stat(path)
-    return status.st_size, status.st_mtime_ns
 
 
 def _parse(text: str) -> Any:
@@ -110,7 +105,7 @@ class JsonLines:
                         self.unit = _copy_as_lines(gzip.GzipFile(fileobj=file) if zipped else file, copy)
                     except (EOFError, gzip.BadGzipFile, zlib.error) as error:
                         raise MediaError(f"the gzip data is damaged or cut off ({error})", reason="corrupt") from error
-        self.version, at = _version(self.path), 0
+        self.version, at = file_version(self.path), 0
         self.numbers, self.starts, self.sizes = array("q"), array("q"), array("q")
         with open(self.path, "rb") as file:
             for number, line in enumerate(file, 1):

@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 
+from ..core.batch import PER_TOKEN
 from ..core.clip import Clip
 from ..core.encoded import Block, Encoded, Reading, thumbnail
 from ..core.errors import Filtered, MediaError, check_choice, check_count
@@ -46,7 +47,7 @@ class ChatOptions(Layout):
             check_count("max_length", self.max_length)
 
 # %% ../../nbs/tokens/encode.ipynb #f3f89965
-def _markers_only(messages: list[Message], template: Template) -> tuple[list[Message], list[Slot]]:
+def _markers_only(messages: list[Message]) -> tuple[list[Message], list[Slot]]:
     "A bare tokenizer cannot see: each image or video is one marker, for a model with an encoder of its own."
     slots = [Slot(part["type"], []) for part in media_parts(messages)]
     bare = [
@@ -81,7 +82,7 @@ def _encode(
     messages: list[Message], processor: Any, options: ChatOptions, tools: Any, last_reply_only: bool
 ) -> tuple[Encoded, list[Slot]]:
     template, tokenizer = template_of(processor), getattr(processor, "tokenizer", processor)
-    messages, slots = lay_out(messages, options) if template.sees else _markers_only(messages, template)
+    messages, slots = lay_out(messages, options) if template.sees else _markers_only(messages)
     transcript = Transcript(
         template, processor, template.vocabulary.escape(messages), template.vocabulary.escape(tools)
     )
@@ -131,14 +132,13 @@ def _truncated(encoded: Encoded, slots: list[Slot], processor: Any, options: Cha
     end = min(limit, blocks[kept].start) if kept < len(blocks) else limit
     if (encoded["labels"][1:end] == -100).all():
         return None
-    per_token = ("input_ids", "attention_mask", "labels", "token_type_ids", "mm_token_type_ids")
     media = (
         encoded
         if kept == len(slots) or not template_of(processor).sees
         else process(processor, slots[:kept], options).tensors
     )
-    result = Encoded({name: encoded[name][:end] for name in per_token if name in encoded})
-    result.update({name: value for name, value in media.items() if name not in per_token})
+    result = Encoded({name: encoded[name][:end] for name in PER_TOKEN if name in encoded})
+    result.update({name: value for name, value in media.items() if name not in PER_TOKEN})
     result.reading = Reading(words[:end], blocks[:kept], pad_id)
     return result
 

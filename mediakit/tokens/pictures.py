@@ -16,6 +16,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from ..core.batch import MODALITY_IDS
 from ..core.clip import Clip
 from ..core.errors import MediaError
 from ..core.padding import concat_padded
@@ -87,7 +88,7 @@ def process(processor: Any, slots: Sequence[Slot], layout: Layout) -> Processed:
             )
         starts = np.cumsum([0, *(len(slot.pictures) for slot in run[:-1])])
         blocks += [found[start]["replacement"] for start in starts]
-        per_token |= output.keys() & {"token_type_ids", "mm_token_type_ids"}
+        per_token |= output.keys() & set(MODALITY_IDS)
         nested = "pixel_attention_mask" in output  # these come as [1, pictures, ...]; the others have no batch axis
         for name in output.keys() - {"input_ids", "attention_mask", *per_token}:
             value = torch.as_tensor(output[name])

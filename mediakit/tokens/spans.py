@@ -112,23 +112,24 @@ class Transcript:
         "Each reply through its end-of-turn token, less those that OpenAI's `weight: 0` switches off."
         final = max((n for n, message in enumerate(self.messages) if message["role"] == "assistant"), default=-1)
         spans: list[Span] = []
-        weights, user, previous = [], -1, -1
+        user = previous = -1
         for number, message in enumerate(self.messages):
             user = number if message["role"] == "user" else user
             if message["role"] == "assistant" and (number == final or not last_only):
                 # The first is always checked from the start, which catches a template that moves the system turn.
                 nearby = (
-                    self._reply_from_nearby(number, user, previous) if spans and self.marks_hold and user >= 0 else None
+                    self._reply_from_nearby(number, user, previous)
+                    if min(user, previous) >= 0 and self.marks_hold
+                    else None
                 )
-                spans.append(nearby or self._reply_from_start(number))
-                weights.append(message.get("weight", 1))
-                previous = number
-        return [span for span, weight in zip(spans, weights, strict=True) if weight != 0]
+                span, previous = nearby or self._reply_from_start(number), number
+                if message.get("weight") != 0:
+                    spans.append(span)
+        return spans
 
     def turns(self, roles: frozenset[str]) -> list[Span]:
         "The text of the turns in `roles`, replies apart, with an end-of-turn token where one follows."
         spans: list[Span] = []
-        closing = re.compile(rf"\s*(?:(?:{self.template.added.pattern})\s*)*?({re.escape(self.template.end_of_turn)})")
         for number, message in enumerate(self.messages):
             if message["role"] not in roles or message["role"] == "assistant" or not _has_text(message):
                 continue
@@ -139,7 +140,7 @@ class Transcript:
                 before, after = text[: len(text) - len(text.lstrip())], text[len(text.rstrip()) :]
                 start -= len(before) if self.text.endswith(before, 0, start) else 0
                 spans.append((start, end + (len(after) if self.text.startswith(after, end) else 0)))
-            ending = closing.match(self.text, marks[-1])
+            ending = self.template.closing.match(self.text, marks[-1])
             # Only media may stand between; anything else belongs to another turn.
             if ending and (
                 message["content"][-1]["type"] != "text" or not self.text[marks[-1] : ending.start(1)].strip()

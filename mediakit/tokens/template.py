@@ -5,8 +5,10 @@
 # %% auto #0
 __all__ = ['PLAIN', 'inexact', 'Template', 'template_of']
 
-# %% ../../nbs/tokens/template.ipynb #1690ee30
+# %% ../../nbs/tokens/template.ipynb #0954f931
+import re
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -72,6 +74,11 @@ class Template:
             end[0],
         }
         self.vocabulary = Vocabulary(tokenizer, filter(None, controls))
+
+    @cached_property
+    def closing(self) -> re.Pattern[str]:
+        "Matches from the end of a turn's text through its end-of-turn token, past any placeholders."
+        return re.compile(rf"\s*(?:(?:{self.added.pattern})\s*)*?({re.escape(self.end_of_turn)})")
 
     def _flat(self, part: Part) -> str:
         return str(part["text"] if part["type"] == "text" else self.placeholders[part["type"]])
