@@ -25,8 +25,16 @@ if TYPE_CHECKING:
     from mediakit.sources.folder import from_folder as from_folder
     from mediakit.sources.items import from_items as from_items
     from mediakit.sources.mixture import from_mixture as from_mixture
+    from mediakit.sources.shards import from_shards as from_shards
+    from mediakit.sources.table import from_table as from_table
     from mediakit.steps.chat import Chat as Chat
     from mediakit.steps.decode import Decode as Decode
+    from mediakit.steps.encoder import Encoder as Encoder
+    from mediakit.steps.fetch import Fetch as Fetch
+    from mediakit.steps.preference import Preference as Preference
+    from mediakit.steps.quality import Quality as Quality
+    from mediakit.steps.tokenize import Tokenize as Tokenize
+    from mediakit.store.shards import write_shards as write_shards
     from mediakit.tokens.byte_level import byte_tokenizer as byte_tokenizer
     from mediakit.tokens.encode import encode_chat as encode_chat
     from mediakit.viz.views import show as show
@@ -38,12 +46,17 @@ _HOMES = {
     "Collate": "batching.collate",
     "Dataset": "pipeline.dataset",
     "Decode": "steps.decode",
+    "Encoder": "steps.encoder",
+    "Fetch": "steps.fetch",
     "Filtered": "core.errors",
     "Loader": "pipeline.loader",
     "MediaError": "core.errors",
+    "Preference": "steps.preference",
+    "Quality": "steps.quality",
     "Report": "pipeline.report",
     "Selection": "core.timeline",
     "Timeline": "core.timeline",
+    "Tokenize": "steps.tokenize",
     "Video": "decode.video",
     "byte_tokenizer": "tokens.byte_level",
     "clips": "clips",
@@ -52,10 +65,13 @@ _HOMES = {
     "from_folder": "sources.folder",
     "from_items": "sources.items",
     "from_mixture": "sources.mixture",
+    "from_shards": "sources.shards",
+    "from_table": "sources.table",
     "mix": "pipeline.mixing",
     "read_image": "decode.image",
     "recipes": "recipes",
     "show": "viz.views",
+    "write_shards": "store.shards",
 }
 __all__ = list(_HOMES)
 

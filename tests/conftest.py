@@ -66,3 +66,21 @@ def pytest_generate_tests(metafunc):
 @pytest.fixture(scope="session")
 def files():
     return corpus()[0]
+
+
+@pytest.fixture(scope="session")
+def s3():
+    """fsspec's options for an S3 server on loopback, and a client of it. It has one bucket, `data`."""
+    import boto3
+    from moto.server import ThreadedMotoServer
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+        server.start()
+        url = f"http://127.0.0.1:{server.get_host_and_port()[1]}"
+        keys = {"aws_access_key_id": "testing", "aws_secret_access_key": "testing"}
+        client = boto3.client("s3", endpoint_url=url, region_name="us-east-1", **keys)
+        client.create_bucket(Bucket="data")
+        yield {"endpoint_url": url, "key": "testing", "secret": "testing"}, client
+        server.stop()

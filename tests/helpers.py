@@ -1,12 +1,15 @@
 import io
+import json
 import subprocess
 import sys
+import tarfile
 import textwrap
 
 import av
 import marks
 import numpy as np
 import torch
+from PIL import Image
 
 import mediakit as mk
 
@@ -52,3 +55,53 @@ def run_script(folder, code):
     done = subprocess.run(script(folder, code), capture_output=True, text=True, timeout=120)
     assert done.returncode == 0, done.stderr
     return done
+
+
+def picture(level, size=(16, 16), format="JPEG"):
+    """A flat grey image whose level says which one it is."""
+    Image.new("RGB", size[::-1], (level,) * 3).save(file := io.BytesIO(), format)
+    return file.getvalue()
+
+
+def movie(levels, fps=1, size=(32, 32)):
+    """An MP4 with a flat grey frame for each level."""
+    with av.open(file := io.BytesIO(), "w", "mp4") as container:
+        stream = container.add_stream("libx264", fps, {"qp": "0", "preset": "ultrafast"})
+        stream.height, stream.width = size
+        for level in levels:
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(np.full((*size, 3), level, np.uint8))))
+        container.mux(stream.encode())
+    return file.getvalue()
+
+
+def levels(frames, step=10):
+    """The grey level of each frame, to the nearest `step`."""
+    return [round(float(frame.float().mean()) / step) * step for frame in frames]
+
+
+def write_tar(path, members, mode="w", **options):
+    """`members` are pairs of a name and bytes, text, or a value for JSON."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tarfile.open(path, mode, **options) as tar:
+        for name, value in members.items() if isinstance(members, dict) else members:
+            data = (
+                value if isinstance(value, bytes) else (value if isinstance(value, str) else json.dumps(value)).encode()
+            )
+            info = tarfile.TarInfo(name)
+            info.size = len(data)
+            tar.addfile(info, io.BytesIO(data))
+    return path
+
+
+def run(ds, **options):
+    """The samples that a loader delivers, and its report."""
+    with mk.Loader(ds, **{"workers": 0, "collate": list, "max_failure_rate": 1} | options) as loader:
+        return [sample for batch in loader for sample in batch], loader.report()
+
+
+def reasons(report):
+    return dict(report.failures[["key", "reason"]].values)
+
+
+def saved(loader):
+    return json.loads(json.dumps(loader.state_dict()))

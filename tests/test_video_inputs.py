@@ -113,8 +113,8 @@ def test_bad_sources(path, tmp_path):
     assert reason(mk.Video, tmp_path / "pipe.mp4") == "not_media"
     assert reason(mk.Video, tmp_path) == "empty"
     assert reason(mk.Video, "") == "not_found"
-    with pytest.raises(mk.MediaError, match="URLs are not read") as caught:
-        mk.Video("http://user:secret@127.0.0.1/a.mp4")
+    with pytest.raises(mk.MediaError, match="no known kind of URL") as caught:
+        mk.Video("nonsense://user:secret@host/a.mp4")
     assert "secret" not in str(caught.value)
     with path.open() as text, pytest.raises(TypeError, match="'rb'"):
         mk.Video(text)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Collate']
 
-# %% ../../nbs/batching/collate.ipynb #55285c8b
+# %% ../../nbs/batching/collate.ipynb #9bf9b817
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,13 +15,13 @@ import torch
 from torch import Tensor
 
 from .token_batches import Columns, media_tensors, packed_tokens, padded_tokens
-from ..core.batch import Batch
+from ..core.batch import SIDES, Batch
 from ..core.clip import Clip
 from ..core.errors import check_choice, check_count
-from ..core.padding import is_array, real_mask, stack_padded, to_tensors
+from ..core.padding import is_array, next_bucket, real_mask, stack_padded, to_tensors
 from ..core.step import Sample
 
-# %% ../../nbs/batching/collate.ipynb #328dd683
+# %% ../../nbs/batching/collate.ipynb #203691e4
 def _fold_images(samples: Sequence[Sample]) -> Sequence[Sample]:
     "If each sample has an image or a video and both kinds occur, make the images clips."
     kinds = {(isinstance(s.get("image"), Tensor), isinstance(s.get("video"), Clip)) for s in samples}
@@ -30,18 +30,20 @@ def _fold_images(samples: Sequence[Sample]) -> Sequence[Sample]:
     return [s | {"image": None, "video": Clip.still(s["image"])} if is_array(s.get("image")) else s for s in samples]
 
 
-def _video_fields(clips: list[Clip | None], repeat: bool) -> dict[str, Tensor]:
+def _video_fields(clips: list[Clip | None], repeat: bool, buckets: Sequence[int]) -> dict[str, Tensor]:
     frames = to_tensors("video", [None if clip is None else clip.frames for clip in clips])
     times = to_tensors("times", [None if clip is None else clip.times.astype(np.float32) for clip in clips])
     indices = to_tensors("frame_indices", [None if clip is None else clip.indices for clip in clips])
-    fields = {"video": stack_padded(frames), "times": stack_padded(times), "frame_indices": stack_padded(indices)}
     counts = [len(row) for row in frames]
+    length = next_bucket(max(*counts, 1), buckets)
+    columns = {"video": frames, "times": times, "frame_indices": indices}
+    fields = {name: stack_padded(rows, length=length) for name, rows in columns.items()}
     if repeat:
         for field in fields.values():
             for row, count in zip(field, counts, strict=True):
                 row[count:] = row[count - 1]
     return fields | {
-        "frame_mask": real_mask([row.shape for row in times]),
+        "frame_mask": torch.arange(length) < torch.tensor(counts)[:, None],
         "num_frames": torch.tensor(counts),
         "video_mask": real_mask([row.shape[-2:] for row in frames]),
     }
@@ -61,12 +63,13 @@ def _plain_fields(name: str, values: list[Any]) -> dict[str, Any]:
             return {name: torch.from_numpy(numbers)}  # a longer id, such as a hash, would be rounded
     return {name: values}
 
-# %% ../../nbs/batching/collate.ipynb #2e6f647d
+# %% ../../nbs/batching/collate.ipynb #9db8283a
 @dataclass(frozen=True, kw_only=True)
 class Collate:
     "Joins samples into a `Batch`. torch's `DataLoader` takes it as its `collate_fn`."
 
     pad_frames: str = "zeros"  # Or "repeat" the last frame
+    frame_buckets: Sequence[int] = ()  # Pad the number of frames up to one of these
     pad_id: int | None = None  # For `input_ids`; by default that of `Chat`'s tokenizer
     side: str = "right"  # Or "left": where token padding goes
     pad_to_multiple_of: int = 1  # For the token length
@@ -77,20 +80,37 @@ class Collate:
         check_choice("pad_frames", self.pad_frames, ("zeros", "repeat"))
         check_choice("side", self.side, ("right", "left"))
         check_count("pad_to_multiple_of", self.pad_to_multiple_of)
+        for bucket in self.frame_buckets:
+            check_count("each of frame_buckets", bucket)
 
     def _token_fields(self, columns: Columns, samples: Sequence[Sample]) -> dict[str, Tensor]:
-        "Takes the token columns, and a processor's media, out of `columns`."
-        known = (sample["_reading"].pad_id for sample in samples if "_reading" in sample)
+        "Takes the token columns out of `columns`."
+        known = (sample["_pad_id"] for sample in samples if "_pad_id" in sample)
         pad_id, multiple = next(known, None) if self.pad_id is None else self.pad_id, self.pad_to_multiple_of
         lengths, masked = [len(row) for row in columns["input_ids"] if row is not None], "attention_mask" in columns
         if self.pack:
             fields = packed_tokens(columns, pad_id or 0, multiple)
         else:
             fields = padded_tokens(columns, pad_id or 0, multiple, self.side == "left")
-        # Trainer can strip `_reading`. Samples with a mask of their own do not depend on the padding's id.
+        # Trainer can strip `_pad_id`. Samples with a mask of their own do not depend on the padding's id.
         if pad_id is None and not masked and fields["input_ids"].numel() > sum(lengths):
             raise ValueError("input_ids must be padded: pass collate=mk.Collate(pad_id=tokenizer.pad_token_id)")
-        return fields | media_tensors(columns, self.pack)
+        return fields
+
+    def _sides(self, columns: Columns, samples: Sequence[Sample]) -> dict[str, Tensor]:
+        "Takes each side's tokens, and a processor's media, out of `columns`."
+        fields: dict[str, Tensor] = {}
+        for side in [side for side in SIDES if f"{side}input_ids" in columns]:
+            if side and self.pack:
+                raise ValueError("pack=True cannot be used with preference pairs")
+            own = (
+                {n.removeprefix(side): columns.pop(n) for n in list(columns) if str(n).startswith(side)}
+                if side
+                else columns
+            )
+            fields |= {side + name: value for name, value in self._token_fields(own, samples).items()}
+            columns.update({side + name: values for name, values in own.items()} if side else {})
+        return fields and fields | media_tensors(columns, self.pack)
 
     def __call__(self, samples: Sequence[Sample]) -> Batch:
         samples = _fold_images(samples)
@@ -102,13 +122,12 @@ class Collate:
             if name not in ("image", "video") or any(v is not None for v in values)
         }
         batch = Batch({"key": columns.pop("key")} if "key" in columns else {})
-        if "input_ids" in columns:
-            batch.update(self._token_fields(columns, samples))
+        batch.update(self._sides(columns, samples))
         for name, values in columns.items():
             if all(value is None for value in values):
                 fields: dict[str, Any] = {name: values}
             elif name == "video" and all(isinstance(value, Clip | None) for value in values):
-                fields = _video_fields(values, self.pad_frames == "repeat")
+                fields = _video_fields(values, self.pad_frames == "repeat", self.frame_buckets)
             else:
                 fields = _plain_fields(name, values)
             for field, value in fields.items():

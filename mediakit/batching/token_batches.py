@@ -14,7 +14,7 @@ from torch import Tensor
 from ..core.batch import MEDIA_INPUTS, PER_TOKEN
 from ..core.padding import concat_padded, stack_padded, to_tensors
 
-# %% ../../nbs/batching/token_batches.ipynb #09ac7edf
+# %% ../../nbs/batching/token_batches.ipynb #b1ff4ab3
 Columns = dict[str, list[Any]]
 
 
@@ -29,7 +29,7 @@ def _take_per_token(columns: Columns, pad_id: int) -> dict[str, tuple[list[Tenso
         raise ValueError("every sample of a batch with tokens needs 1-D input_ids")
     columns.setdefault("attention_mask", [None] * len(ids))
     found = {}
-    for name in PER_TOKEN:
+    for name in (*PER_TOKEN, "loss_mask"):
         if name in columns:
             fill = {"input_ids": pad_id, "labels": -100}.get(name, 0)
             absent = 1 if name == "attention_mask" else fill
@@ -49,7 +49,7 @@ def padded_tokens(columns: Columns, pad_id: int, multiple: int, left: bool) -> d
     length = round_up(max(map(len, found["input_ids"][0])), multiple)
     return {name: stack_padded(rows, fill=fill, length=length, left=left) for name, (rows, fill) in found.items()}
 
-# %% ../../nbs/batching/token_batches.ipynb #1c630440
+# %% ../../nbs/batching/token_batches.ipynb #80f3ebac
 def packed_tokens(columns: Columns, pad_id: int, multiple: int) -> dict[str, Tensor]:
     "All samples in one row."
     if columns.keys() & {"image_grid_thw", "video_grid_thw"}:
@@ -62,8 +62,8 @@ def packed_tokens(columns: Columns, pad_id: int, multiple: int) -> dict[str, Ten
     length = round_up(total, multiple)
     found["segment_ids"] = [torch.arange(len(lengths)).repeat_interleave(lengths)], -1
     fields = {name: stack_padded([torch.cat(rows)], fill=fill, length=length) for name, (rows, fill) in found.items()}
-    if "labels" in fields:
-        fields["labels"][0, bounds[:-1]] = -100
+    for name in fields.keys() & {"labels", "loss_mask"}:
+        fields[name][0, bounds[:-1]] = -100 if name == "labels" else 0
     fields["position_ids"] = torch.cat([torch.arange(count) for count in [*lengths.tolist(), length - total]])[None]
     return fields | {"cu_seqlens": bounds.int()}
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['demo', 'main']
 
-# %% ../../nbs/cli/commands.ipynb #2e1ca10b
+# %% ../../nbs/cli/commands.ipynb #637250fc
 import argparse
 import sys
 import warnings
@@ -14,6 +14,7 @@ from pathlib import Path
 from time import perf_counter
 
 import mediakit as mk
+from .prepare import add_options, prepare
 
 # %% ../../nbs/cli/commands.ipynb #02718e4e
 def demo(folder: Path | None, sheet: Path, workers: int | None) -> None:
@@ -46,23 +47,26 @@ def demo(folder: Path | None, sheet: Path, workers: int | None) -> None:
     mk.show(shown).save(sheet)
     print(f"Contact sheet: {sheet}")
 
-# %% ../../nbs/cli/commands.ipynb #dafcd69f
+# %% ../../nbs/cli/commands.ipynb #f7fc7e8e
 def main(arguments: Sequence[str] | None = None) -> int:
     "Run a command, and give its exit status."
     parser = argparse.ArgumentParser(prog="mediakit", description="Media to PyTorch training batches.")
     parser.add_argument("--version", action="version", version=mk.__version__)
-    command = parser.add_subparsers(required=True).add_parser("demo", help="load a folder and show what came out")
+    commands = parser.add_subparsers(dest="command", required=True)
+    add_options(commands.add_parser("prepare", help="download a table of URLs into shards"))
+    command = commands.add_parser("demo", help="load a folder and show what came out")
     command.add_argument("folder", nargs="?", type=Path, help="images and videos (default: a drawn sample set)")
     command.add_argument("--sheet", type=Path, default=Path("mediakit-demo.jpg"), help="default: %(default)s")
     command.add_argument("--workers", type=int, help="default: one for each core")
     options = parser.parse_args(arguments)
-    if options.sheet.suffix.lower() not in (".jpg", ".jpeg", ".png") or not options.sheet.parent.is_dir():
+    sheet = getattr(options, "sheet", None)
+    if sheet and (sheet.suffix.lower() not in (".jpg", ".jpeg", ".png") or not sheet.parent.is_dir()):
         command.error("--sheet must be a .jpg or .png file in a folder that exists")
     if options.workers is not None and options.workers < 0:
         command.error("--workers must be 0 or more")
     try:
-        demo(options.folder, options.sheet, options.workers)
-    except (mk.MediaError, OSError) as error:
+        prepare(options) if options.command == "prepare" else demo(options.folder, options.sheet, options.workers)
+    except (mk.MediaError, OSError, ValueError, ImportError) as error:
         print(f"mediakit: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

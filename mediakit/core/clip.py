@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['Clip']
 
-# %% ../../nbs/core/clip.ipynb #6d730c5b
+# %% ../../nbs/core/clip.ipynb #87e16148
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from .display import Visible
-from .geometry import Pixels
+from .geometry import Pixels, Size
 from .timeline import Indices, Seconds
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ class _LazyTensor:
         vars(clip)["frames"] = tensor = as_tensor(vars(clip)["frames"])
         return tensor
 
-# %% ../../nbs/core/clip.ipynb #499c0f30
+# %% ../../nbs/core/clip.ipynb #b3c15167
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Clip(Visible):
     "Frames of one video. Change one with `dataclasses.replace`."
@@ -53,9 +53,16 @@ class Clip(Visible):
             raise ValueError(f"frames must be [T,C,H,W] with an index and a time each, not {shape} with {counts}")
 
     @classmethod
-    def still(cls, image: "Tensor") -> "Clip":
-        "A `[C,H,W]` image as a clip of one frame."
-        return cls(frames=image[None], indices=np.zeros(1, np.int64), times=np.zeros(1), duration=0.0)
+    def still(cls, image: "Tensor", count: int = 1) -> "Clip":
+        "A `[C,H,W]` image as a clip, with `count` copies of it for frames."
+        frames = image[None] if count == 1 else image.repeat(count, 1, 1, 1)
+        return cls(frames=frames, indices=np.zeros(count, np.int64), times=np.zeros(count), duration=0.0)
+
+    @classmethod
+    def empty(cls, size: Size) -> "Clip":
+        "A clip of no frames. It gives a sample with no picture a row of padding in a batch's `video`."
+        frames = np.zeros((0, 3, *np.broadcast_to(size, 2)), np.uint8)
+        return cls(frames=frames, indices=np.zeros(0, np.int64), times=np.zeros(0), duration=0.0)
 
     def __len__(self) -> int:
         return len(self.indices)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from .geometry import Pixels
 
-# %% ../../nbs/core/encoded.ipynb #227e198e
+# %% ../../nbs/core/encoded.ipynb #35c141c1
 class Block(NamedTuple):
     "The tokens that one placeholder became."
 
@@ -36,6 +36,7 @@ class Encoded(dict[str, Tensor]):
     "A dict of tensors alone, so that it can go straight to a model."
 
     reading: Reading
+    media: Any  # What the processor made of the pictures, for another chat that has the same
 
 
 def thumbnail(picture: Any, side: int = 64) -> Pixels | None:

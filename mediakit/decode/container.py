@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['open_stream']
 
-# %% ../../nbs/decode/container.ipynb #f20eacc1
+# %% ../../nbs/decode/container.ipynb #523f0067
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import IO, Any, Self
 
 import av
 from av.container import InputContainer
@@ -17,6 +18,7 @@ from av.video.stream import VideoStream
 
 from ..core.errors import MediaError
 from .formats import looks_like_video, not_media
+from .mp4 import preload_index
 from ..fetch.location import Location
 
 # %% ../../nbs/decode/container.ipynb #662c6121
@@ -39,7 +41,29 @@ def _unopenable(location: Location, error: Exception) -> MediaError:
         return MediaError(f"the header is damaged or cut off ({error.args[-1]})", reason="corrupt")
     return not_media(head, "video")
 
-# %% ../../nbs/decode/container.ipynb #2ef47135
+# %% ../../nbs/decode/container.ipynb #270f0858
+class _Watched:
+    "A file for FFmpeg, which would take a failed read for the end of the file. The error is raised on leaving."
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self.file, self.seek, self.tell, self.errors = file, file.seek, file.tell, list[BaseException]()
+
+    def read(self, size: int) -> bytes:
+        try:
+            return b"" if self.errors else self.file.read(size)
+        except BaseException as error:
+            self.errors.append(error)
+            return b""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.file.close()
+        if self.errors:
+            raise self.errors.pop()
+
+
 def _prominence(stream: VideoStream) -> tuple[bool, int]:
     codec = stream.codec_context
     return bool(stream.disposition & Disposition.default), 0 if codec is None else codec.width * codec.height
@@ -48,9 +72,12 @@ def _prominence(stream: VideoStream) -> tuple[bool, int]:
 @contextmanager
 def open_stream(location: Location) -> Iterator[tuple[InputContainer, VideoStream, int]]:
     "The container, its main video stream and the file's size."
-    with location.open() as file:
+    file: Any
+    with _Watched(location.open()) as file:
         size = file.seek(0, os.SEEK_END)
         file.seek(0)
+        if hasattr(location.content, "url"):
+            preload_index(file, size)
         try:
             container = av.open(file, "r", container_options=_OPTIONS, metadata_errors="ignore")
         except (av.FFmpegError, ValueError) as error:

@@ -5,13 +5,13 @@
 # %% auto #0
 __all__ = ['read_image']
 
-# %% ../../nbs/decode/image.ipynb #1b0f947b
+# %% ../../nbs/decode/image.ipynb #6742dabe
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ..core.errors import check_choice
-from ..core.geometry import Colour, Fit, Size, to_rgb
+from ..core.geometry import Colour, Filter, Fit, Size, to_rgb
 from ..core.limits import MAX_BYTES, MAX_PIXELS, Limits
 from .pillow import open_picture, render
 from ..fetch.location import Source, locate, reading
@@ -19,14 +19,14 @@ from ..fetch.location import Source, locate, reading
 if TYPE_CHECKING:
     from torch import Tensor
 
-# %% ../../nbs/decode/image.ipynb #7aad584c
+# %% ../../nbs/decode/image.ipynb #a6cab73f
 def read_image(
-    source: Source,  # A path, bytes or a binary file
+    source: Source,  # A path, a URL, bytes or a binary file
     *,
     size: Size | None = None,  # `(height, width)` or a square's side; None keeps the displayed size
     fit: str = "crop",  # Or "pad", "stretch", "shorter", "longer"
     fill: Colour = 0,  # The colour of padding
-    filter: str = "bilinear",  # Or "bicubic", "lanczos", "area", "nearest"
+    filter: Filter = "bilinear",  # Or "bicubic", "lanczos", "area", "nearest"; a pair is (shrinking, enlarging)
     mode: str = "RGB",  # Or "L", or "RGBA" to keep transparency
     background: Colour = "white",  # What shows through transparent parts
     max_pixels: int = MAX_PIXELS,

@@ -136,7 +136,7 @@ def _to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
     except (OSError, ValueError, ImageCms.PyCMSError):
         return None
 
-# %% ../../nbs/decode/pillow.ipynb #b3dfd8f6
+# %% ../../nbs/decode/pillow.ipynb #f853db03
 _FILTERS = {
     "bilinear": Image.Resampling.BILINEAR,
     "bicubic": Image.Resampling.BICUBIC,
@@ -162,7 +162,7 @@ def render(
     placement = fit.plan(*turn.turn((image.height, image.width)), limits)
     limits.check_bytes(len(mode) * placement.size[0] * placement.size[1])
     size = turn.turn(placement.scaled)
-    drafted = image.draft(None, size[::-1]) if fit.filter != "nearest" else None
+    drafted = image.draft(None, size[::-1]) if placement.filter != "nearest" else None
     # A reduced JPEG is rounded up to whole pixels; the box is the part that is picture.
     box = drafted[1] if drafted else (0, 0, *image.size)
     image = _eight_bit(image)
@@ -170,10 +170,10 @@ def render(
     if image.has_transparency_data and mode != "RGBA":
         image, transform = flatten(transform.apply(image) if transform else image, background), None
     plain = image.mode == mode == "RGB" and not transform and box == (0, 0, *image.size)
-    if plain and fit.filter in ("bilinear", "bicubic") and min(size) > 1 and size[::-1] != image.size:
-        pixels = _torch_resize(image, size, fit.filter)
+    if plain and placement.filter in ("bilinear", "bicubic") and min(size) > 1 and size[::-1] != image.size:
+        pixels = _torch_resize(image, size, placement.filter)
     else:
-        image = image.resize(size[::-1], _FILTERS[fit.filter], box)
+        image = image.resize(size[::-1], _FILTERS[placement.filter], box)
         image = transform.apply(image) if transform else image  # after scaling, when there are fewer pixels
         pixels = np.atleast_3d(np.asarray(image if image.mode == mode else image.convert(mode))).transpose(2, 0, 1)
     return placement.place(turn.apply(pixels))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['has_alpha', 'PyAVReader']
 
-# %% ../../nbs/decode/pyav.ipynb #08704f6a
+# %% ../../nbs/decode/pyav.ipynb #41259617
 import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -24,7 +24,8 @@ from .index import build_index
 from .packets import Demuxer
 from .pillow import flatten
 from .seeking import decode_frames
-from ..fetch.location import Location, file_version
+from ..fetch.location import Location
+from ..fetch.windows import file_version
 
 # %% ../../nbs/decode/pyav.ipynb #8bd0414b
 def _orientation(frame: av.VideoFrame) -> Orientation:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Reader', 'check_backend', 'Video']
 
-# %% ../../nbs/decode/video.ipynb #4f5a690f
+# %% ../../nbs/decode/video.ipynb #07765bc0
 from collections.abc import Iterator, Sequence
 from typing import Protocol
 
@@ -14,16 +14,16 @@ import numpy as np
 from ..core.clip import Clip
 from ..core.display import Visible
 from ..core.errors import check_choice, check_positive
-from ..core.geometry import Colour, Fit, Pixels, Size
+from ..core.geometry import Colour, Filter, Fit, Pixels, Size
 from ..core.limits import MAX_BYTES, MAX_PIXELS, Limits
 from ..core.timeline import Frames, Seconds, Timeline, select
 from .decord import DecordReader, refusal
 from .formats import image_format
 from .pyav import PyAVReader
-from .sequences import AnimationReader, FolderReader
-from ..fetch.location import Location, Source, locate, reading
+from .sequences import AnimationReader, FramesReader, folder_frames
+from ..fetch.location import FrameFiles, Location, Source, locate, reading
 
-# %% ../../nbs/decode/video.ipynb #963a54f5
+# %% ../../nbs/decode/video.ipynb #7756294d
 class Reader(Protocol):
     "One kind of video source."
 
@@ -41,23 +41,29 @@ def check_backend(backend: str, draft: bool = False) -> None:
         raise ValueError("draft=True needs backend='pyav'")
 
 
-def _reader(location: Location, backend: str, fps: float | None, limits: Limits) -> Reader:
-    if fps is not None and not location.folder:
+def _reader(location: Location | FrameFiles, backend: str, fps: float | None, limits: Limits) -> Reader:
+    if isinstance(location, Location) and location.folder:
+        location = folder_frames(location.folder)
+    if fps is not None and isinstance(location, Location):
         location.head()  # a folder that is missing should be reported as that
         raise ValueError(f"fps= is for folders of frames; to sample {location.name} at a rate, use mk.clips.at_fps")
-    if location.folder or image_format(location.head()):
+    if isinstance(location, FrameFiles) or image_format(location.head()):
         if backend == "decord":
             raise refusal("image files and folders of frames")
-        return FolderReader(location.folder, limits, fps or 1) if location.folder else AnimationReader(location, limits)
+        return (
+            FramesReader(location, limits, fps or 1)
+            if isinstance(location, FrameFiles)
+            else AnimationReader(location, limits)
+        )
     return DecordReader(location, limits) if backend == "decord" else PyAVReader(location, limits)
 
-# %% ../../nbs/decode/video.ipynb #65fa72f9
+# %% ../../nbs/decode/video.ipynb #4cda1abf
 class Video(Visible):
     "A video file, an animated image or a folder of frames. It holds nothing open, so it can be pickled and shared."
 
     def __init__(
         self,
-        source: Source,  # A path, bytes or a binary file
+        source: Source | FrameFiles,  # A path, a URL, bytes or a binary file
         *,
         backend: str = "pyav",  # Or "decord"
         fps: float | None = None,  # The rate of a folder of frames; 1 if not given
@@ -68,7 +74,7 @@ class Video(Visible):
         if fps is not None:
             check_positive("fps", fps)
         self._backend, self._limits = backend, Limits(max_pixels, max_bytes)
-        location = locate(source, self._limits)
+        self._location = location = source if isinstance(source, FrameFiles) else locate(source, self._limits)
         self._name = location.name
         with reading(self._name):
             self._reader = _reader(location, backend, fps, self._limits)
@@ -77,6 +83,11 @@ class Video(Visible):
 
     def __len__(self) -> int:
         return len(self.timeline)
+
+    @property
+    def nbytes(self) -> int:
+        "Roughly the memory that it holds: its index, and the file if that is in memory."
+        return self._location.nbytes + 64 * len(self)
 
     @property
     def times(self) -> Seconds:
@@ -100,7 +111,7 @@ class Video(Visible):
         size: Size | None = None,  # `(height, width)` or a square's side; None keeps the displayed size
         fit: str = "crop",  # Or "pad", "stretch", "shorter", "longer"
         fill: Colour = 0,  # The colour of padding
-        filter: str = "bilinear",  # Or "bicubic", "lanczos", "area", "nearest"
+        filter: Filter = "bilinear",  # Or "bicubic", "lanczos", "area", "nearest"; a pair is (shrinking, enlarging)
         draft: bool = False,  # Skip the codec's deblocking: faster, and slightly blockier
         rng: np.random.Generator | int | None = None,  # For a random sampler
     ) -> Clip:

@@ -5,14 +5,12 @@
 # %% auto #0
 __all__ = ['Loader']
 
-# %% ../../nbs/pipeline/loader.ipynb #2fc0c4b0
-import warnings
+# %% ../../nbs/pipeline/loader.ipynb #f14e437a
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from contextlib import ExitStack, closing
 from functools import cached_property
-from hashlib import blake2b
 from inspect import GEN_CLOSED, getgeneratorstate
-from itertools import chain
 from time import perf_counter
 from typing import Any, Self
 
@@ -21,28 +19,21 @@ import torch
 from ..batching.budget import Budget
 from ..batching.collate import Collate
 from ..batching.device import Normalize, Transfer
-from ..core.errors import MediaError, check_choice, check_count, check_positive
-from ..core.step import Chain, Outcome, Sample
-from ..core.timeline import Indices
+from ..core.errors import check_choice, check_count
+from ..core.step import Sample
 from .dataset import Dataset
-from .events import Read, Ready, batch_events, one_batch_ahead
-from .executors import Executor, Processes, Threads
-from .prefetch import ordered_map
+from .events import Event, Ready, batch_events, one_batch_ahead
+from .failures import FailureWatch, give_up
+from .grouping import Planned
+from .order import Order
 from .progress import Progress, load_state, save_state
-from .ranks import Agreement, epoch_share, find_rank, spare_cores
+from .ranks import Agreement, find_rank, spare_cores
+from .records import Records, Share
 from .report import Drop, Report
+from .stages import Stages
+from .streams import Laps
 
-# %% ../../nbs/pipeline/loader.ipynb #82503eff
-def _give_up(progress: Progress, reason: str, message: str) -> MediaError:
-    return MediaError("\n  ".join([message, *progress.report()._top_reasons()]), reason=reason)
-
-
-def _check_failures(progress: Progress, limit: float) -> None:
-    if (failed := progress.count("failed")) > limit * progress.cursor:
-        message = f"{failed:,} of {progress.cursor:,} samples failed, which is over max_failure_rate={limit:g}"
-        raise _give_up(progress, "too_many_failures", message)
-
-
+# %% ../../nbs/pipeline/loader.ipynb #fdb3b700
 class _Batches(Iterator[Any]):
     "One epoch's iterator. Once the loader has ended it, it says so: a silent stop would look like a whole epoch."
 
@@ -58,7 +49,7 @@ class _Batches(Iterator[Any]):
         self.ended = getgeneratorstate(self.batches) != GEN_CLOSED or self.ended
         self.batches.close()
 
-# %% ../../nbs/pipeline/loader.ipynb #954fe6c0
+# %% ../../nbs/pipeline/loader.ipynb #a390eae8
 class Loader:
     "Iterates over a dataset in batches. A context manager."
 
@@ -67,14 +58,21 @@ class Loader:
         ds: Dataset,
         *,
         batch_size: int | None = None,  # The most samples in a batch; 1 if there is no other limit
+        batch_frames: int | None = None,  # The most frames in a batch, padding included
         batch_tokens: int | None = None,  # The most tokens in a batch, padding included
         shuffle: bool = False,
         seed: int = 0,
         drop_last: bool = False,  # Count a short last batch as left over
+        steps: int | None = None,  # The number of batches in every epoch
+        max_samples: int | None = None,  # End the epoch once this rank has delivered this many
+        ordered: bool = True,  # False takes samples as they finish, which is not repeatable
+        shuffle_buffer: int = 4096,  # How many records of a stream are shuffled together
+        group_window: int | None = None,  # How many samples may wait for others of their length; by default 1,024
+        buffer_bytes: int = 2**28,  # Bounds each of those two as well
         workers: int | None = None,  # None is this rank's share of the cores; 0 runs in the caller, for debugging
         executor: str = "process",  # Or "thread"
         timeout: float | None = 300,  # Seconds for one sample in a worker process, before the worker is replaced
-        prefetch_bytes: int = 2**29,  # About how much decoded data may wait for its batch
+        prefetch_bytes: int = 2**29,  # About how much downloaded data, and as much decoded, may wait
         rank: int | None = None,  # Both default to `torch.distributed`, then to the environment
         world_size: int | None = None,
         uneven: str = "stop",  # In a process group, all ranks "stop" with the first, or each may "keep" going
@@ -87,46 +85,47 @@ class Loader:
     ) -> None:
         if not isinstance(ds, Dataset):
             raise TypeError(f"Loader takes a mediakit Dataset, not {type(ds).__name__}; see mk.from_items")
-        workers = spare_cores() if workers is None else workers
-        batch_size = 1 if batch_size is None and batch_tokens is None else batch_size
-        for name, limit in (("batch_size", batch_size), ("batch_tokens", batch_tokens)):
-            if limit is not None:
-                check_count(name, limit)
+        limits = {"batch_size": batch_size, "batch_frames": batch_frames, "batch_tokens": batch_tokens}
+        others = {"steps": steps, "max_samples": max_samples, "group_window": group_window}
+        for name, count in (limits | others | {"shuffle_buffer": shuffle_buffer, "buffer_bytes": buffer_bytes}).items():
+            if count is not None or "buffer" in name:
+                check_count(name, count)
         check_count("seed", seed, 0)
-        check_count("workers", workers, 0)
-        check_count("prefetch_bytes", prefetch_bytes)
-        check_choice("executor", executor, ("process", "thread"))
         check_choice("uneven", uneven, ("stop", "keep"))
         check_choice("on_error", on_error, ("skip", "raise"))
-        if timeout is not None:
-            check_positive("timeout", timeout)
-        if not 0 <= max_failure_rate <= 1:
-            raise ValueError(f"max_failure_rate must be from 0 to 1, not {max_failure_rate!r}")
-        self._ds, self._chain = ds, Chain(ds._steps)
-        shape = (
-            (int(collate.pad_to_multiple_of), bool(collate.pack))
-            if batch_tokens and isinstance(collate, Collate)
-            else ()
+        if steps and max_samples:
+            raise ValueError("steps and max_samples each set the length of an epoch; give one of them")
+        self._ds, self._collate = ds, collate or Collate()
+        self._budget = budget = Budget.of(limits, self._collate)
+        self._drop_last, self._skip = bool(drop_last), on_error == "skip"
+        self._steps, self._max_samples = steps and int(steps), max_samples and int(max_samples)
+        rank, world_size = find_rank(rank, world_size)
+        self._share = Share(bool(shuffle), (int(seed),), rank, world_size, int(shuffle_buffer), int(buffer_bytes))
+        self._size = len(range(rank, len(ds), world_size)) if isinstance(ds._records, Records) else None
+        groups = budget.batch_frames or (budget.batch_tokens and not budget.pack and (shuffle or group_window))
+        self._stages = Stages(
+            ds._steps,
+            budget,
+            workers=spare_cores() if workers is None else workers,
+            executor=executor,
+            timeout=timeout,
+            prefetch_bytes=prefetch_bytes,
+            ordered=bool(ordered),
+            window=(int(group_window or 1024), int(buffer_bytes)) if groups and group_window != 1 else None,
         )
-        self._budget = Budget(batch_size and int(batch_size), batch_tokens and int(batch_tokens), *shape)
-        self._drop_last = bool(drop_last)
-        self._shuffle, self._seed = bool(shuffle), int(seed)
-        self._rank, self._world_size = find_rank(rank, world_size)
-        self._share = len(range(self._rank, len(ds), self._world_size))
-        self._agreement = Agreement(self._world_size if uneven == "stop" else 1)
-        self._workers, self._threaded, self._timeout = workers, executor == "thread", timeout
-        self._prefetch_bytes, self._skip, self._max_failure_rate = prefetch_bytes, on_error == "skip", max_failure_rate
-        self._collate, self._transfer, self._after = collate or Collate(), Transfer(device, normalize), tuple(after)
-        self._progress, self._warned = Progress(), False
+        self._agreement, self._watch = Agreement(world_size if uneven == "stop" else 1), FailureWatch(max_failure_rate)
+        self._transfer, self._after, self._progress = Transfer(device, normalize), tuple(after), Progress()
         self._next: Progress | None = self._progress  # where the next `iter()` starts, if not at the next epoch
         self._running: Callable[[], _Batches | None] = lambda: None
-        self._pool: tuple[Executor, Callable[[], None]] | None = None
 
     def __len__(self) -> int:
-        "The most batches that an epoch can have; dropped samples make it fewer."
-        if self._budget.batch_tokens or not (size := self._budget.batch_size):
-            raise TypeError("with batch_tokens= the number of batches is not known beforehand")
-        return self._share // size if self._drop_last else -(-self._share // size)
+        "`steps`, or the most batches that an epoch can have; dropped samples make it fewer."
+        if self._steps:
+            return self._steps
+        if self._size is None or self._budget.batch_tokens or self._budget.batch_frames:
+            raise TypeError("with a stream, batch_frames= or batch_tokens=, the number of batches needs steps=")
+        count, size = min(self._size, self._max_samples or self._size), self._budget.batch_size or 1
+        return count // size if self._drop_last else -(-count // size)
 
     def __bool__(self) -> bool:
         return True
@@ -154,14 +153,14 @@ class Loader:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         "Make the next `iter()` give the batches that were still to come, with any number of workers."
-        progress = load_state(state, self._settings, self._share)
+        progress = load_state(state, self._settings, None if self._steps else self._size)
         self._end_epoch()
         self._progress, self._next = progress, None if progress.finished else progress
 
     def close(self) -> None:
         "End the running epoch and the workers. A later `iter()` starts new ones."
         self._end_epoch()
-        self._stop_workers()
+        self._stages.close()
 
     def __enter__(self) -> Self:
         return self
@@ -170,100 +169,98 @@ class Loader:
         self.close()
 
     def __repr__(self) -> str:
-        return f"Loader({self._ds!r}, workers={self._workers})"
+        return f"Loader({self._ds!r}, workers={self._stages.workers})"
 
     @cached_property
     def _settings(self) -> dict[str, Any]:
-        digest = blake2b(digest_size=8)
-        for index in range(len(self._ds)):
-            digest.update(ascii(self._ds._records.key(index)).encode())
-        names = ("seed", "shuffle", "drop_last", "rank", "world_size")
-        data = {"records": len(self._ds), "keys": digest.hexdigest()}
-        return data | {name: getattr(self, f"_{name}") for name in names} | vars(self._budget)
+        share, budget, sized = self._share, self._budget, self._size is not None
+        settings = {"records": len(self._ds) if sized else None, "keys": self._ds._records.fingerprint()}
+        settings |= {"seed": share.seeds[0], "shuffle": share.shuffle, "drop_last": self._drop_last}
+        settings |= {"rank": share.rank, "world_size": share.world_size, **vars(budget)}
+        buffers = {
+            "shuffle_buffer": None if sized or not share.shuffle else [share.buffer, share.buffer_bytes],
+            "group_window": self._stages.window and list(self._stages.window),
+            "frame_buckets": list(budget.frame_buckets) or None,
+        }
+        return settings | buffers | {"steps": self._steps, "max_samples": self._max_samples}
 
     def _end_epoch(self) -> None:
         if (batches := self._running()) is not None:
             batches.close()
 
-    def _stop_workers(self) -> None:
-        if self._pool is not None:
-            (_, stop), self._pool = self._pool, None
-            stop()
-
-    def _outcomes(self, records: Iterator[Sample], epoch: int) -> Generator[Outcome, None, None]:
-        if not self._workers:
-            return (self._chain(record, self._seed, epoch) for record in records)
-        if self._pool is None:
-            steps, count = self._chain, self._workers
-            pool = Threads(steps, count) if self._threaded else Processes(steps, count, self._timeout)
-            self._pool = pool, weakref.finalize(self, pool.close)
-        ahead, most = 2 * (self._budget.batch_size or 32), self._prefetch_bytes
-        return ordered_map(self._pool[0], records, seed=self._seed, epoch=epoch, ahead=ahead, max_bytes=most)
-
-    def _events(self, outcomes: Iterable[tuple[int, Outcome]]) -> Iterator[Read | Ready]:
+    def _events(self, order: Order, progress: Progress, stack: ExitStack) -> Iterator[Event]:
+        jobs = stack.enter_context(closing(order.work()))
         events = batch_events(
-            outcomes,
-            lambda samples: self._transfer.send(self._collate(samples)),
+            self._stages.run(jobs, int(self._share.seeds[0]), progress, stack),
+            self._collate,
+            self._transfer.send,
             budget=self._budget,
             drop_last=self._drop_last,
             skip=self._skip,
+            most=self._max_samples and self._max_samples - progress.delivered,
         )
-        return (
-            events if self._transfer.device is None else one_batch_ahead(events, 1024 + (self._budget.batch_size or 0))
-        )
+        most = 1024 + (self._budget.batch_size or 0)
+        return events if self._transfer.device is None else one_batch_ahead(events, most)
 
-    def _next_batch(self, events: Iterator[Read | Ready], progress: Progress) -> Ready | None:
+    def _next_batch(self, events: Iterator[Event], order: Order, progress: Progress) -> Ready | None:
         "Enter events in the books, up to the next batch."
         for event in events:
+            if isinstance(event, Planned):
+                progress.note_read(event.cursor - 1)
+                progress.group = event.positions
+                continue
             progress.note_time(event.seconds)
             if isinstance(event, Ready):
                 return event
             if event.drop is None:
                 progress.note_read(event.position)
-                continue
-            progress.note_drop(event.position, event.drop)
-            if event.drop.outcome == "failed":
-                if not self._warned:
-                    self._warned, drop = True, event.drop
-                    warnings.warn(f"skipped {drop.key}: {drop.message}. loader.report() lists any more", stacklevel=4)
-                if progress.cursor >= 100:
-                    _check_failures(progress, self._max_failure_rate)
+            else:
+                progress.note_drop(event.position, event.drop)
+                order.advance()
+                lap = order.lap_length
+                if lap and not progress.delivered and progress.reasons.total() == progress.cursor > 2 * lap:
+                    raise give_up(progress, "nothing_delivered", "two laps of the data delivered nothing")
+            self._watch.note(progress, event.drop)
         return None
 
     def _epoch(self, progress: Progress) -> Generator[Any, None, None]:
-        place = {"seed": self._seed, "epoch": progress.epoch, "rank": self._rank, "world_size": self._world_size}
-        order = epoch_share(len(self._ds), shuffle=self._shuffle, **place)
-        todo = list(progress.pending), range(progress.cursor, len(order))
-        outcomes = self._outcomes((self._ds._record(order[position]) for position in chain(*todo)), progress.epoch)
-        events = self._events(zip(chain(*todo), outcomes, strict=True))
+        source = Laps(self._ds._records, None) if self._steps else self._ds._records
+        order = Order(source, self._share._replace(seeds=(*self._share.seeds, progress.epoch)), progress)
         try:
-            while True:
-                began = perf_counter()
-                ready = self._next_batch(events, progress)
-                progress.note_time({"waiting": perf_counter() - began})
-                if not self._agreement.all(ready is not None) or ready is None:
-                    break
-                batch = self._transfer.receive(ready.batch)
-                for step in self._after:
-                    batch = step(batch)
-                for position in ready.positions:
-                    del progress.pending[position]
-                yield batch
+            with ExitStack() as stack:
+                events, ready = self._events(order, progress, stack), None
+                while progress.batches != self._steps:
+                    began = perf_counter()
+                    ready = self._next_batch(events, order, progress)
+                    progress.note_time({"waiting": perf_counter() - began})
+                    if not self._agreement.all(ready is not None) or ready is None:
+                        break
+                    batch = self._transfer.receive(ready.batch)
+                    for step in self._after:
+                        batch = step(batch)
+                    progress.note_batch(ready.positions, ready.padding)
+                    order.advance()
+                    ready = None
+                    yield batch
             self._finish(progress, order, outvoted=ready is not None)
         except BaseException:
-            self._stop_workers()
+            self._stages.close()
             raise
         finally:
-            outcomes.close()
-            del events
+            events = ready = None  # type: ignore[assignment]
 
-    def _finish(self, progress: Progress, order: Indices, outvoted: bool) -> None:
+    def _finish(self, progress: Progress, order: Order, outvoted: bool) -> None:
+        endless = isinstance(order.stream, Laps) and order.stream.laps is None
         reason, message = ("uneven", "another rank ran out") if outvoted else ("drop_last", "the last batch was short")
-        for position in [*progress.pending, *range(progress.cursor, len(order))]:
-            key = self._ds._records.key(order[position])
+        if progress.batches == self._steps or progress.delivered == self._max_samples:
+            reason, message = "steps" if self._steps else "max_samples", "the epoch had reached its length"
+        for position, key in order.unsettled(unread=outvoted and not endless):
             progress.note_drop(position, Drop(key, "batch", reason, message, None, False, "left_over"))
         progress.finished = True
-        if not progress.delivered and (progress.cursor or not len(self._ds)):
-            message = f"none of {progress.cursor:,} samples was delivered" if len(self._ds) else "the dataset is empty"
-            raise _give_up(progress, "nothing_delivered", message)
-        _check_failures(progress, self._max_failure_rate)
+        # One rank's share may be empty, but not if it has steps to take.
+        if not progress.delivered and (progress.cursor or not self._share.rank or self._steps):
+            message = (
+                f"none of {progress.cursor:,} samples was delivered" if progress.cursor else "the dataset is empty"
+            )
+            raise give_up(progress, "nothing_delivered", message)
+        self._watch.check(progress)

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['mix']
 
-# %% ../../nbs/pipeline/mixing.ipynb #fd3d5842
+# %% ../../nbs/pipeline/mixing.ipynb #344a4b69
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,15 +15,26 @@ import numpy as np
 from ..core.errors import check_positive
 from ..core.step import Branch, Sample
 from ..core.timeline import Indices
-from .dataset import Dataset, Records
+from .dataset import Dataset
+from .records import Mark, Marked, Records, Share, Stream, digest
+from .streams import Laps
 
-# %% ../../nbs/pipeline/mixing.ipynb #6dd603bb
+# %% ../../nbs/pipeline/mixing.ipynb #02a51264
+def _routed(record: Sample, key: str, part: int) -> Sample:
+    return record | {"key": key, "_route": (part, *record.get("_route", ()))}
+
+
 @dataclass(frozen=True)
-class _Mixed:
+class _Mixed(Records):
     names: list[str]
     parts: list[Records]
     part: Indices  # For each record, its dataset
     place: Indices  # And its place there, counting on past the end for copies
+    copies: bool
+
+    @property
+    def depth(self) -> int:
+        return max(part.depth for part in self.parts) + self.copies
 
     def __len__(self) -> int:
         return len(self.part)
@@ -33,14 +45,65 @@ class _Mixed:
 
     def key(self, index: int) -> str:
         part, copy, place = self._find(index)
-        return f"{self.names[part]}/{self.parts[part].key(place)}" + (f"#{copy}" if copy else "")
+        return self.parts[part].copy_key(f"{self.names[part]}/{self.parts[part].key(place)}", copy)
 
     def record(self, index: int) -> Sample:
         part, _, place = self._find(index)
-        record = self.parts[part].record(place)
-        return record | {"key": self.key(index), "_route": (part, *record.get("_route", ()))}
+        return _routed(self.parts[part].record(place), self.key(index), part)
 
-# %% ../../nbs/pipeline/mixing.ipynb #54296aa4
+    def arrange(self, indices: Indices) -> Indices:
+        order, owners = np.arange(len(indices)), self.part[indices]
+        for number, part in enumerate(self.parts):
+            slots = np.flatnonzero(owners == number)
+            if len(slots) and (better := part.arrange(self.place[indices[slots]] % len(part))) is not None:
+                order[slots] = slots[better]
+        return order
+
+    def fingerprint(self) -> str:
+        return digest([*self.names, *(part.fingerprint() for part in self.parts), self.part, self.place])
+
+# %% ../../nbs/pipeline/mixing.ipynb #53af017c
+@dataclass(frozen=True)
+class _Interleaved(Stream):
+    "Marks hold, for each set, how many it has given and its own mark."
+
+    names: list[str]
+    parts: list[Stream]
+    weights: Sequence[float] | None
+
+    @property
+    def depth(self) -> int:
+        return max(part.depth for part in self.parts) + (self.weights is not None)
+
+    def read(self, share: Share, mark: Mark = None) -> Marked:
+        places: list[Mark] = list(mark or [[0, None]] * len(self.parts))
+        live = list(range(len(self.parts)))
+        share = share._replace(buffer_bytes=max(share.buffer_bytes // len(live), 1))
+        weights = self.weights or [1] * len(live)
+
+        def turn(part: int) -> float:
+            return float((places[part][0] + 0.5) / weights[part] if self.weights or share.shuffle else part)
+
+        with ExitStack() as stack:
+            sources = [
+                stack.enter_context(closing(Laps(part, None if self.weights else 1).read(own, places[number][1])))
+                for number, part in enumerate(self.parts)
+                for own in [share._replace(seeds=(*share.seeds, number))]
+            ]
+            while live:
+                part = min(live, key=turn)
+                if (item := next(sources[part], None)) is None:
+                    live.remove(part)
+                    continue
+                places[part] = [places[part][0] + 1, item[1]]
+                if all(places[other][1] and places[other][1][0] for other in live):  # each is past its first lap
+                    return
+                yield _routed(item[0], f"{self.names[part]}/{item[0]['key']}", part), list(places)
+
+    def fingerprint(self) -> str:
+        return digest([*self.names, *(part.fingerprint() for part in self.parts), self.weights])
+
+# %% ../../nbs/pipeline/mixing.ipynb #a6d14a3f
 def mix(
     datasets: Sequence[Dataset] | Mapping[str, Dataset],
     *,
@@ -52,16 +115,22 @@ def mix(
     named = datasets if isinstance(datasets, Mapping) else {str(n): ds for n, ds in enumerate(datasets)}
     if not named or not all(isinstance(ds, Dataset) for ds in named.values()):
         raise TypeError("mix takes one or more datasets")
-    counts = np.array([len(ds) for ds in named.values()])
     if weights is not None:
-        if len(weights) != len(named) or not counts.all():
+        if len(weights) != len(named) or not all(named.values()):
             raise ValueError("mix needs one weight for each dataset, and no weighted dataset may be empty")
         for weight in weights:
             check_positive("each weight", weight)
+    steps, sources = (Branch(tuple(ds._steps for ds in named.values())),), [ds._records for ds in named.values()]
+    indexed = [source for source in sources if isinstance(source, Records)]
+    if len(indexed) < len(sources):
+        return Dataset(
+            _Interleaved(list(named), sources, None if weights is None else list(map(float, weights))), steps
+        )
+    counts = np.array(list(map(len, indexed)))
+    if weights is not None:
         counts = np.round(np.multiply(weights, (counts / weights).max())).astype(np.int64)
     part, place = np.repeat(np.arange(len(named)), counts), np.concatenate([np.arange(count) for count in counts])
     if weights is not None:
         order = np.argsort((place + 0.5) / counts[part], kind="stable")
         part, place = part[order], place[order]
-    records = _Mixed(list(named), [ds._records for ds in named.values()], part, place)
-    return Dataset(records, (Branch(tuple(ds._steps for ds in named.values())),))
+    return Dataset(_Mixed(list(named), indexed, part, place, weights is not None), steps)

@@ -14,7 +14,7 @@ from typing import Any
 from ..core.errors import check_count
 from .report import Drop, Report
 
-# %% ../../nbs/pipeline/progress.ipynb #0cfc7f90
+# %% ../../nbs/pipeline/progress.ipynb #6cf5e6e5
 @dataclass
 class Progress:
     "The books of one epoch. Whatever was read and is neither dropped nor pending has been delivered."
@@ -26,10 +26,21 @@ class Progress:
     reasons: Counter[tuple[str, str]] = field(default_factory=Counter)
     drops: list[Drop] = field(default_factory=list)
     timings: dict[str, float] = field(default_factory=dict)
+    start: tuple[int, Any] = (0, None)
+    group: list[int] = field(default_factory=list)
+    batches: int = 0
+    padding: Counter[str] = field(default_factory=Counter)
 
     def note_read(self, position: int) -> None:
-        self.pending[position] = None
+        "Samples may come out of order, so whatever lies before `position` and has not come yet is pending too."
+        self.pending.update(dict.fromkeys(range(self.cursor, position + 1)))
         self.cursor = max(self.cursor, position + 1)
+
+    def note_batch(self, positions: list[int], padding: Counter[str]) -> None:
+        for position in positions:
+            del self.pending[position]
+        self.batches += 1
+        self.padding.update(padding)
 
     def note_drop(self, position: int, drop: Drop) -> None:
         self.note_read(position)
@@ -51,9 +62,11 @@ class Progress:
     def report(self) -> Report:
         filtered, failed, left_over = map(self.count, ("filtered", "failed", "left_over"))
         counts = self.cursor, self.delivered, filtered, failed, left_over, len(self.pending)
-        return Report(self.epoch, *counts, dict(self.timings), self.reasons.copy(), tuple(self.drops))
+        units = [unit for unit in ("frames", "tokens") if self.padding[unit]]
+        waste = {unit: 1 - self.padding[f"real {unit}"] / self.padding[unit] for unit in units}
+        return Report(self.epoch, *counts, dict(self.timings), waste, self.reasons.copy(), tuple(self.drops))
 
-# %% ../../nbs/pipeline/progress.ipynb #8c3335d7
+# %% ../../nbs/pipeline/progress.ipynb #bc17076d
 VERSION = 1
 
 
@@ -66,12 +79,16 @@ def save_state(progress: Progress, settings: Mapping[str, Any]) -> dict[str, Any
         "finished": progress.finished,
         "cursor": progress.cursor,
         "pending": list(progress.pending),
+        "start": list(progress.start),
+        "group": [position for position in progress.group if position in progress.pending],
+        "batches": progress.batches,
+        "padding": dict(progress.padding),
         "reasons": [[*kind, count] for kind, count in progress.reasons.items()],
         "drops": [list(drop._replace(message=drop.message[:200])) for drop in progress.drops[-100:]],
     }
 
 
-def load_state(state: Mapping[str, Any], settings: Mapping[str, Any], share: int) -> Progress:
+def load_state(state: Mapping[str, Any], settings: Mapping[str, Any], share: int | None) -> Progress:
     "The progress in `state`, if it was saved with the same `settings` by a rank that reads `share` records."
     if not isinstance(state, Mapping) or "version" not in state:
         raise ValueError("this is not the state of a mediakit Loader")
@@ -79,16 +96,21 @@ def load_state(state: Mapping[str, Any], settings: Mapping[str, Any], share: int
         raise ValueError(f"this state has format version {state['version']!r}, not {VERSION}; upgrade mediakit")
     try:
         saved = state["settings"]
-        changed = [f"{name} was {saved[name]!r} and is {now!r}" for name, now in settings.items() if saved[name] != now]
+        pairs = {name: (saved.get(name), settings.get(name)) for name in {**settings, **saved}}
+        changed = [f"{name} was {then!r} and is {now!r}" for name, (then, now) in pairs.items() if then != now]
         reasons = Counter({(outcome, reason): int(count) for outcome, reason, count in state["reasons"]})
-        drops, pending = [Drop(*row) for row in state["drops"]], dict.fromkeys(state["pending"])
+        drops, pending = [Drop(*row) for row in state["drops"]], dict.fromkeys(sorted(state["pending"]))
         progress = Progress(state["epoch"], bool(state["finished"]), state["cursor"], pending, reasons, drops)
-        for number in (progress.epoch, progress.cursor, progress.delivered, *pending):
+        first, mark = state.get("start", (0, None))
+        progress.start, progress.group = (first, mark), list(state.get("group", ()))
+        progress.batches, progress.padding = state.get("batches", 0), Counter(state.get("padding", {}))
+        for number in (progress.epoch, progress.cursor, progress.delivered, progress.batches, first, *pending):
             check_count("each count", number, 0)
-    except (KeyError, TypeError, ValueError) as error:
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise ValueError(f"this state is damaged ({error!r})") from error
     if changed:
         raise ValueError(f"this state is from other data or settings: {'; '.join(changed)}")
-    if not max(pending, default=-1) < progress.cursor <= share:
+    end = progress.cursor if share is None else share
+    if not max(pending, default=-1) < progress.cursor <= end or first > min(pending, default=progress.cursor):
         raise ValueError("this state is damaged (its position is outside the epoch)")
     return progress

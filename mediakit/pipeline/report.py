@@ -26,7 +26,7 @@ class Drop(NamedTuple):
     retryable: bool
     outcome: str  # "failed", "filtered" or "left_over"
 
-# %% ../../nbs/pipeline/report.ipynb #5cc182d0
+# %% ../../nbs/pipeline/report.ipynb #25550612
 @dataclass(frozen=True, repr=False)
 class Report:
     "One rank's account of one epoch, as of the last batch handed over."
@@ -36,9 +36,14 @@ class Report:
     delivered: int = 0
     filtered: int = 0
     failed: int = 0
-    left_over: int = 0  # Dropped by `drop_last`, or because another rank ran out
+    left_over: int = (
+        0  # Dropped by `drop_last`, or because the epoch was ended: by `steps`, or when another rank ran out
+    )
     pending: int = 0  # Read, but in no batch yet. Work that is only prefetched is not counted as read
     timings: dict[str, float] = field(default_factory=dict)  # Seconds by step over all workers; "collate"; "waiting"
+    padding_waste: dict[str, float] = field(
+        default_factory=dict
+    )  # The share of "frames" and of "tokens" that was padding
     _reasons: Counter[tuple[str, str]] = field(default_factory=Counter)
     _drops: tuple[Drop, ...] = ()
 
@@ -73,6 +78,10 @@ class Report:
         names = ("delivered", "filtered", "failed", "left_over", "pending")
         counts = " + ".join(f"{getattr(self, name):,} {name.replace('_', ' ')}" for name in names)
         lines = [f"Epoch {self.epoch}: {self.read:,} read = {counts}", *self._top_reasons()]
+        if any(self.padding_waste.values()):
+            lines.append(
+                "padding: " + ", ".join(f"{share:.1%} of {unit}" for unit, share in self.padding_waste.items())
+            )
         if self.timings:
             slowest = Counter(self.timings).most_common()
             lines.append("seconds: " + ", ".join(f"{name} {seconds:.2f}" for name, seconds in slowest))

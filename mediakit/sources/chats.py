@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ReadChat', 'from_chats']
 
-# %% ../../nbs/sources/chats.ipynb #912b496e
+# %% ../../nbs/sources/chats.ipynb #8fab23c1
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,12 +18,15 @@ from ..core.timeline import Indices
 from ..fetch.json_lines import JsonLines
 from ..fetch.location import reading
 from ..pipeline.dataset import Dataset
+from ..pipeline.records import Records
 from ..pipeline.selection import choose
-from .chat_formats import MODALITIES, chat_sample, modality_of, read_turns
+from .chat_formats import MODALITIES, chat_sample, modality_of
+from ..tokens.pairs import is_pair
+from ..tokens.turns import read_turns
 
-# %% ../../nbs/sources/chats.ipynb #4b1a405f
+# %% ../../nbs/sources/chats.ipynb #1fdf82b6
 @dataclass(frozen=True)
-class _Chats:
+class _Chats(Records):
     lines: JsonLines
     rows: Sequence[int] | Indices  # The line of each record
     replies: Indices | None = None  # The reply of each record, where turns are split; -1 for a line that has none
@@ -44,7 +47,7 @@ class _Chats:
 
 def _count_replies(lines: JsonLines, row: int) -> int:
     try:
-        messages, prompt = read_turns(lines[row].read())
+        messages, prompt = ([], 0) if is_pair(record := lines[row].read()) else read_turns(record)
     except MediaError:
         return 0  # it stays as one record, which fails in its turn and is reported
     return sum(message["role"] == "assistant" for message in messages[prompt:])

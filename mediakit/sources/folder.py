@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['from_folder']
 
-# %% ../../nbs/sources/folder.ipynb #53968142
+# %% ../../nbs/sources/folder.ipynb #8f640bf4
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,9 +15,10 @@ from ..core.step import Sample
 from ..decode.formats import IMAGE_SUFFIXES, VIDEO_SUFFIXES
 from ..fetch.listing import walk
 from ..pipeline.dataset import Dataset
+from ..pipeline.records import Records
 from .files import file_record, identify
 
-# %% ../../nbs/sources/folder.ipynb #8a9d266e
+# %% ../../nbs/sources/folder.ipynb #6e2e6850
 def _media_files(root: str) -> Iterator[tuple[str, str | None]]:
     "The path of each media file and of its caption file, from `root`."
     suffixes = IMAGE_SUFFIXES | VIDEO_SUFFIXES
@@ -33,7 +34,7 @@ def _media_files(root: str) -> Iterator[tuple[str, str | None]]:
 
 
 @dataclass(frozen=True)
-class _Folder:
+class _Folder(Records):
     root: str
     files: list[tuple[str, str | None]]
 

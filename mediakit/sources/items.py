@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['from_items']
 
-# %% ../../nbs/sources/items.ipynb #1a1fc453
+# %% ../../nbs/sources/items.ipynb #19693319
 import os
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -13,15 +13,17 @@ from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
 
+from ..core.errors import redact
 from ..core.limits import Limits
 from ..core.step import Sample
 from ..fetch.location import locate
 from ..pipeline.dataset import Dataset
+from ..pipeline.records import Records, digest
 from .files import file_record, identify
 
-# %% ../../nbs/sources/items.ipynb #67a42069
+# %% ../../nbs/sources/items.ipynb #5cd59b5b
 @dataclass(frozen=True)
-class _Items:
+class _Items(Records):
     items: list[Sample]
 
     def __len__(self) -> int:
@@ -37,7 +39,8 @@ class _Items:
 
 def _sample(index: int, item: object) -> Sample:
     if isinstance(item, str | os.PathLike):
-        return file_record(os.fspath(item), os.fspath(item))
+        path = os.fspath(item)  # a key is shown in reports, so it must not hold a URL's secrets
+        return file_record(path if redact(path) == path else redact(path) + digest([path]), path)
     if not isinstance(item, Mapping):
         raise TypeError(f"item {index} must be a dict or a path, not {type(item).__name__}")
     sample: Sample = {"key": None, **item}

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Decode']
 
-# %% ../../nbs/steps/decode.ipynb #4639c044
+# %% ../../nbs/steps/decode.ipynb #018a83bb
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -17,29 +17,31 @@ import numpy as np
 
 from ..clips.samplers import uniform
 from ..core.clip import Clip
-from ..core.errors import MediaError, check_choice
-from ..core.geometry import Colour, Fit, Size, to_rgb
+from ..core.errors import MediaError, check_choice, check_count
+from ..core.geometry import Colour, Filter, Fit, Size, to_rgb
 from ..core.limits import MAX_BYTES, MAX_PIXELS, Limits
 from ..core.step import Sample
-from ..core.timeline import Frames
+from ..core.timeline import Frames, Selection, select
 from ..decode.image import read_image
 from ..decode.video import Video, check_backend
+from ..fetch.location import FrameFiles, reading
 
-# %% ../../nbs/steps/decode.ipynb #4bd8b7fc
+# %% ../../nbs/steps/decode.ipynb #ebbea353
 @dataclass(frozen=True, kw_only=True)
 class Decode:
-    "Decodes `image` and `video`, each a path, bytes or a binary file. The options are `Video`'s and `read_image`'s."
+    "Decodes `image` and `video`, with the options of `Video` and `read_image`."
 
     clips: Frames = field(default=uniform(8))  # A sampler, or indices
     size: Size | None = None
     fit: str = "crop"
     fill: Colour = 0
-    filter: str = "bilinear"
+    filter: Filter = "bilinear"
     background: Colour = "white"  # Behind an image's transparent parts
     draft: bool = False
     backend: str = "pyav"
     only: str | None = None  # "image" or "video", to give the two different options in two steps
     images_as_video: bool = False  # Give a lone image as a `video` of one frame, so that all batches look alike
+    image_frames: int = 1  # With `images_as_video`, how many frames an image fills
     max_pixels: int = MAX_PIXELS
     max_bytes: int = MAX_BYTES
 
@@ -49,6 +51,9 @@ class Decode:
         Limits(self.max_pixels, self.max_bytes)
         to_rgb(self.background)
         check_backend(self.backend, self.draft)
+        check_count("image_frames", self.image_frames)
+        if self.image_frames > 1 and not self.images_as_video:
+            raise ValueError("image_frames= needs images_as_video=True")
         if self.only is not None:
             check_choice("only", self.only, ("image", "video"))
         if isinstance(self.clips, int | str | type):
@@ -62,20 +67,42 @@ class Decode:
             source, **self._options("size", "fit", "fill", "filter", "background", "max_pixels", "max_bytes")
         )
 
-    def _video(self, source: Any, fps: float | None, rng: np.random.Generator | None) -> Clip:
-        if not isinstance(source, Video):
-            # A folder of frames has no rate of its own, so it takes the sample's.
-            fps = fps if isinstance(source, str | os.PathLike) and os.path.isdir(source) else None
-            if fps is not None and not (isinstance(fps, Real) and 0 < float(fps) < np.inf):
-                raise MediaError(f"the sample's fps must be a number above 0, not {fps!r}")
-            source = Video(source, fps=fps, **self._options("backend", "max_pixels", "max_bytes"))
+    def _open(self, source: Any, fps: float | None) -> Video:
+        if isinstance(source, Video):
+            return source
+        # Frames have no rate of their own, so they take the sample's.
+        if not (isinstance(source, FrameFiles) or (isinstance(source, str | os.PathLike) and os.path.isdir(source))):
+            fps = None
+        if fps is not None and not (isinstance(fps, Real) and 0 < float(fps) < np.inf):
+            raise MediaError(f"the sample's fps must be a number above 0, not {fps!r}")
+        return Video(source, fps=fps, **self._options("backend", "max_pixels", "max_bytes"))
+
+    def _select(self, video: Video, rng: np.random.Generator | None) -> Selection:
         try:
-            clip: Clip = source.read(self.clips, rng=rng, **self._options("size", "fit", "fill", "filter", "draft"))
+            with reading(video._name):
+                return select(self.clips, video.timeline, rng)
         except IndexError as error:
             if callable(self.clips):  # a sampler knew the length, so this is its bug
                 raise
             raise MediaError(str(error), reason="too_short") from error
-        return clip
+
+    def _video(self, source: Any, fps: float | None, rng: np.random.Generator | None) -> Clip:
+        video = self._open(source, fps)
+        return video.read(self._select(video, rng), **self._options("size", "fit", "fill", "filter", "draft"))
+
+    def _plan(self, sample: Sample, rng: np.random.Generator | None = None) -> Sample | None:
+        "For `batch_frames`: count the frames that a call would give, and keep the videos open."
+        if (value := sample.get("video")) is None:
+            images = sample.get("image")
+            return sample | {
+                "_frames": len(images) if isinstance(images, list | tuple) else self.image_frames * (images is not None)
+            }
+        if self.only == "image":
+            return None
+        many = isinstance(value, list | tuple)
+        videos = [self._open(item, sample.get("fps")) for item in (value if many else [value])]
+        count = sum(len(self._select(video, rng).indices) for video in videos)
+        return sample | {"video": videos if many else videos[0], "_frames": count}
 
     def __call__(self, sample: Sample, rng: np.random.Generator | None = None) -> Sample:
         sample = dict(sample)
@@ -87,5 +114,5 @@ class Decode:
             if (value := sample.get(name)) is not None and self.only in (None, name):
                 sample[name] = list(map(read, value)) if isinstance(value, list | tuple) else read(value)
         if self.images_as_video and sample.get("video") is None and hasattr(sample.get("image"), "shape"):
-            sample["video"] = Clip.still(sample.pop("image"))
+            sample["video"] = Clip.still(sample.pop("image"), self.image_frames)
         return sample

@@ -46,7 +46,7 @@ class ChatOptions(Layout):
         if self.max_length is not None:
             check_count("max_length", self.max_length)
 
-# %% ../../nbs/tokens/encode.ipynb #f3f89965
+# %% ../../nbs/tokens/encode.ipynb #16be21f3
 def _markers_only(messages: list[Message]) -> tuple[list[Message], list[Slot]]:
     "A bare tokenizer cannot see: each image or video is one marker, for a model with an encoder of its own."
     slots = [Slot(part["type"], []) for part in media_parts(messages)]
@@ -60,7 +60,9 @@ def _markers_only(messages: list[Message]) -> tuple[list[Message], list[Slot]]:
 def _placeholders(text: str, slots: Sequence[Slot], template: Template) -> list[re.Match[str]]:
     wanted = [template.placeholders["video" if slot.kind == "video" else "image"] for slot in slots]
     if None in wanted:
-        raise ValueError("the chat has media, and there is no placeholder token for it; pass the model's processor")
+        raise ValueError(
+            "the chat has media, and there is no placeholder token for it; pass the model's processor, or markers=False"
+        )
     found = list(any_of(filter(None, wanted)).finditer(text))
     if [match[0] for match in found] != wanted:
         message = (
@@ -77,9 +79,14 @@ def _supervised(transcript: Transcript, options: ChatOptions, last_reply_only: b
     replies = transcript.replies(last_reply_only or options.train_on == "last") if "assistant" in roles else []
     return replies + transcript.turns(roles)
 
-# %% ../../nbs/tokens/encode.ipynb #32aa1ecc
+# %% ../../nbs/tokens/encode.ipynb #e13d7815
 def _encode(
-    messages: list[Message], processor: Any, options: ChatOptions, tools: Any, last_reply_only: bool
+    messages: list[Message],
+    processor: Any,
+    options: ChatOptions,
+    tools: Any,
+    last_reply_only: bool,
+    media: Processed | None,
 ) -> tuple[Encoded, list[Slot]]:
     template, tokenizer = template_of(processor), getattr(processor, "tokenizer", processor)
     messages, slots = lay_out(messages, options) if template.sees else _markers_only(messages)
@@ -89,7 +96,8 @@ def _encode(
     transcript.check_nothing_dropped()
     places = _placeholders(transcript.text, slots, template)
     spans = _supervised(transcript, options, last_reply_only)
-    media = process(processor, slots, options) if template.sees else Processed([match[0] for match in places], {}, [])
+    if media is None:
+        media = process(processor, slots, options) if template.sees else Processed([m[0] for m in places], {}, [])
 
     ends = [0, *(match.end() for match in places)]
     growth = [0, *accumulate(len(block) - len(match[0]) for block, match in zip(media.blocks, places, strict=True))]
@@ -120,10 +128,10 @@ def _encode(
     cuts = [0, *(token.end for token in tokens)]
     words = [text[start:end].replace(ESCAPE, "") for start, end in pairwise(cuts)]
     pad_id = tokenizer.pad_token_id if tokenizer.pad_token_id is not None else tokenizer.eos_token_id
-    encoded.reading = Reading(words, blocks, pad_id or 0)
+    encoded.reading, encoded.media = Reading(words, blocks, pad_id or 0), media
     return encoded, slots
 
-# %% ../../nbs/tokens/encode.ipynb #5386f1af
+# %% ../../nbs/tokens/encode.ipynb #22d7e802
 def _truncated(encoded: Encoded, slots: list[Slot], processor: Any, options: ChatOptions, limit: int) -> Encoded | None:
     words, blocks, pad_id = encoded.reading
     kept = sum(block.stop <= limit for block in blocks)
@@ -139,7 +147,7 @@ def _truncated(encoded: Encoded, slots: list[Slot], processor: Any, options: Cha
     )
     result = Encoded({name: encoded[name][:end] for name in PER_TOKEN if name in encoded})
     result.update({name: value for name, value in media.items() if name not in PER_TOKEN})
-    result.reading = Reading(words[:end], blocks[:kept], pad_id)
+    result.reading, result.media = Reading(words[:end], blocks[:kept], pad_id), None
     return result
 
 
@@ -164,13 +172,18 @@ def _fewer_frames(whole: list[Message], chat: list[Message], encoded: Encoded, e
 
 
 def encode(
-    messages: object, processor: Any, options: ChatOptions, tools: Any = None, last_reply_only: bool = False
+    messages: object,
+    processor: Any,
+    options: ChatOptions,
+    tools: Any = None,
+    last_reply_only: bool = False,
+    media: Processed | None = None,  # From an earlier chat with the same pictures
 ) -> Encoded:
     "`encode_chat`, with options that are already checked."
     whole = chat = checked(messages)
     limit, length = options.max_length, 0
     while True:
-        encoded, slots = _encode(chat, processor, options, tools, last_reply_only)
+        encoded, slots = _encode(chat, processor, options, tools, last_reply_only, media)
         if limit is None or len(encoded["input_ids"]) <= limit:
             return encoded
         length, excess = length or len(encoded["input_ids"]), len(encoded["input_ids"]) - limit

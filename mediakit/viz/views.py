@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['show', 'preview']
 
-# %% ../../nbs/viz/views.ipynb #0b10d212
+# %% ../../nbs/viz/views.ipynb #3ffc27d6
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -22,7 +22,7 @@ from ..core.timeline import Frames, Timeline, select
 from ..decode.pillow import flatten
 from ..decode.video import Video
 from .canvas import ACCENT, FAINT, GAP, INK, Picture, flow, label, tile
-from .transcript import TokenView
+from .transcript import SideBySide, TokenView
 
 # %% ../../nbs/viz/views.ipynb #d04989b1
 _MOST_FRAMES, _MOST_ROWS = 24, 32
@@ -94,7 +94,7 @@ def _batch_row(batch: Batch, row: int) -> Image.Image:
 def _batch_rows(batch: Batch) -> int:
     return next((len(batch[name]) for name in ("image", "video") if isinstance(batch.get(name), Tensor)), 0)
 
-# %% ../../nbs/viz/views.ipynb #0a8c5832
+# %% ../../nbs/viz/views.ipynb #58025a8b
 def _draw(value: Any, frames: Frames | Mapping[str, Frames] | None) -> Image.Image:
     if isinstance(frames, Mapping):
         return flow([_with_frames(value, title, chosen) for title, chosen in frames.items()], 0)
@@ -139,10 +139,12 @@ def show(
     value: Any,  # A `Video`, `Clip`, `Timeline`, `Batch` or `[C,H,W]` image, a dict or list of them, or an encoded chat
     *,
     frames: Frames | Mapping[str, Frames] | None = None,  # For a video or timeline: a sampler, or several by name
-) -> Picture | TokenView:
+) -> Picture | TokenView | SideBySide:
     "Draw `value`."
     if isinstance(value, Mapping) and (reading := getattr(value, "reading", value.get("_reading"))):
         return TokenView(reading, value["labels"])
+    if isinstance(value, Mapping) and (sides := value.get("_readings")):
+        return SideBySide({side: TokenView(reading, value[f"{side}_labels"]) for side, reading in sides.items()})
     return Picture(_draw(value, frames))
 
 
