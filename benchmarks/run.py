@@ -1,4 +1,4 @@
-"""mediakit beside its peers, in one run: python benchmarks/run.py [loader] [video] [image] [chat]"""
+"""mediakit beside its peers, in one run: python benchmarks/run.py [loader] [shards] [web] [video] [image] [chat]"""
 
 import argparse
 import tempfile
@@ -16,15 +16,16 @@ import torch
 from labels import chat
 from peers import SIDE, TorchcodecClips, with_decord, with_torchcodec
 from PIL import Image
+from shards import shards
 from timing import header, race, row, verdict
 from torchvision.io import decode_image
 from torchvision.transforms.v2.functional import resize
+from web import web
 
 import mediakit as mk
 
 SEEK_MODES = ("exact", "approximate")
 SIZES = {"596x336": 96, "1280x720": 32}  # with the number of videos in an epoch of the loader
-SOURCES = ("bigbuckbunny.mp4", "bikes.mp4")
 
 
 def psnr(a: torch.Tensor, b: torch.Tensor) -> float:
@@ -96,11 +97,11 @@ def video(rounds: int) -> None:
     header("file", "frames", "mediakit, ms", *peers, "speed-up", "ceiling", "with draft", "draft dB")
     sparse = {"1 fps": mk.clips.at_fps(1), "uniform(8)": mk.clips.uniform(8)}
     for options, target in (("", 1.5), ("-bf 0", 1)):
-        for path in (footage.video(source, size, 20, options) for source in SOURCES for size in SIZES):
+        for path in (footage.video(source, size, 20, options) for source in footage.SOURCES for size in SIZES):
             for name, sampler in sparse.items():
                 video_row(path, name, sampler, target, rounds)
     cheap, centres = mk.clips.segments(8, pick="cheap"), mk.clips.segments(8)
-    for source in SOURCES:
+    for source in footage.SOURCES:
         for seconds, options in ((15, "-g 50"), (15, "-g 125"), (30, "-g 125"), (60, "-g 125")):
             video_row(footage.video(source, "596x336", seconds, options), "cheap", cheap, 4, rounds, centres)
 
@@ -130,7 +131,7 @@ def loader(rounds: int) -> None:
     header("size", "workers", "mediakit, videos/s", *(f"torchcodec {mode}" for mode in SEEK_MODES), "speed-up")
     for size, count in SIZES.items():
         with tempfile.TemporaryDirectory() as folder:
-            paths = footage.copies([footage.video(source, size, 20) for source in SOURCES], count, Path(folder))
+            paths = footage.copies([footage.video(source, size, 20) for source in footage.SOURCES], count, Path(folder))
             ds = mk.from_folder(folder).map(mk.Decode(clips=mk.clips.uniform(8), size=SIDE, fit="stretch"))
             for warm in (True, False):
                 ours = mk.Loader(ds, batch_size=4, workers=2)
@@ -150,12 +151,8 @@ def loader(rounds: int) -> None:
 
 
 if __name__ == "__main__":
-    parts = {
-        "loader": loader,
-        "video": video,
-        "image": image,
-        "chat": chat,
-    }  # the loader forks, so it goes before decord loads
+    # The first three fork, so they go before decord loads.
+    parts = {"loader": loader, "shards": shards, "web": web, "video": video, "image": image, "chat": chat}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; all by default")
     parser.add_argument("--rounds", type=int, default=7)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Normalize', 'Statistics', 'Transfer']
 
-# %% ../../nbs/batching/device.ipynb #866914be
+# %% ../../nbs/batching/device.ipynb #1b7626b0
 from collections.abc import MutableMapping, Sequence
 from copy import copy
 from typing import Any
@@ -16,6 +16,7 @@ from torch import Tensor
 
 from ..core.batch import Batch, map_tensors
 from ..core.errors import check_choice
+from ..core.padding import new_tensor
 
 # %% ../../nbs/batching/device.ipynb #1c5216b5
 Normalize = str | tuple[float | Sequence[float], float | Sequence[float]]
@@ -42,7 +43,7 @@ def _statistics(normalize: Normalize) -> Statistics:
         f"normalize is a name or (mean, std), each one number or three with std above 0, not {normalize!r}"
     )
 
-# %% ../../nbs/batching/device.ipynb #399797f6
+# %% ../../nbs/batching/device.ipynb #5040b6c6
 class Transfer:
     "Moves batches to a device and normalises them there."
 
@@ -82,7 +83,7 @@ class Transfer:
             if not isinstance(pixels, Tensor) or pixels.dtype != torch.uint8:
                 found = pixels.dtype if isinstance(pixels, Tensor) else type(pixels).__name__
                 raise TypeError(f"normalize= needs {name!r} as uint8 pixels, as mk.Decode gives them, not {found}")
-            batch[name] = (pixels - mean).div_(std)
+            batch[name] = new_tensor(pixels, pixels.shape, mean.dtype).copy_(pixels).sub_(mean).div_(std)
         if isinstance(batch, Batch):
             batch._normalized = self.statistics
         return batch

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['open_picture', 'orientation', 'flatten', 'render']
 
-# %% ../../nbs/decode/pillow.ipynb #f2e66142
+# %% ../../nbs/decode/pillow.ipynb #dc599a39
 import io
 import struct
 from collections.abc import Iterator
@@ -14,6 +14,7 @@ from functools import lru_cache
 from typing import Any
 
 import numpy as np
+import simplejpeg
 from PIL import ExifTags, Image, ImageCms
 
 from ..core.errors import MediaError
@@ -73,7 +74,7 @@ def open_picture(location: Location, limits: Limits) -> Iterator[Image.Image]:
             reason = "truncated" if "truncated" in str(error).lower() else "corrupt"
             raise MediaError(f"the {name} data is damaged or cut off ({error})", reason=reason) from error
 
-# %% ../../nbs/decode/pillow.ipynb #7b0812d5
+# %% ../../nbs/decode/pillow.ipynb #abbc6e05
 _EXIF = {
     2: Orientation(flip_columns=True),
     3: Orientation(flip_rows=True, flip_columns=True),
@@ -89,6 +90,8 @@ def orientation(image: Image.Image) -> Orientation:
     "What the EXIF data asks for."
     if image.format not in ("JPEG", "MPO"):
         image.load()  # a PNG's tags may follow its pixels, and a TIFF turns itself as it loads
+    elif not image.info.keys() & {"exif", "xmp"}:
+        return Orientation()
     try:
         return _EXIF.get(image.getexif().get(ExifTags.Base.Orientation, 1), Orientation())
     except (SyntaxError, ValueError, TypeError, struct.error):  # viewers ignore broken tags too
@@ -136,7 +139,7 @@ def _to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
     except (OSError, ValueError, ImageCms.PyCMSError):
         return None
 
-# %% ../../nbs/decode/pillow.ipynb #f853db03
+# %% ../../nbs/decode/pillow.ipynb #642384c4
 _FILTERS = {
     "bilinear": Image.Resampling.BILINEAR,
     "bicubic": Image.Resampling.BICUBIC,
@@ -146,11 +149,25 @@ _FILTERS = {
 }
 
 
-def _torch_resize(image: Image.Image, size: tuple[int, int], filter: str) -> Pixels:
+def _torch_resize(pixels: Pixels, size: tuple[int, int], filter: str) -> Pixels:
+    "From `[H,W,3]` to `[3,H,W]`."
+    if pixels.shape[:2] == size:
+        return pixels.transpose(2, 0, 1)
     import torch
 
-    pixels = torch.frombuffer(bytearray(image.tobytes()), dtype=torch.uint8).view(1, image.height, image.width, 3)
-    return torch.nn.functional.interpolate(pixels.permute(0, 3, 1, 2), size, mode=filter, antialias=True)[0].numpy()
+    batch = torch.from_numpy(pixels)[None].permute(0, 3, 1, 2)
+    return torch.nn.functional.interpolate(batch, size, mode=filter, antialias=True)[0].numpy()
+
+
+def _rgb_array(image: Any) -> Pixels:
+    "`[H,W,3]`. simplejpeg gives Pillow's pixels with two copies fewer; any file that it doubts is left to Pillow."
+    if image.format == "JPEG" and image.fp is not None:
+        image.fp.seek(0)
+        with suppress(ValueError):
+            pixels: Pixels = simplejpeg.decode_jpeg(image.fp.read(), min_height=image.height, min_width=image.width)
+            if pixels.shape == (image.height, image.width, 3):
+                return pixels
+    return np.frombuffer(bytearray(image.tobytes()), np.uint8).reshape(image.height, image.width, 3)
 
 
 def render(
@@ -170,10 +187,11 @@ def render(
     if image.has_transparency_data and mode != "RGBA":
         image, transform = flatten(transform.apply(image) if transform else image, background), None
     plain = image.mode == mode == "RGB" and not transform and box == (0, 0, *image.size)
-    if plain and placement.filter in ("bilinear", "bicubic") and min(size) > 1 and size[::-1] != image.size:
-        pixels = _torch_resize(image, size, placement.filter)
+    if plain and placement.filter in ("bilinear", "bicubic") and min(size) > 1:
+        pixels = _torch_resize(_rgb_array(image), size, placement.filter)
     else:
-        image = image.resize(size[::-1], _FILTERS[placement.filter], box)
+        if not size[::-1] == image.size == box[2:]:
+            image = image.resize(size[::-1], _FILTERS[placement.filter], box)
         image = transform.apply(image) if transform else image  # after scaling, when there are fewer pixels
         pixels = np.atleast_3d(np.asarray(image if image.mode == mode else image.convert(mode))).transpose(2, 0, 1)
     return placement.place(turn.apply(pixels))

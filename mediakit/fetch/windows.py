@@ -54,7 +54,7 @@ class Window(io.RawIOBase):
     def readall(self) -> bytes:
         return b"".join(iter(lambda: self.read(min(max(self.size - self.at, 0), 2**24)), b""))
 
-# %% ../../nbs/fetch/windows.ipynb #05b41563
+# %% ../../nbs/fetch/windows.ipynb #efa8dc81
 class _OpenSlice(Window):
     def __init__(self, file: IO[bytes], start: int, size: int) -> None:
         super().__init__(size)
@@ -89,4 +89,6 @@ class Slice(NamedTuple):
             return file.read(self.size)
 
     def open(self) -> IO[bytes]:
+        if self.size <= 2**18:  # such as a frame: one read costs less than several small ones
+            return io.BytesIO(self.read())
         return io.BufferedReader(_OpenSlice(self.whole_file(), self.start, self.size))
