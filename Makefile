@@ -30,7 +30,7 @@ check: $(VENV)/.dev
 	$(BIN)/lint-imports
 	$(BIN)/python .ci/sync.py
 
-bench: $(VENV)/.bench  ## PARTS="loader shards web video image chat" chooses
+bench: $(VENV)/.bench  ## PARTS="loader shards web video image chat cache table" chooses
 	@command -v ffmpeg >/dev/null || { echo "The benchmarks need FFmpeg: it makes the footage, and torchcodec loads its libraries."; exit 1; }
 	$(BIN)/python benchmarks/run.py $(PARTS)
 

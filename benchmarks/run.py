@@ -1,4 +1,4 @@
-"""mediakit beside its peers, in one run: python benchmarks/run.py [loader] [shards] [web] [video] [image] [chat]"""
+"""mediakit beside its peers, in one run: python benchmarks/run.py [loader] [shards] [web] [video] [image] [chat] [cache] [table]"""
 
 import argparse
 import tempfile
@@ -13,6 +13,7 @@ import av
 import footage
 import numpy as np
 import torch
+from caching import cache, table
 from labels import chat
 from peers import SIDE, TorchcodecClips, with_decord, with_torchcodec
 from PIL import Image
@@ -153,6 +154,7 @@ def loader(rounds: int) -> None:
 if __name__ == "__main__":
     # The first three fork, so they go before decord loads.
     parts = {"loader": loader, "shards": shards, "web": web, "video": video, "image": image, "chat": chat}
+    parts |= {"cache": cache, "table": table}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; all by default")
     parser.add_argument("--rounds", type=int, default=7)

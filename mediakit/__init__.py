@@ -7,14 +7,17 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from mediakit import clips as clips
+    from mediakit import controls as controls
     from mediakit import recipes as recipes
     from mediakit.batching.collate import Collate as Collate
+    from mediakit.core.audio import Audio as Audio
     from mediakit.core.batch import Batch as Batch
     from mediakit.core.clip import Clip as Clip
     from mediakit.core.errors import Filtered as Filtered
     from mediakit.core.errors import MediaError as MediaError
     from mediakit.core.timeline import Selection as Selection
     from mediakit.core.timeline import Timeline as Timeline
+    from mediakit.decode.audio import read_audio as read_audio
     from mediakit.decode.image import read_image as read_image
     from mediakit.decode.video import Video as Video
     from mediakit.pipeline.dataset import Dataset as Dataset
@@ -27,23 +30,34 @@ if TYPE_CHECKING:
     from mediakit.sources.mixture import from_mixture as from_mixture
     from mediakit.sources.shards import from_shards as from_shards
     from mediakit.sources.table import from_table as from_table
+    from mediakit.steps.augment import Augment as Augment
+    from mediakit.steps.bucket import Bucket as Bucket
+    from mediakit.steps.bucket import bucket_size as bucket_size
+    from mediakit.steps.captions import Captions as Captions
     from mediakit.steps.chat import Chat as Chat
+    from mediakit.steps.companions import Companions as Companions
     from mediakit.steps.decode import Decode as Decode
     from mediakit.steps.encoder import Encoder as Encoder
     from mediakit.steps.fetch import Fetch as Fetch
     from mediakit.steps.preference import Preference as Preference
     from mediakit.steps.quality import Quality as Quality
     from mediakit.steps.tokenize import Tokenize as Tokenize
+    from mediakit.store.caching import cache as cache
     from mediakit.store.shards import write_shards as write_shards
     from mediakit.tokens.byte_level import byte_tokenizer as byte_tokenizer
     from mediakit.tokens.encode import encode_chat as encode_chat
     from mediakit.viz.views import show as show
 
 _HOMES = {
+    "Audio": "core.audio",
+    "Augment": "steps.augment",
     "Batch": "core.batch",
+    "Bucket": "steps.bucket",
+    "Captions": "steps.captions",
     "Chat": "steps.chat",
     "Clip": "core.clip",
     "Collate": "batching.collate",
+    "Companions": "steps.companions",
     "Dataset": "pipeline.dataset",
     "Decode": "steps.decode",
     "Encoder": "steps.encoder",
@@ -58,8 +72,11 @@ _HOMES = {
     "Timeline": "core.timeline",
     "Tokenize": "steps.tokenize",
     "Video": "decode.video",
+    "bucket_size": "steps.bucket",
     "byte_tokenizer": "tokens.byte_level",
+    "cache": "store.caching",
     "clips": "clips",
+    "controls": "controls",
     "encode_chat": "tokens.encode",
     "from_chats": "sources.chats",
     "from_folder": "sources.folder",
@@ -68,6 +85,7 @@ _HOMES = {
     "from_shards": "sources.shards",
     "from_table": "sources.table",
     "mix": "pipeline.mixing",
+    "read_audio": "decode.audio",
     "read_image": "decode.image",
     "recipes": "recipes",
     "show": "viz.views",

@@ -50,16 +50,18 @@ def corpus():
 def pytest_configure(config):
     CACHE.mkdir(exist_ok=True)
     os.environ["XDG_CACHE_HOME"] = str(CACHE)
+    os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # or importing it asks PyPI for its latest version
     find_ffmpeg()
     corpus()  # before xdist starts its workers, so that it is built once
 
 
 def pytest_generate_tests(metafunc):
-    """A test with a parameter `video_case` or `image_case` runs on each such file of the corpus."""
+    """A test with a parameter `video_case`, `image_case` or `audio_case` runs on each such file of the corpus."""
     root, expected = corpus()
-    for kind in ("video", "image"):
+    for kind in ("video", "image", "audio"):
         if f"{kind}_case" in metafunc.fixturenames:
-            names = [name for name, facts in expected.items() if facts["kind"] == kind and not facts.get("error")]
+            fitting = {name: facts for name, facts in expected.items() if facts["kind"] == kind or kind in facts}
+            names = [name for name, facts in fitting.items() if not facts.get("error")]
             metafunc.parametrize(f"{kind}_case", [(root / name, expected[name]) for name in names], ids=names)
 
 

@@ -63,6 +63,20 @@ def picture(level, size=(16, 16), format="JPEG"):
     return file.getvalue()
 
 
+def noise(height, width, mode="RGB", format="PNG", seed=0, **options):
+    pixels = np.random.default_rng(seed).integers(0, 200, (height, width, 3), np.uint8)
+    Image.fromarray(pixels).convert(mode).save(file := io.BytesIO(), format, **options)
+    return file.getvalue()
+
+
+def write_files(folder, files):
+    """`files` maps paths to bytes or text."""
+    for name, data in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(data.encode() if isinstance(data, str) else data)
+    return folder
+
+
 def movie(levels, fps=1, size=(32, 32)):
     """An MP4 with a flat grey frame for each level."""
     with av.open(file := io.BytesIO(), "w", "mp4") as container:

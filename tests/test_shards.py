@@ -21,7 +21,7 @@ from mediakit.testing.server import serve, serve_with
 
 pytestmark = pytest.mark.filterwarnings("ignore:skipped ")
 both_ways = pytest.mark.parametrize("stream", [False, True], ids=["indexed", "streamed"])
-WHOLE = mk.Decode(clips=slice(None))
+WHOLE = mk.Decode(clips=slice(None), audio=False)
 
 
 def by_stem(samples):

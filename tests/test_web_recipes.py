@@ -14,7 +14,7 @@ import pandas as pd
 import pytest
 import torch
 from aiohttp import web
-from helpers import levels, movie, picture, reasons, run
+from helpers import levels, movie, noise, picture, reasons, run
 from PIL import Image
 from transformers import AutoTokenizer
 
@@ -26,12 +26,6 @@ from mediakit.testing.server import serve, serve_with
 
 pytestmark = pytest.mark.filterwarnings("ignore:skipped ")
 LOCAL = {"fetch": mk.Fetch(allow_private=True, backoff=0.001), "workers": 0}
-
-
-def noise(height, width, mode="RGB", format="PNG", **options):
-    pixels = np.random.default_rng(0).integers(0, 200, (height, width, 3), np.uint8)
-    Image.fromarray(pixels).convert(mode).save(file := io.BytesIO(), format, **options)
-    return file.getvalue()
 
 
 def table(folder, server, files):
@@ -208,8 +202,10 @@ def test_encoder_mistakes():
         mk.Encoder(tiny_video_vae())
     with pytest.raises(TypeError, match="signed"):
         mk.Encoder(tiny_video_vae)({"video": torch.zeros(1, 1, 3, 8, 8, dtype=torch.uint8)})
-    with pytest.raises(KeyError, match="needs video"):
-        mk.Encoder(tiny_video_vae)({"image": None})
+    with pytest.raises(KeyError, match="needs control"):
+        mk.Encoder(tiny_video_vae, inputs=["control"])({"caption": ["a"]})
+    with pytest.raises(TypeError, match="with 2 rows"):
+        mk.Encoder(lambda: lambda batch: torch.zeros(1), inputs=["caption"])({"caption": ["a", "b"]})
 
 
 def test_prepare_resumes_and_retries_only_what_might_pass(tmp_path, capsys):

@@ -21,7 +21,7 @@ from ..core.padding import is_array, next_bucket
 from ..core.step import Sample
 from ..core.timeline import Indices
 
-# %% ../../nbs/batching/budget.ipynb #1ed03fa8
+# %% ../../nbs/batching/budget.ipynb #afcbeb26
 Extent = tuple[int, ...]  # Frames, then the tokens of each of `SIDES`
 
 
@@ -42,16 +42,17 @@ class Budget:
     pack: bool = False
     batch_frames: int | None = None
     frame_buckets: tuple[int, ...] = ()
+    buckets: bool = False  # Only samples of one `Bucket` share a batch
 
     @classmethod
-    def of(cls, limits: Mapping[str, int | None], collate: object) -> "Budget":
+    def of(cls, limits: Mapping[str, int | None], collate: object, buckets: bool = False) -> "Budget":
         "The budget of a loader's `batch_` options, given how `collate` pads."
         given: dict[str, Any] = {name: int(limit) for name, limit in limits.items() if limit} or {"batch_size": 1}
         if isinstance(collate, Collate) and "batch_tokens" in given:
             given |= {"pad_to_multiple_of": int(collate.pad_to_multiple_of), "pack": bool(collate.pack)}
         if isinstance(collate, Collate) and "batch_frames" in given:
             given["frame_buckets"] = tuple(map(int, collate.frame_buckets))
-        return cls(**given)
+        return cls(**given, buckets=buckets)
 
     def fits(self, extents: Sequence[Extent]) -> bool:
         "Whether samples of these sizes may share a batch."
@@ -63,6 +64,10 @@ class Budget:
         rows, width = (1, sum) if self.pack else (len(extents), max)
         tokens = rows * sum(round_up(width(side), self.pad_to_multiple_of) for side in sides)
         return len(extents) * max(frames) <= (self.batch_frames or np.inf) and tokens <= (self.batch_tokens or np.inf)
+
+    def has_room(self, extents: Sequence[Extent]) -> bool:
+        "Whether another sample like the shortest would fit."
+        return self.fits([*extents, min(extents)])
 
     def room(self, lengths: Indices, limit: int) -> Indices:
         "How many rows of each of these lengths fit under `limit`."

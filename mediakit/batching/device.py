@@ -43,7 +43,7 @@ def _statistics(normalize: Normalize) -> Statistics:
         f"normalize is a name or (mean, std), each one number or three with std above 0, not {normalize!r}"
     )
 
-# %% ../../nbs/batching/device.ipynb #5040b6c6
+# %% ../../nbs/batching/device.ipynb #6677cb1b
 class Transfer:
     "Moves batches to a device and normalises them there."
 
@@ -74,16 +74,25 @@ class Transfer:
             map_tensors(lambda t: t.record_stream(current), batch)  # or the copy stream could reuse their memory
         return batch if self.statistics is None else self._normalize(batch)
 
+    def floats(self, name: str, pixels: Any) -> Tensor:
+        "One field's pixels, normalised."
+        if not isinstance(pixels, Tensor) or pixels.dtype != torch.uint8:
+            found = pixels.dtype if isinstance(pixels, Tensor) else type(pixels).__name__
+            raise TypeError(f"normalize= needs {name!r} as uint8 pixels, as mk.Decode gives them, not {found}")
+        (mean, std), result = self.levels, new_tensor(pixels, pixels.shape, self.levels[0].dtype).copy_(pixels)
+        result[..., :3, :, :].sub_(mean).div_(std)
+        result[..., 3:, :, :].div_(255)
+        return result
+
     def _normalize(self, batch: Any) -> Any:
         if not isinstance(batch, MutableMapping):
             raise TypeError(f"normalize= needs batches that are dicts, not {type(batch).__name__}")
-        batch, (mean, std) = copy(batch), self.levels
-        for name in {"image", "video"} & batch.keys():
-            pixels = batch[name]
-            if not isinstance(pixels, Tensor) or pixels.dtype != torch.uint8:
-                found = pixels.dtype if isinstance(pixels, Tensor) else type(pixels).__name__
-                raise TypeError(f"normalize= needs {name!r} as uint8 pixels, as mk.Decode gives them, not {found}")
-            batch[name] = new_tensor(pixels, pixels.shape, mean.dtype).copy_(pixels).sub_(mean).div_(std)
+        batch, companions = copy(batch), getattr(batch, "_pictures", ())
+        for name in {"image", "video", *companions} & batch.keys():
+            if name in companions and isinstance(batch[name], list):
+                batch[name] = [None if pixels is None else self.floats(name, pixels) for pixels in batch[name]]
+            else:
+                batch[name] = self.floats(name, batch[name])
         if isinstance(batch, Batch):
             batch._normalized = self.statistics
         return batch

@@ -5,11 +5,12 @@
 # %% auto #0
 __all__ = ['demo', 'main']
 
-# %% ../../nbs/cli/commands.ipynb #637250fc
+# %% ../../nbs/cli/commands.ipynb #cc2ee6e1
 import argparse
 import sys
 import warnings
 from collections.abc import Sequence
+from importlib import import_module
 from pathlib import Path
 from time import perf_counter
 
@@ -47,7 +48,7 @@ def demo(folder: Path | None, sheet: Path, workers: int | None) -> None:
     mk.show(shown).save(sheet)
     print(f"Contact sheet: {sheet}")
 
-# %% ../../nbs/cli/commands.ipynb #f7fc7e8e
+# %% ../../nbs/cli/commands.ipynb #ab1a83e0
 def main(arguments: Sequence[str] | None = None) -> int:
     "Run a command, and give its exit status."
     parser = argparse.ArgumentParser(prog="mediakit", description="Media to PyTorch training batches.")
@@ -58,14 +59,22 @@ def main(arguments: Sequence[str] | None = None) -> int:
     command.add_argument("folder", nargs="?", type=Path, help="images and videos (default: a drawn sample set)")
     command.add_argument("--sheet", type=Path, default=Path("mediakit-demo.jpg"), help="default: %(default)s")
     command.add_argument("--workers", type=int, help="default: one for each core")
+    upkeep = commands.add_parser("cache", help="show or shrink a folder that mk.cache filled")
+    upkeep.add_argument("action", choices=("info", "prune"))
+    upkeep.add_argument("folder", type=Path)
     options = parser.parse_args(arguments)
     sheet = getattr(options, "sheet", None)
     if sheet and (sheet.suffix.lower() not in (".jpg", ".jpeg", ".png") or not sheet.parent.is_dir()):
         command.error("--sheet must be a .jpg or .png file in a folder that exists")
-    if options.workers is not None and options.workers < 0:
+    if (getattr(options, "workers", None) or 0) < 0:
         command.error("--workers must be 0 or more")
     try:
-        prepare(options) if options.command == "prepare" else demo(options.folder, options.sheet, options.workers)
+        if options.command == "cache":
+            getattr(import_module("mediakit.cli.upkeep"), options.action)(options.folder)
+        elif options.command == "prepare":
+            prepare(options)
+        else:
+            demo(options.folder, options.sheet, options.workers)
     except (mk.MediaError, OSError, ValueError, ImportError) as error:
         print(f"mediakit: {error}", file=sys.stderr)
         return 1

@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['MODALITY_IDS', 'PER_TOKEN', 'SIDES', 'MADE_BY_COLLATE', 'MEDIA_INPUTS', 'map_tensors', 'Batch']
 
-# %% ../../nbs/core/batch.ipynb #f83f0baf
-from collections.abc import Callable, MutableMapping
+# %% ../../nbs/core/batch.ipynb #c3482d0c
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from copy import copy
+from types import MappingProxyType
 from typing import Any, cast
 
 from torch import Tensor
@@ -29,11 +30,20 @@ def map_tensors(fn: Callable[[Tensor], Any], value: Any) -> Any:
         return value._make(items) if hasattr(value, "_make") else type(value)(items)
     return value
 
-# %% ../../nbs/core/batch.ipynb #cd415595
+# %% ../../nbs/core/batch.ipynb #bc651424
 MODALITY_IDS = ("token_type_ids", "mm_token_type_ids")
 PER_TOKEN = ("input_ids", "attention_mask", "labels", *MODALITY_IDS)  # A model's inputs with a value for each token
 SIDES = ("", "chosen_", "rejected_")  # Prefixes of the token fields
-MADE_BY_COLLATE = ("image_mask", "video_mask", "num_frames", "frame_mask", "frame_indices", "times")
+MADE_BY_COLLATE = (
+    "image_mask",
+    "video_mask",
+    "num_frames",
+    "frame_mask",
+    "frame_indices",
+    "times",
+    "audio_mask",
+    "audio_sample_rate",
+)
 MEDIA_INPUTS = (
     "pixel_values",
     "pixel_attention_mask",
@@ -45,11 +55,42 @@ MEDIA_INPUTS = (
 )
 
 
+def _has_rows(value: Any) -> bool:
+    return isinstance(value, list) or (isinstance(value, Tensor) and value.ndim > 0)
+
+
 class Batch(dict[str, Any], Visible):
     "Collated samples. Unless they are packed, row `i` belongs to `batch['key'][i]`."
 
     # The mean and std that `Loader(normalize=)` applied, so that a picture can undo them.
     _normalized: tuple[tuple[float, ...], tuple[float, ...]] | None = None
+    _pictures: tuple[str, ...] = ()  # Companions that are pixels
+    _shapes: Mapping[str, Sequence[tuple[int, ...] | None]] = MappingProxyType({})  # Of each row, before padding
+
+    def rows(self) -> list[dict[str, Any]]:
+        "Each sample's part of the batch, with its pictures, sound and other arrays cut back to their own shapes."
+        if "cu_seqlens" in self:
+            raise ValueError("a packed batch has no rows")
+        count = next((len(value) for value in self.values() if _has_rows(value)), 0)
+        made = {*MADE_BY_COLLATE, *(f"{name}_mask" for name in self._shapes if f"{name}_mask" not in self._shapes)}
+        rows: list[dict[str, Any]] = [{} for _ in range(count)]
+        for name, value in self.items():
+            if name in made or not _has_rows(value) or len(value) != count:
+                continue
+            shapes = self._shapes.get(name) if isinstance(value, Tensor) else None
+            real = [shape for shape in shapes or () if shape is not None]
+            # An `after` step may have changed the tensor. Frames may be padded past the longest clip.
+            fits = (
+                real
+                and tuple(map(max, zip(*real, strict=True)))[1:] == value.shape[2:]
+                and len(real[0]) == value.ndim - 1
+            )
+            for number, row in enumerate(rows):
+                row[name] = value[number]
+                if shapes and len(shapes) == count and (fits or not real):
+                    shape = shapes[number]
+                    row[name] = None if shape is None else row[name][tuple(map(slice, shape))]
+        return rows
 
     @property
     def inputs(self) -> dict[str, Any]:

@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['Pixels', 'Size', 'Filter', 'Colour', 'to_rgb', 'Placement', 'Fit', 'Orientation']
 
-# %% ../../nbs/core/geometry.ipynb #ed2f8536
-from dataclasses import dataclass
+# %% ../../nbs/core/geometry.ipynb #51838af2
+from dataclasses import dataclass, replace
 from typing import cast
 
 import numpy as np
@@ -32,20 +32,24 @@ def to_rgb(colour: Colour) -> tuple[int, int, int]:
         raise ValueError(f"a colour is a name, a level from 0 to 255, or three such levels, not {colour!r}")
     return cast(tuple[int, int, int], tuple(np.broadcast_to(levels, 3).tolist()))
 
-# %% ../../nbs/core/geometry.ipynb #76377e76
+# %% ../../nbs/core/geometry.ipynb #5bb79635
 @dataclass(frozen=True)
 class Placement:
-    "A picture scaled to `scaled` and centred on a canvas of `size`."
+    "A picture scaled to `scaled`, cut or padded to `size`, and then flipped."
 
     scaled: tuple[int, int]
     size: tuple[int, int]
-    fill: tuple[int, int, int]
-    filter: str
+    fill: tuple[int, int, int] = (0, 0, 0)
+    filter: str = "bilinear"
+    corner: tuple[int, int] | None = None  # The top and left of the cut; None is the centre
+    flip_x: bool = False
+    flip_y: bool = False
 
     def place(self, pixels: Pixels) -> Pixels:
         "Cut or pad the scaled `[C,H,W]` picture."
-        top, left = (max(have - want, 0) // 2 for have, want in zip(self.scaled, self.size, strict=True))
+        top, left = self.corner or (max(have - want, 0) // 2 for have, want in zip(self.scaled, self.size, strict=True))
         pixels = pixels[:, top : top + self.size[0], left : left + self.size[1]]
+        pixels = pixels[:, :: -1 if self.flip_y else 1, :: -1 if self.flip_x else 1]
         channels, height, width = pixels.shape
         if (height, width) == self.size:
             return pixels
@@ -56,12 +60,12 @@ class Placement:
         canvas[:, top : top + height, left : left + width] = pixels
         return canvas
 
-# %% ../../nbs/core/geometry.ipynb #a4f02b1a
+# %% ../../nbs/core/geometry.ipynb #49981693
 class Fit:
-    "The checked `size`, `fit`, `fill` and `filter` options of a read."
+    "The checked `size`, `fit`, `fill` and `filter` options of a read. A `Placement` for `size` is kept as it is."
 
     def __init__(
-        self, size: Size | None = None, fit: str = "crop", fill: Colour = 0, filter: Filter = "bilinear"
+        self, size: Size | Placement | None = None, fit: str = "crop", fill: Colour = 0, filter: Filter = "bilinear"
     ) -> None:
         check_choice("fit", fit, ("crop", "pad", "stretch", "shorter", "longer"))
         shrink, enlarge = filter if isinstance(filter, tuple | list) and len(filter) == 2 else (filter, filter)
@@ -69,7 +73,8 @@ class Fit:
             check_choice("filter", name, ("bilinear", "bicubic", "lanczos", "area", "nearest"))
         self.fit, self.fill, self.filter = fit, to_rgb(fill), (str(shrink), str(enlarge))
         self.size: tuple[int, int] | None = None
-        if size is not None:
+        self.fixed = size if isinstance(size, Placement) else None
+        if size is not None and not isinstance(size, Placement):
             sides = size if isinstance(size, tuple | list) else (size, size)
             if len(sides) != 2:
                 raise ValueError(f"size is an int or (height, width), not {size!r}")
@@ -85,9 +90,11 @@ class Fit:
             scaled = max(round(height * scale), 1), max(round(width * scale), 1)
         if self.fit in ("shorter", "longer"):
             size = scaled
+        placement = self.fixed or Placement(scaled, size)
+        scaled, size = placement.scaled, placement.size
         limits.check_frame(*scaled)
         limits.check_frame(*size)
-        return Placement(scaled, size, self.fill, self.filter[scaled[0] * scaled[1] > height * width])
+        return replace(placement, fill=self.fill, filter=self.filter[scaled[0] * scaled[1] > height * width])
 
 # %% ../../nbs/core/geometry.ipynb #1e45fd63
 @dataclass(frozen=True)

@@ -165,7 +165,7 @@ def _with_retries(step: Step, sample: Sample, seeds: tuple[int | str, ...] | Non
             sleep(pause)
     raise AssertionError
 
-# %% ../../nbs/core/step.ipynb #29cffc66
+# %% ../../nbs/core/step.ipynb #1a5e61cf
 class Chain:
     "Steps in order, each with its own stream of random numbers."
 
@@ -188,6 +188,9 @@ class Chain:
         note = Resume.of(job.sample or {})
         return next((step for step, _, _ in self._stages(note.route)[note.at :] if hasattr(step, hook)), None)
 
+    def _run(self, step: Step, sample: Sample, seeds: tuple[int | str, ...] | None) -> object:
+        return _with_retries(step, sample, seeds)
+
     def __call__(self, record: Sample, seed: int, epoch: int) -> Outcome:
         note, sample = Resume.of(record), {n: v for n, v in record.items() if n not in ("_route", "_resume")}
         outcome = Outcome(note.key, source=note.source)
@@ -195,10 +198,12 @@ class Chain:
             began, seeds = perf_counter(), (seed, epoch, note.key, name, stream) if stream else None
             try:
                 hook = getattr(step, note.until, None) if note.until else None
+                if getattr(step, "_wants_epoch", False):
+                    sample = sample | {"_when": (seed, epoch)}
                 if hook and isinstance(result := _with_retries(hook, sample, seeds), Mapping):  # None declines
                     outcome.sample = {**result, "_resume": note._replace(at=at, until=None)}
                     return outcome
-                if not isinstance(result := _with_retries(step, sample, seeds), Mapping):
+                if not isinstance(result := self._run(step, sample, seeds), Mapping):
                     raise TypeError(f"a step must return the sample as a dict, not {type(result).__name__}")
                 sample = {"key": note.key, **result}
             except Exception as error:

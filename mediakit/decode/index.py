@@ -19,7 +19,7 @@ from ..core.timeline import Indices, Timeline
 from .decoder import SURVEY, Decoder, can_skip, is_intra
 from .packets import MISSING, Demuxer, Packets, demuxed_table, indexed_table
 
-# %% ../../nbs/decode/index.ipynb #9488b7e9
+# %% ../../nbs/decode/index.ipynb #189d3e92
 @dataclass(frozen=True, eq=False)
 class FrameIndex:
     "A video's frames in display order."
@@ -31,6 +31,7 @@ class FrameIndex:
     reorder: int
     skip: bool  # Whether unwanted non-reference frames may be left undecoded
     counted: bool  # Whether the order was found by decoding
+    origin: float  # When the first frame is shown, on the clock that the sound shares
 
 # %% ../../nbs/decode/index.ipynb #213c36c9
 def _joined_pts(table: Packets) -> Indices:
@@ -138,20 +139,22 @@ def _timeline(demuxer: Demuxer, table: Packets, order: Indices, stamps: Indices)
         last = 0
     return make_timeline(stamps, Fraction(stream.time_base or 1), last, rate, np.flatnonzero(table.key[order]))
 
-# %% ../../nbs/decode/index.ipynb #b74a4bb5
+# %% ../../nbs/decode/index.ipynb #7cfb1bcb
 def build_index(demuxer: Demuxer, limits: Limits) -> tuple[FrameIndex, av.VideoFrame]:
     "The index of a newly opened file, and its first frame."
     table = indexed_table(demuxer) or demuxed_table(demuxer)
     if not table.whole:
         raise MediaError("the file ends before its first frame; the download was probably cut off", reason="truncated")
     start, rank = int(table.key[: table.whole].argmax()), _joined_pts(table)
+    tick = demuxer.stream.time_base or 1
     order, depth = _stated_order(table, rank, start), reorder_depth(rank)
     if len(order) and (table.pts[start : table.whole] != MISSING).all():
         decoder = Decoder(demuxer, table, limits, reorder=depth, options=SURVEY)
         first = decoder.peek(start, int(order[0]))
         if first is not None and _believable(demuxer, decoder, order, start, first):
             timeline, skip = _timeline(demuxer, table, order, rank[order]), can_skip(demuxer.stream.codec_context)
-            return FrameIndex(table, order, rank, timeline, depth, skip=skip, counted=False), first
+            origin = float(int(rank[order[0]]) * tick)
+            return FrameIndex(table, order, rank, timeline, depth, skip=skip, counted=False, origin=origin), first
 
     table, order, first = _count(demuxer, table, limits, start)
     stamps, depth = _counted_stamps(table, order, demuxer.format != "avi"), reorder_depth(np.argsort(order))
@@ -160,4 +163,5 @@ def build_index(demuxer: Demuxer, limits: Limits) -> tuple[FrameIndex, av.VideoF
     if table.whole < len(table):  # the last frames out may have been waiting for ones that are lost
         order = order[: max(len(order) - depth, 1)]
     timeline = _timeline(demuxer, table, order, stamps[: len(order)])
-    return FrameIndex(table, order, rank, timeline, depth, skip=False, counted=True), first
+    origin = float(int(stamps[0]) * tick)
+    return FrameIndex(table, order, rank, timeline, depth, skip=False, counted=True, origin=origin), first

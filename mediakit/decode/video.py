@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Reader', 'check_backend', 'Video']
 
-# %% ../../nbs/decode/video.ipynb #07765bc0
+# %% ../../nbs/decode/video.ipynb #c3f267d9
 from collections.abc import Iterator, Sequence
 from typing import Protocol
 
@@ -14,7 +14,7 @@ import numpy as np
 from ..core.clip import Clip
 from ..core.display import Visible
 from ..core.errors import check_choice, check_positive
-from ..core.geometry import Colour, Filter, Fit, Pixels, Size
+from ..core.geometry import Colour, Filter, Fit, Pixels, Placement, Size
 from ..core.limits import MAX_BYTES, MAX_PIXELS, Limits
 from ..core.timeline import Frames, Seconds, Timeline, select
 from .decord import DecordReader, refusal
@@ -57,7 +57,7 @@ def _reader(location: Location | FrameFiles, backend: str, fps: float | None, li
         )
     return DecordReader(location, limits) if backend == "decord" else PyAVReader(location, limits)
 
-# %% ../../nbs/decode/video.ipynb #4cda1abf
+# %% ../../nbs/decode/video.ipynb #7d55e730
 class Video(Visible):
     "A video file, an animated image or a folder of frames. It holds nothing open, so it can be pickled and shared."
 
@@ -108,7 +108,7 @@ class Video(Visible):
         self,
         frames: Frames,  # A sampler, a slice, or indices in any order with repeats
         *,
-        size: Size | None = None,  # `(height, width)` or a square's side; None keeps the displayed size
+        size: Size | Placement | None = None,  # `(height, width)` or a square's side; None keeps the displayed size
         fit: str = "crop",  # Or "pad", "stretch", "shorter", "longer"
         fill: Colour = 0,  # The colour of padding
         filter: Filter = "bilinear",  # Or "bicubic", "lanczos", "area", "nearest"; a pair is (shrinking, enlarging)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Source', 'Openable', 'Location', 'FrameFiles', 'reading', 'local_path', 'locate']
 
-# %% ../../nbs/fetch/location.ipynb #522afcaa
+# %% ../../nbs/fetch/location.ipynb #915ff728
 import errno
 import io
 import os
@@ -18,10 +18,11 @@ from urllib.parse import unquote, urlsplit
 
 from ..core.errors import MediaError, redact
 from ..core.limits import Limits
+from .dependencies import note_file
 from .guard import Untrusted, scheme_of
 from .windows import Slice
 
-# %% ../../nbs/fetch/location.ipynb #99856e9d
+# %% ../../nbs/fetch/location.ipynb #afdb7257
 class Openable(Protocol):
     def open(self) -> IO[bytes]: ...
 
@@ -44,6 +45,7 @@ class Location:
             return io.BytesIO(self.content)
         if not isinstance(self.content, str):
             return self.content.open()
+        note_file(self.content)
         if not stat.S_ISREG(os.stat(self.content).st_mode):  # a pipe would block for ever
             raise MediaError("this is not a regular file", reason="not_media")
         return open(os.open(self.content, os.O_RDONLY | getattr(os, "O_BINARY", 0)), "rb")

@@ -24,7 +24,7 @@ from .streams import Laps, Sifted, Taken
 if TYPE_CHECKING:
     from mediakit.pipeline.torch_dataset import TorchDataset, TorchStream
 
-# %% ../../nbs/pipeline/dataset.ipynb #b84e1bcc
+# %% ../../nbs/pipeline/dataset.ipynb #ed54f51f
 def _filter_step(keep: Callable[..., object], reason: str) -> Step:
     def plain(sample: Sample, **options: np.random.Generator) -> Sample:
         if not keep(sample, **options):
@@ -36,6 +36,7 @@ def _filter_step(keep: Callable[..., object], reason: str) -> Step:
 
     step: Step = random if takes_rng(keep) else plain
     step.__name__ = "filter"
+    vars(step)["keep"] = keep, reason  # for a cache, which must know what decides
     return step
 
 # %% ../../nbs/pipeline/dataset.ipynb #a21fe671

@@ -60,7 +60,15 @@ def _drop(outcome: Outcome) -> Drop:
     assert isinstance(error, Filtered)
     return Drop(outcome.key, outcome.stage, str(error.reason), str(error), outcome.source, False, "filtered")
 
-# %% ../../nbs/pipeline/events.ipynb #309eb2a0
+# %% ../../nbs/pipeline/events.ipynb #c5d370a1
+def _filled(samples: list[Sample], extents: list[Extent], budget: Budget) -> list[Sample]:
+    "The samples, and then the same again while there is room."
+    rows = [sample | {"is_repeat": False} for sample in samples]
+    while budget.fits(extents := [*extents, extents[len(rows) % len(samples)]]):
+        rows.append(samples[len(rows) % len(samples)] | {"is_repeat": True})
+    return rows
+
+
 def batch_events(
     outcomes: Iterable[Outcome | Planned | None],
     collate: Callable[[list[Sample]], Any],
@@ -68,6 +76,7 @@ def batch_events(
     *,
     budget: Budget,
     drop_last: bool = False,
+    fill: bool = False,
     skip: bool = True,  # False raises a `MediaError` in place of reporting it
     most: int | None = None,  # Stop once this many samples are in batches
 ) -> Iterator[Event]:
@@ -79,9 +88,18 @@ def batch_events(
 
     def ready() -> Ready:
         began, positions = perf_counter(), list(held)
-        batch = collate([held.pop(position) for position in positions])
+        samples = [held.pop(position) for position in positions]
+        batch = collate(_filled(samples, extents, budget) if fill else samples)
         extents.clear()
         return Ready(positions, {"collate": perf_counter() - began}, send(batch), _padding(batch))
+
+    def left_over() -> Iterator[Read]:
+        extents.clear()
+        for position in list(held):
+            key = held.pop(position)["key"]
+            yield Read(
+                position, {}, Drop(key, "batch", "drop_last", "its bucket's batch was short", None, False, "left_over")
+            )
 
     try:
         for outcome in filter(None, () if most == 0 else outcomes):
@@ -110,10 +128,11 @@ def batch_events(
                 extents.append(extent)
                 if (taken := taken + 1) == most:
                     break
-            if held and (ends_group or len(held) == budget.batch_size):
+            if held and ends_group and budget.buckets and drop_last and budget.has_room(extents):
+                yield from left_over()
+            elif held and (ends_group or len(held) == budget.batch_size):
                 yield ready()
-        # The last batch is short if another sample like its shortest would have fitted.
-        if held and not (drop_last and budget.fits([*extents, min(extents)])):
+        if held and not (drop_last and budget.has_room(extents)):
             yield ready()
     finally:  # a traceback must not keep the samples
         held.clear()

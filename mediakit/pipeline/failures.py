@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['give_up', 'FailureWatch']
 
-# %% ../../nbs/pipeline/failures.ipynb #c8ebc04e
+# %% ../../nbs/pipeline/failures.ipynb #f6cf3661
 import warnings
 
-from ..core.errors import MediaError
+from ..core.errors import MediaError, check_share
 from .progress import Progress
 from .report import Drop
 
-# %% ../../nbs/pipeline/failures.ipynb #7ed1987c
+# %% ../../nbs/pipeline/failures.ipynb #60bb010d
 def give_up(progress: Progress, reason: str, message: str) -> MediaError:
     return MediaError("\n  ".join([message, *progress.report()._top_reasons()]), reason=reason)
 
@@ -21,8 +21,7 @@ class FailureWatch:
     "Warns of a loader's first failure, and raises when there are too many."
 
     def __init__(self, limit: float) -> None:
-        if not 0 <= limit <= 1:
-            raise ValueError(f"max_failure_rate must be from 0 to 1, not {limit!r}")
+        check_share("max_failure_rate", limit)
         self.limit, self.warned, self.streak = limit, False, 0
 
     def note(self, progress: Progress, drop: Drop | None) -> None:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Planned', 'grouped']
 
-# %% ../../nbs/pipeline/grouping.ipynb #4bebba71
+# %% ../../nbs/pipeline/grouping.ipynb #c2229659
 from collections.abc import Collection, Generator, Iterable
 from itertools import chain
 from typing import NamedTuple
@@ -13,9 +13,9 @@ from typing import NamedTuple
 from ..batching.budget import Budget, Extent
 from ..batching.similar import choose_batch
 from ..core.errors import MediaError
-from ..core.step import Outcome, weight
+from ..core.step import Outcome, Sample, weight
 
-# %% ../../nbs/pipeline/grouping.ipynb #3d50c1b6
+# %% ../../nbs/pipeline/grouping.ipynb #e6ac98a8
 class Planned(NamedTuple):
     "The samples at `positions` come next and belong together."
 
@@ -30,6 +30,43 @@ class _Waiting(NamedTuple):
     nbytes: int
 
 
+class _Window:
+    "The samples that wait, oldest first, in their buckets. Without `Bucket` there is just one."
+
+    def __init__(self, budget: Budget) -> None:
+        self.budget, self.count, self.nbytes = budget, 0, 0
+        self.buckets: dict[object, list[_Waiting]] = {}
+        self.full: dict[object, None] = {}  # An ordered set
+
+    def _note_if_full(self, name: object) -> None:
+        if self.budget.buckets and not self.budget.has_room([item.extent for item in self.buckets[name]]):
+            self.full[name] = None
+
+    def add(self, outcome: Outcome, sample: Sample) -> None:
+        item = _Waiting(outcome, self.budget.measure(sample, outcome.paused), weight(sample))
+        name = (sample.get("_bucket"), sample.get("_frames")) if self.budget.buckets else None
+        self.buckets.setdefault(name, []).append(item)
+        self.count, self.nbytes = self.count + 1, self.nbytes + item.nbytes
+        self._note_if_full(name)
+
+    def take(self, begun: Collection[int]) -> list[Outcome]:
+        "The rest of a group that was begun, else a full bucket, else the oldest sample and its company."
+        holding = [
+            name for name, items in self.buckets.items() if begun and any(i.outcome.position in begun for i in items)
+        ]
+        name = min(holding or self.full or self.buckets, key=lambda name: self.buckets[name][0].outcome.position)
+        items = self.buckets[name]
+        rest = [n for n, item in enumerate(items) if item.outcome.position in begun] if holding else []
+        group = [items.pop(n) for n in reversed(rest or choose_batch([item.extent for item in items], self.budget))]
+        self.count, self.nbytes = self.count - len(group), self.nbytes - sum(item.nbytes for item in group)
+        self.full.pop(name, None)
+        if items:
+            self._note_if_full(name)
+        else:
+            del self.buckets[name]
+        return [item.outcome for item in reversed(group)]
+
+# %% ../../nbs/pipeline/grouping.ipynb #6adefef7
 def grouped(
     outcomes: Iterable[Outcome | None],  # None means that nothing has come yet
     budget: Budget,
@@ -40,11 +77,11 @@ def grouped(
     begun: Collection[int] = (),  # And the rest of a group that was split
 ) -> Generator[Outcome | Planned | None, None, None]:
     "The same outcomes, in groups. Those that have failed pass straight through."
-    window: list[_Waiting] = []
-    source, missing, held, cursor = iter(outcomes), set(pending), 0, 0
+    window, source, missing, cursor = _Window(budget), iter(outcomes), set(pending), 0
+    begun = missing.intersection(begun)
     try:
         while True:
-            while missing or (len(window) < most and held < most_bytes):
+            while missing or (window.count < most and window.nbytes < most_bytes and not window.full):
                 if (outcome := next(source, False)) is False:
                     break
                 if isinstance(outcome, Outcome):
@@ -52,23 +89,19 @@ def grouped(
                     cursor = max(cursor, outcome.position + 1)
                     try:
                         if outcome.sample is not None:
-                            extent = budget.measure(outcome.sample, outcome.paused)
-                            window.append(_Waiting(outcome, extent, weight(outcome.sample)))
-                            held += window[-1].nbytes
+                            window.add(outcome, outcome.sample)
                             continue
                     except MediaError as error:
                         outcome.fail(error, "batch")
                 yield outcome if isinstance(outcome, Outcome) else None
-            if not window:
+            if not window.count:
                 return
-            rest = [n for n, item in enumerate(window) if item.outcome.position in begun] if begun else []
-            chosen, begun = rest or choose_batch([item.extent for item in window], budget), ()
-            group = [window.pop(n) for n in reversed(chosen)][::-1]
-            held -= sum(item.nbytes for item in group)
-            following = None if window else next(filter(None, source), None)
+            group, begun = window.take(begun), ()
+            following = None if window.count or budget.buckets else next(filter(None, source), None)
             source = source if following is None else chain([following], source)
-            yield Planned([item.outcome.position for item in group], cursor, last=not window and following is None)
+            last = not (window.count or following or budget.buckets)
+            yield Planned([outcome.position for outcome in group], cursor, last)
             while group:
-                yield group.pop(0).outcome
+                yield group.pop(0)
     finally:  # a traceback must not keep the samples
-        window.clear()
+        window.buckets.clear()

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Loader']
 
-# %% ../../nbs/pipeline/loader.ipynb #f14e437a
+# %% ../../nbs/pipeline/loader.ipynb #5c00fa5e
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing
@@ -20,7 +20,7 @@ from ..batching.budget import Budget
 from ..batching.collate import Collate
 from ..batching.device import Normalize, Transfer
 from ..core.errors import check_choice, check_count
-from ..core.step import Sample
+from ..core.step import Sample, every_step
 from .dataset import Dataset
 from .events import Event, Ready, batch_events, one_batch_ahead
 from .failures import FailureWatch, give_up
@@ -49,7 +49,7 @@ class _Batches(Iterator[Any]):
         self.ended = getgeneratorstate(self.batches) != GEN_CLOSED or self.ended
         self.batches.close()
 
-# %% ../../nbs/pipeline/loader.ipynb #a390eae8
+# %% ../../nbs/pipeline/loader.ipynb #5acca36c
 class Loader:
     "Iterates over a dataset in batches. A context manager."
 
@@ -62,12 +62,14 @@ class Loader:
         batch_tokens: int | None = None,  # The most tokens in a batch, padding included
         shuffle: bool = False,
         seed: int = 0,
-        drop_last: bool = False,  # Count a short last batch as left over
+        drop_last: bool = False,  # Count a short last batch, or each bucket's, as left over
+        fill_batches: bool = False,  # Or fill it with repeats of its samples, flagged in `is_repeat`
         steps: int | None = None,  # The number of batches in every epoch
         max_samples: int | None = None,  # End the epoch once this rank has delivered this many
         ordered: bool = True,  # False takes samples as they finish, which is not repeatable
         shuffle_buffer: int = 4096,  # How many records of a stream are shuffled together
-        group_window: int | None = None,  # How many samples may wait for others of their length; by default 1,024
+        group_window: int
+        | None = None,  # How many samples may wait for others of their length; by default 1,024, or 16,384 in buckets
         buffer_bytes: int = 2**28,  # Bounds each of those two as well
         workers: int | None = None,  # None is this rank's share of the cores; 0 runs in the caller, for debugging
         executor: str = "process",  # Or "thread"
@@ -95,14 +97,18 @@ class Loader:
         check_choice("on_error", on_error, ("skip", "raise"))
         if steps and max_samples:
             raise ValueError("steps and max_samples each set the length of an epoch; give one of them")
-        self._ds, self._collate = ds, collate or Collate()
-        self._budget = budget = Budget.of(limits, self._collate)
+        if fill_batches and drop_last:
+            raise ValueError("a short batch is either dropped or filled; give one of drop_last and fill_batches")
+        self._ds, self._collate, self._fill = ds, collate or Collate(), bool(fill_batches)
+        buckets = any(getattr(step, "_buckets", False) for step in every_step(ds._steps))
+        self._budget = budget = Budget.of(limits, self._collate, buckets)
         self._drop_last, self._skip = bool(drop_last), on_error == "skip"
         self._steps, self._max_samples = steps and int(steps), max_samples and int(max_samples)
         rank, world_size = find_rank(rank, world_size)
         self._share = Share(bool(shuffle), (int(seed),), rank, world_size, int(shuffle_buffer), int(buffer_bytes))
         self._size = len(range(rank, len(ds), world_size)) if isinstance(ds._records, Records) else None
         groups = budget.batch_frames or (budget.batch_tokens and not budget.pack and (shuffle or group_window))
+        window = int(group_window or (16384 if buckets else 1024)), int(buffer_bytes)
         self._stages = Stages(
             ds._steps,
             budget,
@@ -111,7 +117,7 @@ class Loader:
             timeout=timeout,
             prefetch_bytes=prefetch_bytes,
             ordered=bool(ordered),
-            window=(int(group_window or 1024), int(buffer_bytes)) if groups and group_window != 1 else None,
+            window=window if buckets or (groups and group_window != 1) else None,
         )
         self._agreement, self._watch = Agreement(world_size if uneven == "stop" else 1), FailureWatch(max_failure_rate)
         self._transfer, self._after, self._progress = Transfer(device, normalize), tuple(after), Progress()
@@ -122,8 +128,10 @@ class Loader:
         "`steps`, or the most batches that an epoch can have; dropped samples make it fewer."
         if self._steps:
             return self._steps
-        if self._size is None or self._budget.batch_tokens or self._budget.batch_frames:
-            raise TypeError("with a stream, batch_frames= or batch_tokens=, the number of batches needs steps=")
+        if self._size is None or self._budget.batch_tokens or self._budget.batch_frames or self._budget.buckets:
+            raise TypeError(
+                "with a stream, buckets, batch_frames= or batch_tokens=, the number of batches needs steps="
+            )
         count, size = min(self._size, self._max_samples or self._size), self._budget.batch_size or 1
         return count // size if self._drop_last else -(-count // size)
 
@@ -196,6 +204,7 @@ class Loader:
             self._transfer.send,
             budget=self._budget,
             drop_last=self._drop_last,
+            fill=self._fill,
             skip=self._skip,
             most=self._max_samples and self._max_samples - progress.delivered,
         )

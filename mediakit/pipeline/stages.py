@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Stages']
 
-# %% ../../nbs/pipeline/stages.ipynb #a5c9bd31
+# %% ../../nbs/pipeline/stages.ipynb #9656e51a
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing
@@ -13,14 +13,14 @@ from typing import Any
 
 from ..batching.budget import Budget
 from ..core.errors import check_choice, check_count, check_positive
-from ..core.step import Branch, Chain, Outcome, Step, every_step
+from ..core.step import Branch, Chain, Outcome, Step, every_step, step_name
 from .executors import Executor, Processes, Threads
 from .fetching import HOOK, fetch_ahead
 from .grouping import Planned, grouped
 from .prefetch import inline_map, parallel_map
 from .progress import Progress
 
-# %% ../../nbs/pipeline/stages.ipynb #9f8352e7
+# %% ../../nbs/pipeline/stages.ipynb #8817e0a2
 class Stages:
     "A loader's steps, and the workers that run them. The workers start when first needed."
 
@@ -41,6 +41,14 @@ class Stages:
         check_choice("executor", executor, ("process", "thread"))
         if timeout is not None:
             check_positive("timeout", timeout)
+        steps = tuple(steps)
+        for step in every_step(steps) if executor == "thread" and workers else ():
+            if getattr(step, "_global_rng", False):
+                raise ValueError(
+                    f"{step_name(step)} seeds the global random generators, which threads share; use processes"
+                )
+        if steps and all(getattr(step, "_in_caller", False) for step in every_step(steps)):
+            workers = 0
         self.chain, self.budget, self.window, self.ordered = Chain(steps), budget, window, ordered
         self.workers, self.executor, self.timeout, self.prefetch_bytes = workers, executor, timeout, prefetch_bytes
         self.pool: tuple[Executor, Callable[[], None]] | None = None
@@ -69,7 +77,7 @@ class Stages:
         if any(hasattr(step, HOOK) for step in every_step(self.chain.steps)):
             fetched = fetch_ahead(self.chain, jobs, ordered=self.ordered, max_bytes=self.prefetch_bytes, **when)
             items = stack.enter_context(closing(fetched))
-        plans = bool(self.budget.batch_frames)
+        plans = bool(self.budget.batch_frames or self.budget.buckets)
         items = self._leg(items, self.ordered, stack, until="_plan" if plans else None, **when)
         if self.window:
             (most, most_bytes), resumed = self.window, {"pending": list(progress.pending), "begun": set(progress.group)}

@@ -1,7 +1,8 @@
 """A ready `Loader` for each training workload."""
 
 from mediakit.recipes.chats import vlm_chats
+from mediakit.recipes.diffusion import diffusion_folder
 from mediakit.recipes.shards import vlm_shards
 from mediakit.recipes.web import video_latents, web_media
 
-__all__ = ["video_latents", "vlm_chats", "vlm_shards", "web_media"]
+__all__ = ["diffusion_folder", "video_latents", "vlm_chats", "vlm_shards", "web_media"]

@@ -15,7 +15,7 @@ import numpy as np
 
 import mediakit as mk
 
-# %% ../../nbs/recipes/shards.ipynb #12847b76
+# %% ../../nbs/recipes/shards.ipynb #e91f11e6
 @dataclass(frozen=True)
 class _AtLeast:
     "A sampler that filters out a video with too few frames, before any is decoded."
@@ -78,6 +78,7 @@ def vlm_shards(
         too_long=too_long,
     )
     frames = mk.Decode(
+        audio=False,
         clips=_AtLeast(mk.clips.at_fps(fps, max_frames=max_frames, keep=keep), min_frames),
         size=size,
         fit=fit,

@@ -59,7 +59,7 @@ def web_media(
     after = [*after, _channels_last] if numpy else after
     return mk.Loader(ds.repeat() if endless else ds, batch_size=batch_size, shuffle=shuffle, after=after, **loader)
 
-# %% ../../nbs/recipes/web.ipynb #47bf8b14
+# %% ../../nbs/recipes/web.ipynb #5dee8ea9
 def _needs_video(sample: dict[str, Any]) -> dict[str, Any]:
     if sample.get("video") is None:
         raise mk.MediaError("the row has no video", reason="no_video")
@@ -77,7 +77,7 @@ def _as_encoder(model: Any) -> mk.Encoder:
         return ready(batch["video"])
 
     is_vae = hasattr(model, "encode") and hasattr(model, "config")
-    return mk.Encoder(lambda: model if is_vae else encode, channels_first=True)
+    return mk.Encoder(lambda: model if is_vae else encode, inputs=["video"], channels_first=True)
 
 
 def video_latents(

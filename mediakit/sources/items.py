@@ -21,7 +21,7 @@ from ..pipeline.dataset import Dataset
 from ..pipeline.records import Records, digest
 from .files import file_record, identify
 
-# %% ../../nbs/sources/items.ipynb #5cd59b5b
+# %% ../../nbs/sources/items.ipynb #c69d9407
 @dataclass(frozen=True)
 class _Items(Records):
     items: list[Sample]
@@ -45,14 +45,14 @@ def _sample(index: int, item: object) -> Sample:
         raise TypeError(f"item {index} must be a dict or a path, not {type(item).__name__}")
     sample: Sample = {"key": None, **item}
     sample["key"] = str(index if sample["key"] is None else sample["key"])
-    for name in ("image", "video"):
+    for name in ("image", "video", "audio"):
         if hasattr(file := sample.get(name), "seek") and hasattr(file, "read"):  # an open file cannot go to a worker
             sample[name] = locate(sample[name], Limits()).content
     return sample
 
-# %% ../../nbs/sources/items.ipynb #c5db8c70
+# %% ../../nbs/sources/items.ipynb #504f9bab
 def from_items(
-    items: Iterable[Mapping[str, Any] | str | os.PathLike[str]],  # Samples, or paths of images and videos
+    items: Iterable[Mapping[str, Any] | str | os.PathLike[str]],  # Samples, or paths of media files
 ) -> Dataset:
     "A dataset of `items`. A sample with no `key` gets its position, and a path is its own key."
     if isinstance(items, str | bytes | Mapping | os.PathLike):

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ReadShard']
 
-# %% ../../nbs/sources/shard_layouts.ipynb #4f0077d8
+# %% ../../nbs/sources/shard_layouts.ipynb #e9af76f1
 import io
 import re
 from contextlib import suppress
@@ -18,11 +18,11 @@ from ..core.batch import MADE_BY_COLLATE
 from ..core.errors import MediaError
 from ..core.step import Sample
 from ..decode.formats import AUDIO_SUFFIXES, IMAGE_SUFFIXES, VIDEO_SUFFIXES
+from ..decode.sequences import media_kind
 from ..fetch.guard import Untrusted, scheme_of
 from ..fetch.json_lines import parse_json
 from ..fetch.location import FrameFiles, Location, reading
 from ..fetch.text import decode_text
-from .files import media_kind
 from ..tokens.turns import read_turns
 
 # %% ../../nbs/sources/shard_layouts.ipynb #54c69f9a

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['URL_NAMES', 'PATH_NAMES', 'Columns', 'read_row']
 
-# %% ../../nbs/sources/table_columns.ipynb #c6c55e2f
+# %% ../../nbs/sources/table_columns.ipynb #a8d4a575
 import io
 import os
 from collections.abc import Sequence
@@ -19,9 +19,9 @@ from ..core.batch import MADE_BY_COLLATE
 from ..core.errors import MediaError
 from ..core.step import Sample
 from ..decode.formats import kind_by_name
+from ..decode.sequences import media_kind
 from ..fetch.guard import Untrusted, scheme_of
 from ..fetch.location import Location, local_path
-from .files import media_kind
 
 # %% ../../nbs/sources/table_columns.ipynb #975fb4cd
 URL_NAMES = ("url", "image_url", "video_url", "contenturl")

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Quality']
 
-# %% ../../nbs/steps/quality.ipynb #4f8f5c22
+# %% ../../nbs/steps/quality.ipynb #e6e299aa
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,11 +17,11 @@ from ..core.errors import Filtered, check_count
 from ..core.geometry import Fit
 from ..core.limits import MAX_PIXELS, Limits
 from ..core.step import Sample
-from ..decode.pillow import open_picture, orientation, render
+from ..decode.pillow import displayed_size, open_picture, render
 from ..decode.video import Video
 from ..fetch.location import locate, reading
 
-# %% ../../nbs/steps/quality.ipynb #89643e92
+# %% ../../nbs/steps/quality.ipynb #085801be
 _FLAT_JPEG = 0.1  # Bytes for each pixel; a flat picture needs a third of this
 
 
@@ -59,7 +59,7 @@ class Quality:
             start = file.tell() if image.format in ("JPEG", "MPO") else None
             busy = start is not None and file.seek(0, 2) - start > _FLAT_JPEG * image.height * image.width + 1024
             blank = self.drop_blank and not busy and _is_flat(render(image, Fit(), limits))
-            return orientation(image).turn((image.height, image.width)), blank
+            return displayed_size(image), blank
 
     def _video(self, source: Any) -> tuple[tuple[int, int], bool]:
         video = source if isinstance(source, Video) else Video(source, max_pixels=self.max_pixels)

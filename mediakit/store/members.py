@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['member_key', 'Members']
 
-# %% ../../nbs/store/members.ipynb #24993807
+# %% ../../nbs/store/members.ipynb #2df88bde
 import io
 import json
 import re
@@ -19,6 +19,7 @@ from urllib.parse import quote
 import numpy as np
 from PIL import Image
 
+from ..core.audio import Audio, as_wav
 from ..core.batch import SIDES
 from ..core.clip import Clip
 from ..core.errors import redact
@@ -62,7 +63,7 @@ def _stored_tokens(fields: Sample) -> None:
             fields.pop(f"{side}attention_mask", None)
             fields[f"{side}token_ids"], fields[f"{side}loss_mask"] = (np.asarray(x, int).tolist() for x in (ids, mask))
 
-# %% ../../nbs/store/members.ipynb #99046e7c
+# %% ../../nbs/store/members.ipynb #bb0fac2f
 def _original(location: Location, kind: str) -> tuple[str, bytes]:
     with reading(location.name):
         loaded = Location(location.name, location.read())
@@ -91,6 +92,8 @@ class Members:
         "The extension and bytes of each file, and whether they are frames."
         if isinstance(value, Clip):
             return list(map(self._jpeg, vars(value)["frames"])), True
+        if isinstance(value, Audio):
+            return [("wav", as_wav(value))], False
         if is_array(value):
             return [self._jpeg(value)], False
         value = value._location if isinstance(value, Video) else value

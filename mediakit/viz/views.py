@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['show', 'preview']
 
-# %% ../../nbs/viz/views.ipynb #3ffc27d6
+# %% ../../nbs/viz/views.ipynb #105fcf81
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -15,6 +15,7 @@ from PIL import Image, ImageDraw
 from torch import Tensor
 
 from ..clips.samplers import uniform
+from ..core.audio import Audio
 from ..core.batch import Batch
 from ..core.clip import Clip
 from ..core.errors import MediaError
@@ -24,7 +25,7 @@ from ..decode.video import Video
 from .canvas import ACCENT, FAINT, GAP, INK, Picture, flow, label, tile
 from .transcript import SideBySide, TokenView
 
-# %% ../../nbs/viz/views.ipynb #d04989b1
+# %% ../../nbs/viz/views.ipynb #5e654292
 _MOST_FRAMES, _MOST_ROWS = 24, 32
 
 
@@ -54,6 +55,19 @@ def _filmstrip(clip: Clip) -> Image.Image:
     shown = _thinned(len(clip), _MOST_FRAMES)
     tiles = [tile(_image(clip.frames[i]), f"#{clip.indices[i]}  {clip.times[i]:.2f}s", 140) for i in shown]
     return flow([label(repr(clip) + (f", {len(shown)} shown" if len(shown) < len(clip) else "")), flow(tiles)], 0)
+
+
+def _waveform(samples: Tensor, width: int = 760, height: int = 48) -> Image.Image:
+    "A band for each channel, from its lowest to its highest level in each column."
+    image = Image.new("RGB", (width, height * len(samples)), "white")
+    pen, edges = ImageDraw.Draw(image), np.linspace(0, samples.shape[1], width + 1).astype(int)
+    for number, wave in enumerate(samples.float().cpu().nan_to_num().clamp(-1, 1).numpy()):
+        middle = height * (number + 0.5)
+        pen.line((0, middle, width, middle), FAINT)
+        for x in range(width if len(wave) else 0):
+            part = wave[max(edges[x] - 1, 0) : edges[x + 1] + 1] * (height / 2 - 1)
+            pen.line((x, middle - part.max(), x, middle - part.min()), INK)
+    return image
 
 
 def _timeline(timeline: Timeline, title: str, chosen: Iterable[int] = ()) -> Image.Image:
@@ -94,7 +108,7 @@ def _batch_row(batch: Batch, row: int) -> Image.Image:
 def _batch_rows(batch: Batch) -> int:
     return next((len(batch[name]) for name in ("image", "video") if isinstance(batch.get(name), Tensor)), 0)
 
-# %% ../../nbs/viz/views.ipynb #58025a8b
+# %% ../../nbs/viz/views.ipynb #25d10b34
 def _draw(value: Any, frames: Frames | Mapping[str, Frames] | None) -> Image.Image:
     if isinstance(frames, Mapping):
         return flow([_with_frames(value, title, chosen) for title, chosen in frames.items()], 0)
@@ -102,6 +116,8 @@ def _draw(value: Any, frames: Frames | Mapping[str, Frames] | None) -> Image.Ima
         return _with_frames(value, repr(value), frames)
     if isinstance(value, Clip):
         return _filmstrip(value)
+    if isinstance(value, Audio):
+        return flow([label(repr(value)), _waveform(value.samples)], 0, 0)
     if isinstance(value, Batch):
         rows = _batch_rows(value)
         parts = [_batch_row(value, row) for row in range(min(rows, _MOST_ROWS))]
