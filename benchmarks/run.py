@@ -1,4 +1,4 @@
-"""mediakit beside its peers, in one run: python benchmarks/run.py [loader] [shards] [web] [video] [image] [chat] [cache] [table]"""
+"""mediakit beside its peers, in one run: python benchmarks/run.py [PART ...]"""
 
 import argparse
 import tempfile

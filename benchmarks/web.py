@@ -128,7 +128,8 @@ def web(rounds: int) -> None:
             f"prepare --allow-private --timeout {TIMEOUT} --retries 0 --workers 2 --size {SIDE} --fit pad --fill white"
         )
         ours += f" --quality 95 {links}"
-        theirs = f"--url_list {links} --input_format csv --caption_col caption --output_format webdataset --image_size {SIDE}"
+        theirs = f"--url_list {links} --input_format csv --caption_col caption --output_format webdataset"
+        theirs += f" --image_size {SIDE}"
         theirs += f" --timeout {TIMEOUT} --processes_count 2 --number_sample_per_shard {ROWS // 2} --compute_hash None"
         theirs += " --extract_exif False --downscale_interpolation area --thread_count"
         commands = {"ours": [Path(sys.executable).with_name("mediakit"), *ours.split()]}

@@ -6,6 +6,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from mediakit.viz.dry_run import check as check
+    from mediakit.viz.explorers import explore as explore
     from mediakit import clips as clips
     from mediakit import controls as controls
     from mediakit import recipes as recipes
@@ -75,9 +77,11 @@ _HOMES = {
     "bucket_size": "steps.bucket",
     "byte_tokenizer": "tokens.byte_level",
     "cache": "store.caching",
+    "check": "viz.dry_run",
     "clips": "clips",
     "controls": "controls",
     "encode_chat": "tokens.encode",
+    "explore": "viz.explorers",
     "from_chats": "sources.chats",
     "from_folder": "sources.folder",
     "from_items": "sources.items",

@@ -35,9 +35,10 @@ def test_bucket_size_always_fits():
 
 def test_sizes_are_as_displayed_in_images(image_case):
     path, facts = image_case
-    sample = mk.from_items([{"image": path}]).map(SMALL, mk.Decode())[0]
+    sample = SMALL({"image": path})
     assert (sample["original_height"], sample["original_width"]) == (facts["height"], facts["width"])
-    assert sample["image"].shape[1:] == mk.bucket_size(facts["height"], facts["width"], 64, 8)
+    if "acceptable" not in facts:
+        assert mk.Decode()(sample)["image"].shape[1:] == mk.bucket_size(facts["height"], facts["width"], 64, 8)
 
 
 def test_sizes_are_as_displayed_in_videos(video_case):

@@ -339,7 +339,8 @@ FILLER = """
     ds = mk.from_folder(sys.argv[1]).map(mk.Decode())
     encoders = {"latents": mk.Encoder(lambda: encode, version=1)}
     served = mk.cache(ds, sys.argv[2], encoders=encoders, batch_size=2, workers=0, progress=False)
-    assert all(a["latents"].allclose((b["image"] / 127.5 - 1).repeat(8, 1, 1), atol=1e-6) for a, b in zip(served, ds, strict=True))
+    for a, b in zip(served, ds, strict=True):
+        assert a["latents"].allclose((b["image"] / 127.5 - 1).repeat(8, 1, 1), atol=1e-6)
 """
 
 

@@ -44,7 +44,12 @@ def assert_aligned(sample, slack=0):
 
 @pytest.mark.parametrize(
     "geometry",
-    [[RANDOM, {}], [dict, {"size": (20, 40), "fit": "pad"}], [dict, {"size": 25, "fit": "longer"}], [dict, {}]],
+    [
+        [RANDOM, {}],
+        [dict.copy, {"size": (20, 40), "fit": "pad"}],
+        [dict.copy, {"size": 25, "fit": "longer"}],
+        [dict.copy, {}],
+    ],
 )
 def test_companions_are_aligned_to_the_pixel(twins, geometry):
     ds, steps = twins
@@ -333,11 +338,15 @@ def test_depth_and_segmentation_presets(tmp_path):
             transformers.SegformerImageProcessor(size={"height": 64, "width": 64}),
         ),
     }
+    ds = mk.from_folder(sample_folder() / "images").take(1)
+    photo, (model, processor) = Image.open(ds[0]["image"]), models["parts"]
+    with torch.no_grad():  # so that each label wins half of the picture
+        model.decode_head.classifier.bias[1] -= (
+            model.eval()(**processor(photo, return_tensors="pt")).logits.diff(dim=1).median()
+        )
     for name, parts in models.items():
         for part in parts:
             part.save_pretrained(tmp_path / name)
-    ds = mk.from_folder(sample_folder() / "images").take(1)
-    photo = Image.open(ds[0]["image"])
 
     def made(maker, kind="control", folder=[0]):  # noqa: B006
         folder[0] += 1

@@ -59,4 +59,4 @@ def test_views_take_any_caption_and_the_report_escapes_it(files):
         (batch,) = loader
     assert mk.show(batch).image.width <= 900
     assert "<script>" not in loader.report()._repr_html_() and "&lt;script&gt;" in loader.report()._repr_html_()
-    assert mk.Batch(key=["text only"])._repr_jpeg_() is None
+    assert "text only" in mk.Batch(key=["text only"])._repr_html_()

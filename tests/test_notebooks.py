@@ -1,14 +1,58 @@
+import multiprocessing
+import os
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 NBS = Path(__file__).parents[1] / "nbs"
-NOTEBOOKS = sorted(path for path in NBS.rglob("*.ipynb") if ".ipynb_checkpoints" not in path.parts)
+NOTEBOOKS = sorted(
+    path for path in NBS.rglob("*.ipynb") if not any(part[0] in "._" for part in path.relative_to(NBS).parts)
+)
+
+# Each notebook gets a fresh process, forked from one that has imported the slow libraries.
+PROCESSES = multiprocessing.get_context("forkserver")
+PROCESSES.set_forkserver_preload(
+    [
+        "pytest",
+        "nbdev.test",
+        "pandas",
+        "aiohttp.web",
+        "torchvision",
+        "transformers.processing_utils",
+        "transformers.modeling_utils",
+    ]
+)
+
+
+def run(path, log):
+    from nbdev.test import nbdev_test
+
+    with open(log, "w") as file:
+        for descriptor in (1, 2):
+            os.dup2(file.fileno(), descriptor)
+    nbdev_test(str(path), n_workers=0)
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: str(path.relative_to(NBS)))
-def test_notebook(path):
-    done = subprocess.run([Path(sys.executable).with_name("nbdev-test"), path], capture_output=True, text=True)
-    assert done.returncode == 0 and "Success." in done.stdout, done.stdout + done.stderr
+def test_notebook(path, tmp_path):
+    process = PROCESSES.Process(target=run, args=(path, tmp_path / "log"))
+    process.start()
+    try:
+        process.join()
+    finally:
+        process.kill()
+    said = (tmp_path / "log").read_text()
+    assert process.exitcode == 0 and "Success." in said, said
+
+
+GPU_NOTEBOOKS = [path for path in NOTEBOOKS if "#| gpu" in path.read_text()]
+
+
+@pytest.mark.parametrize("path", GPU_NOTEBOOKS, ids=lambda path: str(path.relative_to(NBS)))
+def test_gpu_cells(path):
+    if not torch.cuda.is_available():
+        pytest.skip("the cells flagged gpu need a CUDA device")
+    subprocess.run([Path(sys.executable).with_name("nbdev-test"), path, "--flags", "gpu"], check=True)

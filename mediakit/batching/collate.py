@@ -86,7 +86,7 @@ def plain_fields(name: str, values: list[Any]) -> dict[str, Any]:
             return {name: torch.from_numpy(numbers)}  # a longer id, such as a hash, would be rounded
     return {name: values}
 
-# %% ../../nbs/batching/collate.ipynb #c26dfb7e
+# %% ../../nbs/batching/collate.ipynb #8aa80442
 @dataclass(frozen=True, kw_only=True)
 class Collate:
     "Joins samples into a `Batch`. torch's `DataLoader` takes it as its `collate_fn`."
@@ -150,7 +150,10 @@ class Collate:
             dict.fromkeys(name for sample in samples for name in sample.get(note, ()))
             for note in ("_pictures", "_aligned", "_listed")
         )
-        batch._pictures = tuple(pictures)
+        batch._pictures, batch._aligned = tuple(pictures), tuple(aligned)
+        batch._readings = [
+            {"": s.get("_reading")} | {f"{k}_": v for k, v in s.get("_readings", {}).items()} for s in samples
+        ]
         batch._shapes = {name: shapes for name, values in columns.items() if any(shapes := list(map(shape_of, values)))}
         for name, values in columns.items():
             if (

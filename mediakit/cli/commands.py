@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['demo', 'main']
 
-# %% ../../nbs/cli/commands.ipynb #cc2ee6e1
+# %% ../../nbs/cli/commands.ipynb #0158acc1
 import argparse
 import sys
 import warnings
@@ -15,6 +15,7 @@ from pathlib import Path
 from time import perf_counter
 
 import mediakit as mk
+from .checking import add_check_options, check
 from .prepare import add_options, prepare
 
 # %% ../../nbs/cli/commands.ipynb #02718e4e
@@ -48,7 +49,7 @@ def demo(folder: Path | None, sheet: Path, workers: int | None) -> None:
     mk.show(shown).save(sheet)
     print(f"Contact sheet: {sheet}")
 
-# %% ../../nbs/cli/commands.ipynb #ab1a83e0
+# %% ../../nbs/cli/commands.ipynb #2a701684
 def main(arguments: Sequence[str] | None = None) -> int:
     "Run a command, and give its exit status."
     parser = argparse.ArgumentParser(prog="mediakit", description="Media to PyTorch training batches.")
@@ -59,6 +60,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     command.add_argument("folder", nargs="?", type=Path, help="images and videos (default: a drawn sample set)")
     command.add_argument("--sheet", type=Path, default=Path("mediakit-demo.jpg"), help="default: %(default)s")
     command.add_argument("--workers", type=int, help="default: one for each core")
+    add_check_options(commands.add_parser("check", help="read a dataset, and say what is there and what fails"))
     upkeep = commands.add_parser("cache", help="show or shrink a folder that mk.cache filled")
     upkeep.add_argument("action", choices=("info", "prune"))
     upkeep.add_argument("folder", type=Path)
@@ -69,6 +71,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if (getattr(options, "workers", None) or 0) < 0:
         command.error("--workers must be 0 or more")
     try:
+        if options.command == "check":
+            return check(options)
         if options.command == "cache":
             getattr(import_module("mediakit.cli.upkeep"), options.action)(options.folder)
         elif options.command == "prepare":
@@ -77,7 +81,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             demo(options.folder, options.sheet, options.workers)
     except (mk.MediaError, OSError, ValueError, ImportError) as error:
         print(f"mediakit: {error}", file=sys.stderr)
-        return 1
+        return 2 if options.command == "check" else 1
     except KeyboardInterrupt:
         return 130
     return 0

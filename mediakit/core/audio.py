@@ -17,15 +17,16 @@ from .clip import LazyTensor
 from .display import Visible
 from .errors import check_count
 
-# %% ../../nbs/core/audio.ipynb #f7357877
+# %% ../../nbs/core/audio.ipynb #1e8a1184
 Wave = NDArray[np.float32]  # `[C,L]`
+_SAMPLES = LazyTensor()
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Audio(Visible):
     "A stretch of sound. Change one with `dataclasses.replace`."
 
-    samples: LazyTensor = LazyTensor()  # float32 `[C,L]`, with full scale at 1
+    samples: LazyTensor = _SAMPLES  # float32 `[C,L]`, with full scale at 1
     sample_rate: int
 
     def __post_init__(self) -> None:

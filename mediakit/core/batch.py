@@ -30,7 +30,7 @@ def map_tensors(fn: Callable[[Tensor], Any], value: Any) -> Any:
         return value._make(items) if hasattr(value, "_make") else type(value)(items)
     return value
 
-# %% ../../nbs/core/batch.ipynb #bc651424
+# %% ../../nbs/core/batch.ipynb #ac1dd8f7
 MODALITY_IDS = ("token_type_ids", "mm_token_type_ids")
 PER_TOKEN = ("input_ids", "attention_mask", "labels", *MODALITY_IDS)  # A model's inputs with a value for each token
 SIDES = ("", "chosen_", "rejected_")  # Prefixes of the token fields
@@ -65,6 +65,8 @@ class Batch(dict[str, Any], Visible):
     # The mean and std that `Loader(normalize=)` applied, so that a picture can undo them.
     _normalized: tuple[tuple[float, ...], tuple[float, ...]] | None = None
     _pictures: tuple[str, ...] = ()  # Companions that are pixels
+    _aligned: tuple[str, ...] = ()
+    _readings: Sequence[Mapping[str, Any]] = ()  # Each row's tokens as text, by side
     _shapes: Mapping[str, Sequence[tuple[int, ...] | None]] = MappingProxyType({})  # Of each row, before padding
 
     def rows(self) -> list[dict[str, Any]]:

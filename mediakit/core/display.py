@@ -5,11 +5,11 @@
 # %% auto #0
 __all__ = ['Visible']
 
-# %% ../../nbs/core/display.ipynb #2db63754
+# %% ../../nbs/core/display.ipynb #12f6b4de
 class Visible:
     "A value that `mk.show` can draw."
 
-    def _repr_jpeg_(self) -> bytes | None:
+    def _repr_html_(self) -> str | None:
         # Imported late: `viz` sits above every value that it draws.
         from mediakit.viz.views import preview
 

@@ -25,7 +25,7 @@ from .pyav import PyAVReader
 from .waves import downmix, resample
 from ..fetch.location import Location
 
-# %% ../../nbs/decode/track.ipynb #88fcedbf
+# %% ../../nbs/decode/track.ipynb #c880eb19
 _JITTER, _SETTLE = 0.02, 0.5  # Seconds
 _USUAL = {1: "mono", 2: "stereo", 3: "3.0", 4: "quad", 5: "5.0", 6: "5.1", 7: "6.1", 8: "7.1"}
 
@@ -63,7 +63,7 @@ def _runs(frames: Iterator[av.AudioFrame], limits: Limits) -> list[_Run]:
     for frame in frames:
         limits.check_bytes(size := size + 4 * frame.samples * frame.layout.nb_channels, "ask for a shorter range")
         expected = runs[-1].starts[0] + seconds if runs else 0
-        time = expected if frame.pts is None else frame.time
+        time = expected if frame.time is None else frame.time
         if not runs or abs(time - expected) > _JITTER or (frame.rate, frame.layout.name) != (runs[-1].rate, layout):
             runs.append(_Run([], [], frame.rate, _speakers(frame.layout)))
             seconds, layout = 0, frame.layout.name
@@ -72,7 +72,7 @@ def _runs(frames: Iterator[av.AudioFrame], limits: Limits) -> list[_Run]:
         seconds += frame.samples / frame.rate
     return runs
 
-# %% ../../nbs/decode/track.ipynb #5112f7c8
+# %% ../../nbs/decode/track.ipynb #d96281bf
 class Track:
     "The main sound track of a file. It holds nothing open."
 
@@ -83,7 +83,8 @@ class Track:
         origin: float | None = None,  # Time 0 on the file's clock; by default its first picture, else its first sound
     ) -> None:
         self.location, self.limits = location, limits
-        with self._open() as (container, _):
+        with self._open() as (container, stream):
+            self.codec = stream.codec_context.codec.canonical_name
             if origin is None and video_streams(container):
                 with suppress(MediaError):  # the sound of a broken picture track can still be read
                     origin = PyAVReader(location, limits).index.origin
@@ -143,7 +144,7 @@ class Track:
                 for frame in frames:
                     begun, frame.time_base = True, packet.stream.time_base
                     yield frame
-                    if frame.pts is not None and frame.time > end + _JITTER:
+                    if frame.time is not None and frame.time > end + _JITTER:
                         return
 
     def duration(self) -> float:

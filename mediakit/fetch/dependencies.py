@@ -17,7 +17,7 @@ from typing import Any
 
 from .listing import visible_entries
 
-# %% ../../nbs/fetch/dependencies.ipynb #2be088c2
+# %% ../../nbs/fetch/dependencies.ipynb #df5838f0
 Note = list[Any]  # A kind, what was asked, and the answer
 _notes: ContextVar[dict[tuple[str, ...], Note] | None] = ContextVar("notes", default=None)
 
@@ -25,7 +25,8 @@ _notes: ContextVar[dict[tuple[str, ...], Note] | None] = ContextVar("notes", def
 @contextmanager
 def recording() -> Iterator[dict[tuple[str, ...], Note]]:
     "The notes made inside the block, by what was asked."
-    token = _notes.set(notes := {})
+    notes: dict[tuple[str, ...], Note] = {}
+    token = _notes.set(notes)
     try:
         yield notes
     finally:

@@ -5,15 +5,17 @@
 # %% auto #0
 __all__ = ['Dataset']
 
-# %% ../../nbs/pipeline/dataset.ipynb #5e07a91b
+# %% ../../nbs/pipeline/dataset.ipynb #a4664ef6
 import operator
-from collections.abc import Callable, Iterable, Iterator
+import os
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from ..core.display import Visible
 from ..core.errors import Filtered, check_count
 from ..core.step import Branch, Chain, Outcome, Sample, Step, step_name, takes_rng
 from .records import Chosen, Records, Share, Stream
@@ -39,9 +41,9 @@ def _filter_step(keep: Callable[..., object], reason: str) -> Step:
     vars(step)["keep"] = keep, reason  # for a cache, which must know what decides
     return step
 
-# %% ../../nbs/pipeline/dataset.ipynb #a21fe671
+# %% ../../nbs/pipeline/dataset.ipynb #d51faa9b
 @dataclass(frozen=True, eq=False, repr=False)
-class Dataset:
+class Dataset(Visible):
     "Made by `mk.from_folder` and its kin, and read by a `Loader`."
 
     _records: Stream
@@ -90,10 +92,14 @@ class Dataset:
                 return replace(self, _records=Chosen(self._records, range(times * len(self)), copies=True))
         return replace(self, _records=Laps(self._records, times))
 
-    def exclude(self, keys: Iterable[str] | Report) -> "Dataset":
-        "Without the records that have these keys, or that failed or were filtered out in this report."
-        if isinstance(keys, str):
-            raise TypeError("exclude takes a list of keys, not one key")
+    def exclude(self, keys: Iterable[str] | Report | str | os.PathLike[str]) -> "Dataset":
+        "Without the records that have these keys, or that failed or were filtered out in this report or saved report."
+        if isinstance(keys, str | os.PathLike):
+            if not os.fspath(keys).lower().endswith((".csv", ".parquet")):
+                raise TypeError("exclude takes a list of keys, a report or its .csv or .parquet file, not one key")
+            from mediakit.pipeline.report_files import failed_keys  # it needs pandas
+
+            keys = failed_keys(keys)
         return self._sift(keys.failures["key"] if isinstance(keys, Report) else keys, keep=False)
 
     def _sift(self, keys: Iterable[str], keep: bool) -> "Dataset":
@@ -124,7 +130,7 @@ class Dataset:
             raise IndexError(f"record {index} is out of range for a dataset of {len(self)}")
         return self._indexed.record(operator.index(index) % len(self))
 
-    def _outcomes(self, share: Share, seed: int = 0, epoch: int = 0) -> Iterator[Outcome]:
+    def _outcomes(self, share: Share, seed: int = 0, epoch: int = 0) -> Generator[Outcome, None, None]:
         chain = Chain(self._steps)
         with closing(self._records.read(share)) as records:
             yield from (chain(record, seed, epoch) for record, _ in records)

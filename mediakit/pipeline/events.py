@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['Event', 'Read', 'Ready', 'batch_events', 'one_batch_ahead']
 
-# %% ../../nbs/pipeline/events.ipynb #3e8d39f3
+# %% ../../nbs/pipeline/events.ipynb #6a4dc99c
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -15,12 +15,13 @@ from torch import Tensor
 
 from ..batching.budget import Budget, Extent
 from ..core.batch import SIDES
+from ..core.clip import Clip
 from ..core.errors import Filtered, MediaError
 from ..core.step import Outcome, Sample, blame
 from .grouping import Planned
 from .report import Drop
 
-# %% ../../nbs/pipeline/events.ipynb #7d4927cb
+# %% ../../nbs/pipeline/events.ipynb #92649933
 class Read(NamedTuple):
     "The record at `position` of the epoch went through the steps."
 
@@ -36,6 +37,7 @@ class Ready(NamedTuple):
     seconds: dict[str, float]
     batch: Any
     padding: Counter[str]
+    shapes: Counter[tuple[str, Any]]
 
 
 Event = Read | Planned | Ready
@@ -52,6 +54,16 @@ def _padding(batch: Any) -> Counter[str]:
     return counts
 
 
+def _shapes(sample: Sample) -> Iterator[tuple[str, Any]]:
+    "Its bucket and its lengths, for the report's charts."
+    if "_bucket" in sample:
+        yield "bucket", sample["_bucket"]
+    if frames := len(video) if isinstance(video := sample.get("video"), Clip) else sample.get("_frames"):
+        yield "frames", frames
+    if tokens := sum(len(ids) for side in SIDES if isinstance(ids := sample.get(f"{side}input_ids"), Sized)):
+        yield "tokens", tokens
+
+
 def _drop(outcome: Outcome) -> Drop:
     error = outcome.error
     if isinstance(error, MediaError):
@@ -60,7 +72,7 @@ def _drop(outcome: Outcome) -> Drop:
     assert isinstance(error, Filtered)
     return Drop(outcome.key, outcome.stage, str(error.reason), str(error), outcome.source, False, "filtered")
 
-# %% ../../nbs/pipeline/events.ipynb #c5d370a1
+# %% ../../nbs/pipeline/events.ipynb #63ba3c4e
 def _filled(samples: list[Sample], extents: list[Extent], budget: Budget) -> list[Sample]:
     "The samples, and then the same again while there is room."
     rows = [sample | {"is_repeat": False} for sample in samples]
@@ -89,9 +101,10 @@ def batch_events(
     def ready() -> Ready:
         began, positions = perf_counter(), list(held)
         samples = [held.pop(position) for position in positions]
+        shapes = Counter(shape for sample in samples for shape in _shapes(sample))
         batch = collate(_filled(samples, extents, budget) if fill else samples)
         extents.clear()
-        return Ready(positions, {"collate": perf_counter() - began}, send(batch), _padding(batch))
+        return Ready(positions, {"collate": perf_counter() - began}, send(batch), _padding(batch), shapes)
 
     def left_over() -> Iterator[Read]:
         extents.clear()

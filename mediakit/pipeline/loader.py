@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['Loader']
 
-# %% ../../nbs/pipeline/loader.ipynb #5c00fa5e
+# %% ../../nbs/pipeline/loader.ipynb #24a72934
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing
+from copy import copy, deepcopy
 from functools import cached_property
 from inspect import GEN_CLOSED, getgeneratorstate
 from time import perf_counter
@@ -19,7 +20,7 @@ import torch
 from ..batching.budget import Budget
 from ..batching.collate import Collate
 from ..batching.device import Normalize, Transfer
-from ..core.errors import check_choice, check_count
+from ..core.errors import MediaError, check_choice, check_count
 from ..core.step import Sample, every_step
 from .dataset import Dataset
 from .events import Event, Ready, batch_events, one_batch_ahead
@@ -49,7 +50,7 @@ class _Batches(Iterator[Any]):
         self.ended = getgeneratorstate(self.batches) != GEN_CLOSED or self.ended
         self.batches.close()
 
-# %% ../../nbs/pipeline/loader.ipynb #5acca36c
+# %% ../../nbs/pipeline/loader.ipynb #6ed56d43
 class Loader:
     "Iterates over a dataset in batches. A context manager."
 
@@ -188,9 +189,28 @@ class Loader:
         buffers = {
             "shuffle_buffer": None if sized or not share.shuffle else [share.buffer, share.buffer_bytes],
             "group_window": self._stages.window and list(self._stages.window),
+            "buckets": budget.buckets or None,
             "frame_buckets": list(budget.frame_buckets) or None,
         }
         return settings | buffers | {"steps": self._steps, "max_samples": self._max_samples}
+
+    def _twin(self) -> Self:
+        "A copy at the same place, which runs in the caller and shares nothing that changes."
+        twin = copy(self)
+        twin._stages = copy(self._stages)
+        twin._stages.workers, twin._stages.pool, twin._running = 0, None, lambda: None
+        twin._agreement, twin._watch = Agreement(1), FailureWatch(self._watch.limit)
+        twin._progress = progress = deepcopy(self._next or self._progress)
+        twin._next = None if progress.finished else progress
+        return twin
+
+    def _even_if_empty(self) -> Iterator[Any]:
+        "One epoch, for a caller that reads the report, to whom no sample at all is an answer too."
+        try:
+            yield from self
+        except MediaError as error:
+            if error.reason != "nothing_delivered":
+                raise
 
     def _end_epoch(self) -> None:
         if (batches := self._running()) is not None:
@@ -248,6 +268,7 @@ class Loader:
                     for step in self._after:
                         batch = step(batch)
                     progress.note_batch(ready.positions, ready.padding)
+                    progress.shapes.update(ready.shapes)
                     order.advance()
                     ready = None
                     yield batch

@@ -14,7 +14,7 @@ from typing import Any
 from ..core.errors import check_count
 from .report import Drop, Report
 
-# %% ../../nbs/pipeline/progress.ipynb #6cf5e6e5
+# %% ../../nbs/pipeline/progress.ipynb #965615f3
 @dataclass
 class Progress:
     "The books of one epoch. Whatever was read and is neither dropped nor pending has been delivered."
@@ -30,6 +30,7 @@ class Progress:
     group: list[int] = field(default_factory=list)
     batches: int = 0
     padding: Counter[str] = field(default_factory=Counter)
+    shapes: Counter[tuple[str, Any]] = field(default_factory=Counter)
 
     def note_read(self, position: int) -> None:
         "Samples may come out of order, so whatever lies before `position` and has not come yet is pending too."
@@ -64,7 +65,9 @@ class Progress:
         counts = self.cursor, self.delivered, filtered, failed, left_over, len(self.pending)
         units = [unit for unit in ("frames", "tokens") if self.padding[unit]]
         waste = {unit: 1 - self.padding[f"real {unit}"] / self.padding[unit] for unit in units}
-        return Report(self.epoch, *counts, dict(self.timings), waste, self.reasons.copy(), tuple(self.drops))
+        return Report(
+            self.epoch, *counts, dict(self.timings), waste, self.reasons.copy(), tuple(self.drops), self.shapes.copy()
+        )
 
 # %% ../../nbs/pipeline/progress.ipynb #bc17076d
 VERSION = 1

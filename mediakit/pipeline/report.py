@@ -5,11 +5,13 @@
 # %% auto #0
 __all__ = ['Drop', 'Report']
 
-# %% ../../nbs/pipeline/report.ipynb #d339c4db
+# %% ../../nbs/pipeline/report.ipynb #8debec63
+import os
 from collections import Counter
 from dataclasses import dataclass, field
-from html import escape
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from ..core.display import Visible
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -26,9 +28,9 @@ class Drop(NamedTuple):
     retryable: bool
     outcome: str  # "failed", "filtered" or "left_over"
 
-# %% ../../nbs/pipeline/report.ipynb #25550612
+# %% ../../nbs/pipeline/report.ipynb #60bbc5de
 @dataclass(frozen=True, repr=False)
-class Report:
+class Report(Visible):
     "One rank's account of one epoch, as of the last batch handed over."
 
     epoch: int = 0
@@ -36,16 +38,14 @@ class Report:
     delivered: int = 0
     filtered: int = 0
     failed: int = 0
-    left_over: int = (
-        0  # Dropped by `drop_last`, or because the epoch was ended: by `steps`, or when another rank ran out
-    )
+    left_over: int = 0  # Dropped by `drop_last`, or because `steps` or another rank ended the epoch
     pending: int = 0  # Read, but in no batch yet. Work that is only prefetched is not counted as read
     timings: dict[str, float] = field(default_factory=dict)  # Seconds by step over all workers; "collate"; "waiting"
-    padding_waste: dict[str, float] = field(
-        default_factory=dict
-    )  # The share of "frames" and of "tokens" that was padding
+    padding_waste: dict[str, float] = field(default_factory=dict)  # The share of "frames" and of "tokens"
     _reasons: Counter[tuple[str, str]] = field(default_factory=Counter)
     _drops: tuple[Drop, ...] = ()
+    _shapes: Counter[tuple[str, Any]] = field(default_factory=Counter)  # Samples by bucket and by length
+    _samples: tuple[dict[str, Any], ...] = ()
 
     def _table(self, *outcomes: str) -> "DataFrame":
         from pandas import DataFrame
@@ -62,6 +62,40 @@ class Report:
     def left_overs(self) -> "DataFrame":
         "A row for each sample that was left over."
         return self._table("left_over")
+
+    @property
+    def samples(self) -> "DataFrame":
+        "From `mk.check`, a row for each good sample: its codec, size, rate, duration, tokens and supervised share."
+        from pandas import DataFrame
+
+        table = DataFrame(list(self._samples) or {"key": []})
+        order = ["key", "kind", "codec", "width", "height", "frames", "fps", "duration"]
+        table = table[
+            sorted(table, key=lambda name: order.index(name) if name in order else len(order) + (name == "caption"))
+        ]
+        return table.astype(
+            {
+                name: "Int64"
+                for name in ("width", "height", "frames", "tokens", "sample_rate", "channels")
+                if name in table
+            }
+        )
+
+    @property
+    def slowest_step(self) -> str | None:
+        steps = {name: seconds for name, seconds in self.timings.items() if name != "waiting"}
+        return max(steps, key=steps.__getitem__, default=None)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        "Write a row for each sample that it knows of, as `.parquet` or `.csv`."
+        from pandas import concat
+
+        from mediakit.pipeline.report_files import write_table
+
+        drops, good = self._table("failed", "filtered", "left_over"), self.samples.assign(outcome="delivered")
+        write_table(
+            concat([drops.astype({"retryable": "boolean"}), good], ignore_index=True) if len(good) else drops, path
+        )
 
     def _top_reasons(self) -> list[str]:
         "The commonest reasons, each with an example."
@@ -86,7 +120,3 @@ class Report:
             slowest = Counter(self.timings).most_common()
             lines.append("seconds: " + ", ".join(f"{name} {seconds:.2f}" for name, seconds in slowest))
         return "\n  ".join(lines)
-
-    def _repr_html_(self) -> str:
-        title, *lines = map(escape, repr(self).split("\n  "))
-        return f"<b>{title}</b><ul>{''.join(f'<li>{line}</li>' for line in lines)}</ul>"

@@ -65,7 +65,11 @@ class FolderOptions:
             parts[name] = files.map(replace(self.bucket, resolution=size, flip_x=x, flip_y=y), *rest)
         return (mk.mix(parts) if len(parts) > 1 else parts.popitem()[1]).repeat(self.repeats)
 
-# %% ../../nbs/recipes/diffusion.ipynb #b5d8931d
+# %% ../../nbs/recipes/diffusion.ipynb #134cda9a
+def _as_options(value: Any, name: str) -> dict[str, Any]:
+    return dict(value) if isinstance(value, Mapping) else {name: value}
+
+
 def diffusion_folder(
     folders: Folder | Sequence[Folder],
     *,
@@ -85,15 +89,13 @@ def diffusion_folder(
         raise ValueError(f"short_batches must be 'keep', 'drop' or 'fill', not {short_batches!r}")
     common = {name: options.pop(name) for name in list(options) if name in FolderOptions.__dataclass_fields__}
     folders = [folders] if isinstance(folders, str | os.PathLike | Mapping) else folders
-    parts = [FolderOptions(**common | dict(f if isinstance(f, Mapping) else {"path": f})).dataset() for f in folders]
+    parts = [FolderOptions(**common | _as_options(f, "path")).dataset() for f in folders]
     ds, options = parts[0] if len(parts) == 1 else mk.mix(parts), {"normalize": "signed", **options}
     if cache is None:
         after = [*(replace(encoder, name=name) for name, encoder in (encoders or {}).items()), *after]
     else:
         names = ("normalize", "device", "seed", "workers", "timeout", "rank", "world_size")
         shared = {name: options[name] for name in names if name in options}
-        ds = mk.cache(
-            ds, encoders=encoders or {}, **shared | dict(cache if isinstance(cache, Mapping) else {"folder": cache})
-        )
+        ds = mk.cache(ds, encoders=encoders or {}, **shared | _as_options(cache, "folder"))
     short: dict[str, Any] = {"drop_last": short_batches == "drop", "fill_batches": short_batches == "fill"}
     return mk.Loader(ds, batch_size=batch_size, shuffle=shuffle, after=after, **short | options)

@@ -20,7 +20,7 @@ from torch import Tensor
 from ..core.clip import Clip
 from ..core.step import Sample, step_name
 
-# %% ../../nbs/steps/augment.ipynb #4daee56c
+# %% ../../nbs/steps/augment.ipynb #931e69ac
 Pictures = dict[str, Tensor]  # The main one is under ""
 _COLOUR = {"GaussianBlur", "GaussianNoise", "JPEG", "RandomErasing", "Normalize", "ToDtype", "Identity"}
 
@@ -33,7 +33,7 @@ def _built(transform: Any) -> Any:
         if isinstance(transform, type) or not callable(transform):
             raise TypeError(f"a transform is a callable object, or a dict with its name, not {transform!r}")
         return transform
-    options = {"name": transform} if isinstance(transform, str) else dict(transform)
+    options: dict[str, Any] = {"name": transform} if isinstance(transform, str) else dict(transform)
     name, options = options.pop("name", None), options | options.pop("params", {})
     if not isinstance(kind := getattr(v2, str(name), None), type) or not issubclass(kind, v2.Transform):
         raise ValueError(f"there is no torchvision v2 transform called {name!r}")
@@ -54,7 +54,7 @@ def _is_geometric(transform: Any) -> bool:
     advice = "set its attribute `geometric` to True or False, or split it in two"
     raise TypeError(f"it is not known whether {step_name(transform)} should move the companions too; {advice}")
 
-# %% ../../nbs/steps/augment.ipynb #9c1ab4fa
+# %% ../../nbs/steps/augment.ipynb #272a2037
 def _chosen(container: Any) -> list[Any] | None:
     "What one of torchvision's containers runs this time. None for any other transform."
     from torchvision.transforms import v2
@@ -72,11 +72,14 @@ def _chosen(container: Any) -> list[Any] | None:
 @contextmanager
 def _seeded(seed: int) -> Iterator[None]:
     states = random.getstate(), np.random.get_state(), torch.get_rng_state()
-    random.seed(seed), np.random.seed(seed), torch.default_generator.manual_seed(seed)  # type: ignore[func-returns-value]
+    for restart in (random.seed, np.random.seed, torch.default_generator.manual_seed):
+        restart(seed)
     try:
         yield
     finally:
-        random.setstate(states[0]), np.random.set_state(states[1]), torch.set_rng_state(states[2])  # type: ignore[func-returns-value]
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+        torch.set_rng_state(states[2])
 
 
 def _albumentations(pipeline: Any, pictures: Pictures, seed: int) -> Pictures:

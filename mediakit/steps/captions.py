@@ -17,7 +17,7 @@ from ..core.errors import check_count, check_share
 from ..core.step import Sample
 from .caption_sources import caption_map, find_caption
 
-# %% ../../nbs/steps/captions.ipynb #ff021c6e
+# %% ../../nbs/steps/captions.ipynb #9b956113
 _BETWEEN_TAGS = re.compile(r"(?<![0-9]),|,(?![0-9]{3}(?!\w))")
 
 
@@ -105,7 +105,7 @@ class Captions:
     def __call__(self, sample: Sample, rng: np.random.Generator | None = None) -> Sample:
         rng, is_reg = np.random.default_rng(rng), bool(sample.get("is_reg"))
         dropped = self.dropout > 0 and is_dropped(self.dropout, rng)
-        found = find_caption(sample, self.extension, self.json_map and str(self.json_map), self.default)
+        found = find_caption(sample, self.extension, str(self.json_map) if self.json_map else None, self.default)
         fields = self._with_variants({name: self._edit(text, is_reg, rng) for name, text in found.items()}, sample)
         if not self.dropout:
             return sample | fields

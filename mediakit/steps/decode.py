@@ -28,7 +28,7 @@ from ..decode.waves import fit_length
 from ..fetch.location import locate, reading
 from .sample_media import open_video
 
-# %% ../../nbs/steps/decode.ipynb #94ff30a4
+# %% ../../nbs/steps/decode.ipynb #5f9b8134
 @dataclass(frozen=True, kw_only=True)
 class Decode:
     "Decodes `image`, `video` and `audio`, with the options of `Video`, `read_image` and `read_audio`."
@@ -128,8 +128,11 @@ class Decode:
     def _companions(self, sample: Sample, source: Any, clip: Clip | None, rng: np.random.Generator | None) -> None:
         from mediakit.steps.companion_pixels import CompanionReader  # it needs torch, and video alone does not
 
-        size = (source.height, source.width) if clip is not None else image_facts(source, self._limits)[0]
-        placement, choose = Fit(**self._geometry(sample)).plan(*size, self._limits), partial(self._select, rng=rng)
+        height, width = (source.height, source.width) if clip is not None else image_facts(source, self._limits)[0]
+        placement, choose = (
+            Fit(**self._geometry(sample)).plan(height, width, self._limits),
+            partial(self._select, rng=rng),
+        )
         reader = CompanionReader(source, placement, clip, choose, self.fill, self.filter, self._limits)
         reader.fill_in(sample, sample.pop("_companions"))
 

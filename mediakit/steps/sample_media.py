@@ -43,7 +43,7 @@ def local_file(sample: Sample) -> str | None:
             return os.path.abspath(os.path.expanduser(value))
     return None
 
-# %% ../../nbs/steps/sample_media.ipynb #e3c903b2
+# %% ../../nbs/steps/sample_media.ipynb #037b8698
 def open_video(sample: Sample, source: Any, limits: Limits, backend: str = "pyav") -> Video:
     "`source` as a `Video`: the one that an earlier step opened, if that is the same."
     if isinstance(source, Video):
@@ -56,4 +56,4 @@ def open_video(sample: Sample, source: Any, limits: Limits, backend: str = "pyav
     fps: Any = sample.get("fps") if frames else None
     if fps is not None and not (isinstance(fps, Real) and 0 < float(fps) < np.inf):
         raise MediaError(f"the sample's fps must be a number above 0, not {fps!r}")
-    return Video(source, fps=fps, backend=backend, **vars(limits))
+    return Video(source, fps=None if fps is None else float(fps), backend=backend, **vars(limits))

@@ -17,6 +17,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from tqdm.auto import tqdm
 
 from .. import __version__
@@ -104,7 +105,7 @@ class _Books:
         plans = (self.found[number] for number in numbers if number in self.found)
         return [plan for plan in plans if "slot" in plan and plan != self.plans.latest.get(plan["slot"])]
 
-# %% ../../nbs/store/caching.ipynb #c96e234d
+# %% ../../nbs/store/caching.ipynb #0a1b3e47
 @contextmanager
 def _writing(home: Path | None, log: str) -> Iterator[None]:
     with ExitStack() as stack:
@@ -122,13 +123,9 @@ def _fill(books: _Books, tasks: Dataset, filler: Filler, progress: bool, **optio
         warnings.catch_warnings(),
     ):
         warnings.filterwarnings("ignore", "skipped ")  # the loader that reads the cache reports them
-        try:
-            for (planned,) in loader:
-                filler.add(planned)
-                bar.update(loader._progress.cursor - bar.n)
-        except MediaError as error:
-            if error.reason != "nothing_delivered":
-                raise
+        for (planned,) in loader._even_if_empty():
+            filler.add(planned)
+            bar.update(loader._progress.cursor - bar.n)
         filler.finish()
         bar.update(len(tasks) - bar.n)
     for drop in loader._progress.drops:  # a crash or a network's fault, which the next run tries again

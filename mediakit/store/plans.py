@@ -73,14 +73,14 @@ class Plans:
         for plan in plans:
             self._add(plan)
 
-# %% ../../nbs/store/plans.ipynb #840e197d
+# %% ../../nbs/store/plans.ipynb #23edd673
 class Orphans:
     "The plans whose first file is gone."
 
     def __init__(self, plans: Plans) -> None:
         self.by_size: dict[tuple[int, str], list[Plan]] = {}
         for plan in sorted(plans.latest.values(), key=lambda plan: plan["seed_key"]):
-            kind, path, then, *_ = next(iter(plan["notes"]), [None] * 3)
+            kind, path, then, *_ = plan["notes"][0] if plan["notes"] else ("", "", None)
             if kind == "file" and then and stamp(path) is None:
                 self.by_size.setdefault((then[0], plan["slot"].partition(":")[2]), []).append(plan)
 

@@ -21,18 +21,23 @@ from ..core.step import Branch, Step, every_step, step_name
 from ..fetch.http import FetchOptions
 from ..pipeline.records import digest
 
-# %% ../../nbs/store/settings.ipynb #9d909aee
+# %% ../../nbs/store/settings.ipynb #caa5369b
 def _parts(value: Any, strict: bool) -> Mapping[str, Any] | None:
     "What tells an object from others of its type."
     library = type(value).__module__.partition(".")[0]
     if isinstance(value, partial):
-        return {"function": value.func, "arguments": value.args, "options": value.keywords}
+        return {
+            "function": value.func,
+            "version": getattr(value, "version", None),
+            "arguments": value.args,
+            "options": value.keywords,
+        }
     if library == "torchvision":
-        return {name: item for name, item in vars(value).items() if not name.startswith("_")} | value._modules
+        return {name: item for name, item in vars(value).items() if not name.startswith("_")} | dict(value._modules)
     if library in ("albumentations", "transformers") and hasattr(value, "to_dict"):
         return {"options": value.to_dict()}
     ours = str(getattr(value, "__module__", "")).startswith("mediakit.")
-    if strict and not ours and not hasattr(value, "version"):
+    if strict and callable(value) and not ours and not hasattr(value, "version"):
         advice = "give it a version, as in `step.version = 1`, and change that when it changes"
         raise ValueError(f"a cache cannot tell when {step_name(value)} changes; {advice}")
     parts = {f.name: getattr(value, f.name) for f in fields(value) if f.compare} if is_dataclass(value) else {}
@@ -55,7 +60,7 @@ def describe(value: Any, strict: bool = False) -> Any:
         return digest([sorted(tokenizer.get_vocab().items()), value.chat_template, pictures])
     if (parts := _parts(value, strict)) is None:
         return step_name(value)
-    return {"type": step_name(value)} | describe(parts, strict)
+    return {"type": step_name(value)} | describe(parts, strict and not hasattr(value, "version"))
 
 
 def describe_record(value: Any) -> Any:

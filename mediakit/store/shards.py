@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['write_shards']
 
-# %% ../../nbs/store/shards.ipynb #798a9e0c
+# %% ../../nbs/store/shards.ipynb #ea42dc8f
 import json
 import os
 from collections import Counter
@@ -19,7 +19,7 @@ from tqdm.auto import tqdm
 from webdataset import TarWriter
 
 from ..batching.token_batches import round_up
-from ..core.errors import MediaError, check_count
+from ..core.errors import check_count
 from ..core.geometry import Colour, Size
 from ..core.step import Sample
 from ..core.timeline import Frames
@@ -33,7 +33,7 @@ from .journal import Journal
 from .members import Members, member_key
 from .settings import describe_steps
 
-# %% ../../nbs/store/shards.ipynb #57db93f6
+# %% ../../nbs/store/shards.ipynb #402dd1de
 def _tar_bytes(name: str, members: dict[str, bytes]) -> int:
     "A name of over 100 characters takes two more blocks."
     return sum(512 + 1024 * (len(f"{name}.{end}") > 100) + round_up(len(data), 512) for end, data in members.items())
@@ -82,13 +82,9 @@ class _Round(ExitStack):
         with tqdm(
             total=self.loader._size, initial=books.delivered + books.reasons.total(), unit="sample", disable=not show
         ) as bar:
-            try:
-                for _ in self.loader:
-                    bar.set_postfix(dropped=books.reasons.total(), refresh=False)
-                    bar.update(books.delivered + books.reasons.total() - bar.n)
-            except MediaError as error:
-                if not (self.number and error.reason == "nothing_delivered"):  # a retry may well fail again
-                    raise
+            for _ in self.loader._even_if_empty() if self.number else self.loader:  # a retry may well fail again
+                bar.set_postfix(dropped=books.reasons.total(), refresh=False)
+                bar.update(books.delivered + books.reasons.total() - bar.n)
             bar.update(books.cursor - bar.n)
         self._commit()
         return books.timings

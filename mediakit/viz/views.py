@@ -5,170 +5,93 @@
 # %% auto #0
 __all__ = ['show', 'preview']
 
-# %% ../../nbs/viz/views.ipynb #105fcf81
-from collections.abc import Iterable, Mapping
+# %% ../../nbs/viz/views.ipynb #55befd42
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import torch
-from PIL import Image, ImageDraw
+from PIL import Image
 from torch import Tensor
 
-from ..clips.samplers import uniform
 from ..core.audio import Audio
 from ..core.batch import Batch
 from ..core.clip import Clip
 from ..core.errors import MediaError
 from ..core.timeline import Frames, Timeline, select
-from ..decode.pillow import flatten
 from ..decode.video import Video
-from .canvas import ACCENT, FAINT, GAP, INK, Picture, flow, label, tile
-from .transcript import SideBySide, TokenView
+from ..pipeline.dataset import Dataset
+from ..pipeline.report import Report
+from .batches import batch_view
+from .charts import report_view
+from .media import as_image, audio_view, filmstrip, thinned, timeline_view, video_view
+from .parts import Group, Part, Picture, Text, column, tile
+from .samples import brief, dataset_view, sample_view
+from .transcript import token_view
 
-# %% ../../nbs/viz/views.ipynb #5e654292
-_MOST_FRAMES, _MOST_ROWS = 24, 32
-
-
-def _thinned(count: int, most: int) -> list[int]:
-    return np.linspace(0, count - 1, min(count, most)).round().astype(int).tolist()  # type: ignore[no-any-return]
-
-
-def _image(pixels: Any, real: Tensor | None = None) -> Image.Image:
-    "A `[C,H,W]` picture, as uint8 or from 0 to 1, with stripes where it is not `real`."
-    if isinstance(pixels, Image.Image):
-        return pixels.convert("RGB")
-    tensor = pixels.detach().cpu() if isinstance(pixels, Tensor) else torch.from_numpy(np.array(pixels))
-    if tensor.ndim != 3 or len(tensor) not in (1, 3, 4):
-        raise TypeError(f"show takes a picture as [C,H,W], not {list(tensor.shape)}")
-    if tensor.dtype != torch.uint8:
-        tensor = (tensor.float().clamp(0, 1) * 255).round().byte()
-    image = Image.fromarray(tensor.permute(1, 2, 0).squeeze(2).numpy())
-    image = flatten(image, (255, 255, 255)) if image.mode == "RGBA" else image.convert("RGB")
-    if real is not None and not real.all():
-        band = max(max(image.size) // 24, 1)
-        stripes = np.where(np.indices(real.shape).sum(0) // band % 2, 90, 140).astype(np.uint8)
-        image.paste(Image.fromarray(stripes), mask=Image.fromarray(~real.cpu().numpy()))
-    return image
+# %% ../../nbs/viz/views.ipynb #4d34d290
+_VIEWS: dict[type, Any] = {
+    Clip: filmstrip,
+    Audio: audio_view,
+    Batch: batch_view,
+    Dataset: dataset_view,
+    Report: report_view,
+}
 
 
-def _filmstrip(clip: Clip) -> Image.Image:
-    shown = _thinned(len(clip), _MOST_FRAMES)
-    tiles = [tile(_image(clip.frames[i]), f"#{clip.indices[i]}  {clip.times[i]:.2f}s", 140) for i in shown]
-    return flow([label(repr(clip) + (f", {len(shown)} shown" if len(shown) < len(clip) else "")), flow(tiles)], 0)
+def _with_frames(value: Any, title: str, frames: Frames | None) -> Part:
+    if isinstance(value, Timeline):
+        return timeline_view(value, title, () if frames is None else select(frames, value, 0).indices)
+    if not isinstance(value, Video):
+        raise TypeError(f"frames= goes with a Video or a Timeline, not a {type(value).__name__}")
+    return video_view(value, title, frames)
 
 
-def _waveform(samples: Tensor, width: int = 760, height: int = 48) -> Image.Image:
-    "A band for each channel, from its lowest to its highest level in each column."
-    image = Image.new("RGB", (width, height * len(samples)), "white")
-    pen, edges = ImageDraw.Draw(image), np.linspace(0, samples.shape[1], width + 1).astype(int)
-    for number, wave in enumerate(samples.float().cpu().nan_to_num().clamp(-1, 1).numpy()):
-        middle = height * (number + 0.5)
-        pen.line((0, middle, width, middle), FAINT)
-        for x in range(width if len(wave) else 0):
-            part = wave[max(edges[x] - 1, 0) : edges[x + 1] + 1] * (height / 2 - 1)
-            pen.line((x, middle - part.max(), x, middle - part.min()), INK)
-    return image
+def _field(name: str, value: Any) -> Part:
+    "One entry of a dict: its picture if it has one, else its text."
+    try:
+        return column(Text(name), _view(value))
+    except TypeError:
+        return Text(f"{name}: {brief(value)}")
 
 
-def _timeline(timeline: Timeline, title: str, chosen: Iterable[int] = ()) -> Image.Image:
-    "A tick for each frame, tall for keyframes, and a dot over the chosen ones."
-    bar = Image.new("RGB", (760, 26), "white")
-    pen, places = ImageDraw.Draw(bar), (4 + timeline.times / timeline.duration * 752).astype(int)
-    for top, colour, ticks in ((18, FAINT, places), (10, INK, places[timeline.keyframes])):
-        for x in np.unique(ticks).tolist():
-            pen.line((x, top, x, 25), colour)
-    for x in np.unique(places[list(chosen)]).tolist():
-        pen.ellipse((x - 3, 1, x + 3, 7), ACCENT)
-    return flow([label(title), bar], 0, 0)
-
-# %% ../../nbs/viz/views.ipynb #cfed2c9f
-def _batch_row(batch: Batch, row: int) -> Image.Image:
-    def picture(name: str, pixels: Tensor, real_frame: bool = True) -> Image.Image:
-        if batch._normalized and pixels.is_floating_point():
-            mean, std = (pixels.new_tensor(part).view(-1, 1, 1) for part in batch._normalized)
-            pixels = pixels * std + mean
-        real = batch[f"{name}_mask"][row] if f"{name}_mask" in batch else None
-        if real is None or real.shape != pixels.shape[1:]:  # an `after` step may have resized the pixels
-            real = torch.ones(pixels.shape[1:], dtype=torch.bool)
-        return _image(pixels, real & real_frame)
-
-    tiles = [tile(picture("image", batch["image"][row]), "", 200)] if isinstance(batch.get("image"), Tensor) else []
-    if isinstance(batch.get("video"), Tensor):
-        frames = batch["video"][row]
-        for i in _thinned(len(frames), 8):
-            real = "frame_mask" not in batch or bool(batch["frame_mask"][row, i])
-            text = "padding" if not real else f"{batch['times'][row, i]:.2f}s" if "times" in batch else ""
-            tiles.append(tile(picture("video", frames[i], real), text, 104))
-    strip = flow(tiles)
-    texts = [str(batch[name][row]) for name in ("key", "caption") if name in batch and batch[name][row]]
-    texts = [": ".join(texts)] if strip.width > 400 else texts
-    return flow([*(label(text, max(strip.width, 170)) for text in texts), strip], 0, 0)
-
-
-def _batch_rows(batch: Batch) -> int:
-    return next((len(batch[name]) for name in ("image", "video") if isinstance(batch.get(name), Tensor)), 0)
-
-# %% ../../nbs/viz/views.ipynb #25d10b34
-def _draw(value: Any, frames: Frames | Mapping[str, Frames] | None) -> Image.Image:
+def _view(value: Any, frames: Frames | Mapping[str, Frames] | None = None) -> Part:
     if isinstance(frames, Mapping):
-        return flow([_with_frames(value, title, chosen) for title, chosen in frames.items()], 0)
+        return column(*(_with_frames(value, title, chosen) for title, chosen in frames.items()), gap=8)
     if isinstance(value, Video | Timeline) or frames is not None:
         return _with_frames(value, repr(value), frames)
-    if isinstance(value, Clip):
-        return _filmstrip(value)
-    if isinstance(value, Audio):
-        return flow([label(repr(value)), _waveform(value.samples)], 0, 0)
-    if isinstance(value, Batch):
-        rows = _batch_rows(value)
-        parts = [_batch_row(value, row) for row in range(min(rows, _MOST_ROWS))]
-        rest = [label(f"and {rows - _MOST_ROWS} more")] if rows > _MOST_ROWS else []
-        return flow([flow(parts, gap=2 * GAP), *rest], 0) if rows else label(repr(value))
+    for kind, view in _VIEWS.items():
+        if isinstance(value, kind):
+            return view(value)  # type: ignore[no-any-return]
+    if isinstance(value, Tensor | np.ndarray) and value.ndim == 4:
+        return Group([tile(as_image(value[i]), "", 136) for i in thinned(len(value), 24)])
     if isinstance(value, Tensor | np.ndarray | Image.Image):
-        return tile(_image(value), "", 320)
+        return tile(as_image(value), "", 320)
+    if isinstance(value, dict) and "key" in value:
+        return sample_view(value)
     if isinstance(value, Mapping):
-        parts = [_field(str(name), item) for name, item in value.items()]
-        return flow(parts, gap=2 * GAP)
+        return Group([_field(str(name), item) for name, item in value.items()], gap=8)
     if isinstance(value, list | tuple):
-        return flow([_draw(item, None) for item in value[:_MOST_ROWS]], gap=2 * GAP)
+        return Group(
+            [*map(_view, value[:32]), *[Text(f"and {len(value) - 32} more", "quiet")] * (len(value) > 32)], gap=8
+        )
     raise TypeError(f"show cannot draw a {type(value).__name__}")
 
 
-def _field(name: str, value: Any) -> Image.Image:
-    "One entry of a dict: its picture if it has one, else its text."
-    try:
-        return flow([label(name), _draw(value, None)], 0, 0)
-    except TypeError:
-        return label(f"{name}: {value}")
-
-
-def _with_frames(value: Any, title: str, frames: Frames | None) -> Image.Image:
-    if isinstance(value, Timeline):
-        return _timeline(value, title, () if frames is None else select(frames, value, 0).indices)
-    if not isinstance(value, Video):
-        raise TypeError(f"frames= goes with a Video or a Timeline, not a {type(value).__name__}")
-    chosen = select(uniform(min(len(value), 6)) if frames is None else frames, value.timeline, 0).indices
-    clip = value.read(chosen[_thinned(len(chosen), _MOST_FRAMES)], size=140, fit="longer")
-    return flow([_timeline(value.timeline, title, chosen), _filmstrip(clip)], 0)
-
-
 def show(
-    value: Any,  # A `Video`, `Clip`, `Timeline`, `Batch` or `[C,H,W]` image, a dict or list of them, or an encoded chat
+    value: Any,
     *,
     frames: Frames | Mapping[str, Frames] | None = None,  # For a video or timeline: a sampler, or several by name
-) -> Picture | TokenView | SideBySide:
+) -> Picture:
     "Draw `value`."
-    if isinstance(value, Mapping) and (reading := getattr(value, "reading", value.get("_reading"))):
-        return TokenView(reading, value["labels"])
-    if isinstance(value, Mapping) and (sides := value.get("_readings")):
-        return SideBySide({side: TokenView(reading, value[f"{side}_labels"]) for side, reading in sides.items()})
-    return Picture(_draw(value, frames))
+    tokens = token_view(value) if isinstance(value, Mapping) and not isinstance(value, Batch) else None
+    if tokens is None or not any(value.get(kind) is not None for kind in ("image", "video", "audio")):
+        return tokens or Picture(_view(value, frames))
+    return Picture(_view(value, frames), repr(tokens))
 
 
-def preview(value: Any) -> bytes | None:
-    "The JPEG that a notebook shows, or None to leave it to the text form."
+def preview(value: Any) -> str | None:
+    "The HTML that a notebook shows, or None to leave it to the text form."
     try:
-        return (
-            None if isinstance(value, Batch) and not _batch_rows(value) else Picture(_draw(value, None))._repr_jpeg_()
-        )
+        return Picture(_view(value))._repr_html_()
     except (MediaError, TypeError):  # a damaged frame, or tensors that are no pictures; `show` says which
         return None
