@@ -1,16 +1,24 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+CONDA ?= micromamba
 SPEC := pyproject.toml settings.ini setup.py
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: demo test lab export outputs check bench
+.PHONY: demo test test-gpu test-install lab export outputs check workflows docs bench
 
 demo: $(VENV)/.base  ## FOLDER=path loads your own files
 	$(BIN)/mediakit demo $(if $(FOLDER),"$(FOLDER)")
 
 test: $(VENV)/.dev
 	$(BIN)/pytest -q -n 2
+
+test-gpu: $(VENV)/.dev
+	$(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "torch sees no CUDA device")'
+	$(BIN)/pytest -q tests/test_notebooks.py -k gpu_cells
+
+test-install: $(VENV)/.dev
+	.ci/install.sh
 
 lab: $(VENV)/.dev
 	$(BIN)/jupyter lab nbs
@@ -20,6 +28,7 @@ export: $(VENV)/.dev  ## notebooks to package and README
 
 outputs: export  ## run the notebooks and store their pictures
 	$(BIN)/nbdev-test --save
+	$(BIN)/python .ci/outputs.py
 	$(BIN)/nbdev-clean
 	$(BIN)/python .ci/sync.py --write
 
@@ -29,6 +38,17 @@ check: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/python .ci/sync.py
+
+# $(call tool,NAME) runs what follows with NAME on the PATH, from conda-forge if it is not there already.
+tool = $(if $(shell command -v $(1)),,test -x $(VENV)/$(1)/bin/$(1) || $(CONDA) create -y -q -p $(abspath $(VENV))/$(1) -c conda-forge $(1) >/dev/null \
+	|| { echo "This needs $(1) on the PATH, or micromamba to install it."; exit 1; }; $(CONDA) run -p $(abspath $(VENV))/$(1))
+
+docs: $(VENV)/.dev  ## the site, in _docs
+	$(call tool,quarto) $(BIN)/nbdev-docs
+	$(BIN)/python .ci/links.py
+
+workflows: $(VENV)/.dev
+	$(call tool,actionlint) actionlint
 
 bench: $(VENV)/.bench  ## PARTS="loader shards web video image chat cache table" chooses
 	@command -v ffmpeg >/dev/null || { echo "The benchmarks need FFmpeg: it makes the footage, and torchcodec loads its libraries."; exit 1; }

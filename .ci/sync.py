@@ -24,11 +24,15 @@ def write_readme(root: Path) -> None:
     for cell in notebook.cells:
         cell.metadata.clear()  # nbdev-test stores timings there, which nbconvert refuses
     notebook.cells = [cell for cell in notebook.cells if not cell.source.startswith("#| hide")]
+    for cell in notebook.cells:
+        if cell.source.startswith("#| echo: false"):
+            cell.source = ""
     notebook.metadata["language_info"] = {"name": "python"}
     text, resources = MarkdownExporter().from_notebook_node(notebook, {"output_files_dir": "index_files"})
     for name, content in resources["outputs"].items():
         (root / "nbs" / name).parent.mkdir(exist_ok=True)
         (root / "nbs" / name).write_bytes(content)
+    text = re.sub(r"```\s*```python\n", "\n", re.sub(r"```python\s*```", "", text))  # empty cells, and neighbours
     text = re.sub(r"\]\((?!https?:|#)", "](nbs/", text)
     text = re.sub(r"\n{3,}", "\n\n", re.sub(r"(?m)^ +$", "", text))
     (root / "README.md").write_text(f"<!-- Made from nbs/index.ipynb by `make export`. -->\n\n{text.strip()}\n")

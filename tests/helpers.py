@@ -1,13 +1,19 @@
 import io
 import json
+import os
+import shutil
 import subprocess
 import sys
 import tarfile
 import textwrap
+from contextlib import suppress
+from pathlib import Path
 
 import av
 import marks
 import numpy as np
+import psutil
+import pytest
 import torch
 from PIL import Image
 
@@ -55,6 +61,39 @@ def run_script(folder, code):
     done = subprocess.run(script(folder, code), capture_output=True, text=True, timeout=120)
     assert done.returncode == 0, done.stderr
     return done
+
+
+_LOOPBACK_UP = """import fcntl, os, socket, struct, sys
+fcntl.ioctl(socket.socket(), 0x8914, struct.pack("16sH14x", b"lo", 1))
+os.execvp(sys.argv[1], sys.argv[1:])"""
+
+
+def isolated(command, folder, timeout=280, spaces="-n"):
+    """Run in a network of its own, with only loopback: Ray and torchrun would listen on every interface."""
+    unshare = ["unshare", spaces, *["-r"] * (os.geteuid() != 0)]
+    if not shutil.which("unshare") or subprocess.run([*unshare, "true"], capture_output=True).returncode:
+        pytest.skip("needs a network namespace: unshare -n")
+    env = {name: value for name, value in os.environ.items() if "proxy" not in name.lower()}
+    env |= {"GLOO_SOCKET_IFNAME": "lo", "RAY_USAGE_STATS_ENABLED": "0", "PYTHONPATH": str(Path(__file__).parent)}
+    with open(folder / "output.log", "w+") as log:
+        options = {"cwd": folder, "env": env, "stdout": log, "stderr": log, "start_new_session": True}
+        process = subprocess.Popen([*unshare, sys.executable, "-c", _LOOPBACK_UP, *command], **options)
+        try:
+            process.wait(timeout)
+        finally:
+            with suppress(psutil.Error):
+                for member in [*(parent := psutil.Process(process.pid)).children(recursive=True), parent] * (
+                    process.poll() is None
+                ):
+                    member.kill()
+            log.seek(0)
+            print(log.read()[-6000:])
+    assert process.returncode == 0
+
+
+def torchrun(ranks, *arguments):
+    options = f"--nnodes 1 --nproc-per-node {ranks} --master-addr 127.0.0.1 --master-port 29500"
+    return [sys.executable, "-m", "torch.distributed.run", *options.split(), *map(str, arguments)]
 
 
 def picture(level, size=(16, 16), format="JPEG"):

@@ -14,10 +14,11 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from helpers import keys, run_script, script
+from helpers import keys, movie, run_script, script, write_tar
 from jupyter_client.manager import start_new_kernel
 
 import mediakit as mk
+from mediakit.testing.server import serve
 
 pytestmark = pytest.mark.filterwarnings("ignore:skipped")
 
@@ -237,3 +238,80 @@ def test_ranks_take_equal_steps_when_one_has_the_bad_files(tmp_path):
             rank.kill()
     assert first == [[[0, 2, 4, 6, 8, 10], ["12", "14", "16", "18"]], [list(range(0, 20, 2)), []]]
     assert second == [[[9, 11, 13, 15, 17, 19], []]] * 2
+
+
+@pytest.mark.parametrize("limits", [{"batch_size": 4}, {"batch_frames": 4, "group_window": 30}])
+def test_a_crash_is_tried_twice_and_then_is_like_any_failure(tmp_path, limits):
+    def crash(sample):
+        if sample["key"] in ("97", "98"):
+            with open(tmp_path / sample["key"], "a") as log:
+                log.write("x")
+            os.kill(os.getpid(), signal.SIGKILL)
+        return sample
+
+    def fail(sample):
+        if sample["key"] in ("97", "98"):
+            raise mk.MediaError("bad")
+        return sample
+
+    ds = mk.from_items([{}] * 150).map(mk.Decode())
+    with mk.Loader(ds.map(crash), workers=2, shuffle=True, **limits) as loader:
+        assert list(loader) == list(mk.Loader(ds.map(fail), workers=0, shuffle=True, **limits))
+    assert [(tmp_path / key).read_text() for key in ("97", "98")] == ["xx", "xx"]
+
+
+def test_a_worker_stuck_with_the_gil_ends_with_its_parent(tmp_path):
+    code = """
+        import ctypes, os, mediakit as mk
+        stuck = lambda sample: print(os.getpid(), flush=True) or ctypes.PyDLL(None).sleep(600)
+        list(mk.Loader(mk.from_items([{}]).map(stuck), workers=1))
+    """
+    with subprocess.Popen(script(tmp_path, code), stdout=subprocess.PIPE) as parent:
+        worker = int(parent.stdout.readline())
+        parent.kill()
+    assert wait_until_gone([worker])
+
+
+@pytest.fixture
+def sources(tmp_path):
+    write_tar(tmp_path / "a.tar", {f"{n}.mp4": movie([n] * 2) for n in range(12)})
+    (tmp_path / "a.mp4").write_bytes(movie([0, 9]))
+    with serve(tmp_path) as server:
+        links = mk.from_items([{"url": f"{server.url}/a.mp4"}] * 12).map(mk.Fetch(allow_private=True))
+        yield [ds.map(mk.Decode()) for ds in (mk.from_shards(tmp_path), mk.from_shards(tmp_path, stream=True), links)]
+
+
+def settled():
+    """The test's own server closes its end of a connection a little later than the client."""
+    me = psutil.Process()
+    sockets = {c.fd for c in me.net_connections("tcp")}
+    ours = [t for t in threading.enumerate() if "mediakit" in t.name]
+    return len(me.children(recursive=True)), len(ours), me.num_fds() - len(sockets)
+
+
+def test_nothing_grows_over_twenty_epochs(sources):
+    with mk.Loader(mk.mix(sources), batch_frames=32, shuffle=True, workers=1) as loader:
+        counts = []
+        for _ in range(20):
+            assert len(keys(loader)) == 36
+            (worker,) = psutil.Process().children()[-1:]
+            counts.append((*settled(), worker.num_fds(), worker.num_threads()))
+    assert all(max(column[10:]) <= max(column[:10]) + 1 for column in zip(*counts, strict=True)), counts
+
+
+def test_fifty_abandoned_loaders_leave_nothing(sources):
+    list(mk.Loader(sources[2], workers=0))
+    gc.collect()
+    before = settled()
+    for number in range(50):
+        loader = mk.Loader(sources[number % 3], shuffle=True, workers=1, executor="thread" if number % 5 else "process")
+        batches = iter(loader)
+        next(batches)
+    del loader, batches
+    assert all(now <= then for now, then in zip(settled(), before, strict=True))
+
+
+def test_stopping_at_the_last_step_ends_the_epoch_and_keeps_the_workers():
+    with mk.Loader(big(6), steps=2, workers=1) as loader:
+        pids = {int(batch["pid"]) for _ in range(3) for _, batch in zip(range(2), loader, strict=False)}
+        assert len(pids) == 1 and loader.state_dict()["finished"]

@@ -5,14 +5,15 @@
 # %% auto #0
 __all__ = ['add_options', 'prepare']
 
-# %% ../../nbs/cli/prepare.ipynb #be03dd02
+# %% ../../nbs/cli/prepare.ipynb #d7ce0ee8
 import argparse
 import warnings
 from typing import Any
 
 import mediakit as mk
+from ..core.errors import extra
 
-# %% ../../nbs/cli/prepare.ipynb #d87032ca
+# %% ../../nbs/cli/prepare.ipynb #5eabd0a3
 def _header(text: str) -> tuple[str, str]:
     name, colon, value = text.partition(":")
     if not colon:
@@ -55,6 +56,7 @@ def add_options(command: argparse.ArgumentParser) -> None:
     add("--retry-failed", action="store_true")
     add("--max-failure-rate", type=float, help="give up past this share (0.8)")
     add("--workers", type=int, help="(one for each core)")
+    add("--ray", metavar="ADDRESS", help="write on this Ray cluster, such as auto; every node must see the folder")
 
 
 def prepare(options: argparse.Namespace) -> None:
@@ -76,6 +78,9 @@ def prepare(options: argparse.Namespace) -> None:
     output = given(
         "size", "fit", "fill", "quality", "max_count", "max_bytes", "retry_failed", "max_failure_rate", "workers"
     )
+    if options.ray:
+        extra("ray", "--ray").init(options.ray)
+        output["executor"] = "ray"
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "skipped ")  # the report says it better
         report = mk.write_shards(ds, options.out, frames=frames, ordered=False, **output)

@@ -5,13 +5,12 @@
 # %% auto #0
 __all__ = ['refusal', 'DecordReader']
 
-# %% ../../nbs/decode/decord.ipynb #dbda2458
+# %% ../../nbs/decode/decord.ipynb #3fe5ec31
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 
-from ..core.errors import MediaError
+from ..core.errors import MediaError, extra
 from ..core.geometry import Fit, Pixels
 from ..core.limits import Limits
 from .decoder import first_slice
@@ -50,26 +49,18 @@ def _check(video: PyAVReader) -> None:
                 if not found or memoryview(packet)[found[1]] & 31 != 5:
                     raise refusal("keyframes that lean on earlier frames (an open GOP, or intra refresh)")
 
-# %% ../../nbs/decode/decord.ipynb #cd2cac1d
-def _import_decord() -> Any:
-    try:
-        import decord
-    except ImportError as error:
-        raise ImportError("backend='decord' needs mediakit's `decord` extra: pip install decord") from error
-    return decord
-
-
+# %% ../../nbs/decode/decord.ipynb #33ea22a8
 class DecordReader:
     "Reads with decord. A decord reader breaks a forked child that inherits it, so each call opens its own."
 
     def __init__(self, location: Location, limits: Limits) -> None:
-        _import_decord()
+        extra("decord", "backend='decord'")
         self.video = PyAVReader(location, limits)
         _check(self.video)
         self.timeline, self.size = self.video.timeline, self.video.size
 
     def frames(self, wanted: Sequence[int], fit: Fit, draft: bool) -> Iterator[tuple[int, Pixels]]:
-        decord, placement = _import_decord(), fit.plan(*self.size, self.video.limits)
+        decord, placement = extra("decord", "backend='decord'"), fit.plan(*self.size, self.video.limits)
         height, width = (-1, -1) if placement.scaled == self.size else placement.scaled
         self.video.check_unchanged()
         try:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['is_http', 'file_system', 'Remote', 'stream']
 
-# %% ../../nbs/fetch/remote.ipynb #12493282
+# %% ../../nbs/fetch/remote.ipynb #3b513e91
 import io
 import re
 from collections.abc import AsyncGenerator, Generator, Iterator
@@ -15,12 +15,12 @@ from typing import IO, Any
 
 import aiohttp
 
-from ..core.errors import MediaError
+from ..core.errors import MediaError, extra
 from .guard import scheme_of
 from .http import Client, FetchOptions
 from .windows import Window
 
-# %% ../../nbs/fetch/remote.ipynb #5a5dc2fb
+# %% ../../nbs/fetch/remote.ipynb #43e5546c
 def is_http(url: str) -> bool:
     return scheme_of(url) in ("http", "https")
 
@@ -31,6 +31,8 @@ def file_system(url: str, options: FetchOptions) -> Iterator[tuple[Any, str]]:
     from fsspec import url_to_fs
 
     options.guard.check_scheme(url)
+    if scheme_of(url) in ("s3", "s3a"):
+        extra("s3", "an s3:// URL", "s3fs")
     try:
         found = url_to_fs(url, **options.storage_options)
     except ValueError as error:

@@ -5,15 +5,15 @@
 # %% auto #0
 __all__ = ['Loader']
 
-# %% ../../nbs/pipeline/loader.ipynb #24a72934
+# %% ../../nbs/pipeline/loader.ipynb #35892b8b
 import weakref
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from copy import copy, deepcopy
 from functools import cached_property
 from inspect import GEN_CLOSED, getgeneratorstate
 from time import perf_counter
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 
@@ -26,12 +26,15 @@ from .dataset import Dataset
 from .events import Event, Ready, batch_events, one_batch_ahead
 from .failures import FailureWatch, give_up
 from .grouping import Planned
+from .indexed_order import indexed, order_of
 from .order import Order
-from .progress import Progress, load_state, save_state
-from .ranks import Agreement, find_rank, spare_cores
+from .progress import Progress, joined_report
+from .ranks import all_agree, find_rank, gathered
 from .records import Records, Share
 from .report import Drop, Report
-from .stages import Stages
+from .settings import step_options
+from .stages import Stages, default_workers
+from .state import State, load_state, load_states, save_state
 from .streams import Laps
 
 # %% ../../nbs/pipeline/loader.ipynb #fdb3b700
@@ -50,7 +53,7 @@ class _Batches(Iterator[Any]):
         self.ended = getgeneratorstate(self.batches) != GEN_CLOSED or self.ended
         self.batches.close()
 
-# %% ../../nbs/pipeline/loader.ipynb #6ed56d43
+# %% ../../nbs/pipeline/loader.ipynb #a7db8351
 class Loader:
     "Iterates over a dataset in batches. A context manager."
 
@@ -73,7 +76,7 @@ class Loader:
         | None = None,  # How many samples may wait for others of their length; by default 1,024, or 16,384 in buckets
         buffer_bytes: int = 2**28,  # Bounds each of those two as well
         workers: int | None = None,  # None is this rank's share of the cores; 0 runs in the caller, for debugging
-        executor: str = "process",  # Or "thread"
+        executor: str = "process",  # Or "thread", or "ray"
         timeout: float | None = 300,  # Seconds for one sample in a worker process, before the worker is replaced
         prefetch_bytes: int = 2**29,  # About how much downloaded data, and as much decoded, may wait
         rank: int | None = None,  # Both default to `torch.distributed`, then to the environment
@@ -113,14 +116,14 @@ class Loader:
         self._stages = Stages(
             ds._steps,
             budget,
-            workers=spare_cores() if workers is None else workers,
+            workers=default_workers(executor, world_size) if workers is None else workers,
             executor=executor,
             timeout=timeout,
             prefetch_bytes=prefetch_bytes,
             ordered=bool(ordered),
             window=window if buckets or (groups and group_window != 1) else None,
         )
-        self._agreement, self._watch = Agreement(world_size if uneven == "stop" else 1), FailureWatch(max_failure_rate)
+        self._voters, self._watch = world_size if uneven == "stop" else 1, FailureWatch(max_failure_rate)
         self._transfer, self._after, self._progress = Transfer(device, normalize), tuple(after), Progress()
         self._next: Progress | None = self._progress  # where the next `iter()` starts, if not at the next epoch
         self._running: Callable[[], _Batches | None] = lambda: None
@@ -152,17 +155,22 @@ class Loader:
         if self._next is None or self._next.epoch != epoch:
             self._next = Progress(int(epoch))
 
-    def report(self) -> Report:
-        "The account of the current or last epoch."
-        return self._progress.report()
+    def report(self, *, gather: bool = False) -> Report:
+        "The account of the current or last epoch. With `gather`, that of all ranks, which must all call it."
+        return joined_report(gathered(self._progress, self._share.world_size)) if gather else self._progress.report()
 
-    def state_dict(self) -> dict[str, Any]:
-        "Where the loader is, as of the last batch that it handed over. Small, and JSON-safe."
-        return save_state(self._next or self._progress, self._settings)
+    def state_dict(self, *, gather: bool = False) -> Any:
+        "Where the loader is, as of the last batch handed over: a JSON-safe dict, or with `gather` all ranks' list."
+        state = save_state(self._next or self._progress, self._settings)
+        return gathered(state, self._share.world_size) if gather else state
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        "Make the next `iter()` give the batches that were still to come, with any number of workers."
-        progress = load_state(state, self._settings, None if self._steps else self._size)
+    def load_state_dict(self, state: State | Sequence[State]) -> None:
+        "Make the next `iter()` give the batches that were still to come. A list may be from another number of ranks."
+        records = None if self._steps or self._size is None else len(self._ds)
+        if isinstance(state, list | tuple):
+            progress = load_states(state, self._settings, records, indexed(self._ds._records) is not None)
+        else:
+            progress = load_state(cast(State, state), self._settings, records)
         self._end_epoch()
         self._progress, self._next = progress, None if progress.finished else progress
 
@@ -192,14 +200,15 @@ class Loader:
             "buckets": budget.buckets or None,
             "frame_buckets": list(budget.frame_buckets) or None,
         }
-        return settings | buffers | {"steps": self._steps, "max_samples": self._max_samples}
+        lengths = {"steps": self._steps, "max_samples": self._max_samples}
+        return settings | buffers | lengths | step_options(self._ds._steps)
 
     def _twin(self) -> Self:
         "A copy at the same place, which runs in the caller and shares nothing that changes."
         twin = copy(self)
         twin._stages = copy(self._stages)
         twin._stages.workers, twin._stages.pool, twin._running = 0, None, lambda: None
-        twin._agreement, twin._watch = Agreement(1), FailureWatch(self._watch.limit)
+        twin._voters, twin._watch = 1, FailureWatch(self._watch.limit)
         twin._progress = progress = deepcopy(self._next or self._progress)
         twin._next = None if progress.finished else progress
         return twin
@@ -254,7 +263,7 @@ class Loader:
 
     def _epoch(self, progress: Progress) -> Generator[Any, None, None]:
         source = Laps(self._ds._records, None) if self._steps else self._ds._records
-        order = Order(source, self._share._replace(seeds=(*self._share.seeds, progress.epoch)), progress)
+        order = order_of(source, self._share._replace(seeds=(*self._share.seeds, progress.epoch)), progress)
         try:
             with ExitStack() as stack:
                 events, ready = self._events(order, progress, stack), None
@@ -262,7 +271,7 @@ class Loader:
                     began = perf_counter()
                     ready = self._next_batch(events, order, progress)
                     progress.note_time({"waiting": perf_counter() - began})
-                    if not self._agreement.all(ready is not None) or ready is None:
+                    if not all_agree(ready is not None, self._voters) or ready is None:
                         break
                     batch = self._transfer.receive(ready.batch)
                     for step in self._after:
@@ -271,7 +280,11 @@ class Loader:
                     progress.shapes.update(ready.shapes)
                     order.advance()
                     ready = None
-                    yield batch
+                    try:
+                        yield batch
+                    except GeneratorExit:  # trainers stop at `len(loader)`, and never ask for the end
+                        if progress.batches != self._steps:
+                            raise
             self._finish(progress, order, outvoted=ready is not None)
         except BaseException:
             self._stages.close()
@@ -287,8 +300,9 @@ class Loader:
         for position, key in order.unsettled(unread=outvoted and not endless):
             progress.note_drop(position, Drop(key, "batch", reason, message, None, False, "left_over"))
         progress.finished = True
-        # One rank's share may be empty, but not if it has steps to take.
-        if not progress.delivered and (progress.cursor or not self._share.rank or self._steps):
+        # One rank's share may be empty, but not if it has steps to take; so may what other ranks left over.
+        idle = progress.earlier or (self._share.rank and not progress.cursor and not self._steps)
+        if not progress.delivered and not idle:
             message = (
                 f"none of {progress.cursor:,} samples was delivered" if progress.cursor else "the dataset is empty"
             )

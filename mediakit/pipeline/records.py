@@ -62,7 +62,7 @@ class Stream(ABC):
         "The key of a copy. A copy of copies gets `##`, so that no two keys meet."
         return f"{key}{'#' * (self.depth + 1)}{copy}" if copy else key
 
-# %% ../../nbs/pipeline/records.ipynb #01546ea1
+# %% ../../nbs/pipeline/records.ipynb #623d8126
 class Records(Stream):
     "A source with random access."
 
@@ -83,12 +83,15 @@ class Records(Stream):
     def fingerprint(self) -> str:
         return digest(map(self.key, range(len(self))))
 
+    def order(self, share: Share) -> Sequence[int] | Indices:
+        "The whole epoch's indices, which all ranks share."
+        if not share.shuffle:
+            return range(len(self))
+        order = shuffled(len(self), *share.seeds)
+        return order if (better := self.arrange(order)) is None else order[better]
+
     def read(self, share: Share, mark: Mark = None) -> Marked:
-        order: Sequence[int] | Indices = range(len(self))
-        if share.shuffle:
-            order = shuffled(len(self), *share.seeds)
-            order = order if (better := self.arrange(order)) is None else order[better]
-        order = order[share.rank :: share.world_size]
+        order = self.order(share)[share.rank :: share.world_size]
         for position in range(mark or 0, len(order)):
             yield self.record(int(order[position])), position + 1
 

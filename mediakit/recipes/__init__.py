@@ -2,7 +2,8 @@
 
 from mediakit.recipes.chats import vlm_chats
 from mediakit.recipes.diffusion import diffusion_folder
+from mediakit.recipes.latents import video_latents
 from mediakit.recipes.shards import vlm_shards
-from mediakit.recipes.web import video_latents, web_media
+from mediakit.recipes.web import web_media
 
 __all__ = ["diffusion_folder", "video_latents", "vlm_chats", "vlm_shards", "web_media"]

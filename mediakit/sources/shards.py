@@ -59,7 +59,7 @@ class _Indexed(Records):
     def fingerprint(self) -> str:
         return digest([*self.names, *(index.digest for index in self.indexes)])
 
-# %% ../../nbs/sources/shards.ipynb #acb8ea7f
+# %% ../../nbs/sources/shards.ipynb #8953145a
 def _pieces(path: str) -> Generator[bytes, None, None]:
     with open(path, "rb") as file:
         yield from iter(lambda: file.read(2**20), b"")
@@ -70,6 +70,8 @@ class _Streamed(Parts):
     files: list[str]
     names: list[str]
     options: FetchOptions
+
+    holds_media = True
 
     @property
     def parts(self) -> int:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Opened', 'Opener']
 
-# %% ../../nbs/sources/table_files.ipynb #431b0075
+# %% ../../nbs/sources/table_files.ipynb #f17e0175
 import os
 import re
 import sys
@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ..core.errors import redact
+from ..core.errors import extra, redact
 from ..fetch.guard import scheme_of
 from ..fetch.http import FetchOptions
 from ..fetch.location import Location, reading
@@ -24,7 +24,7 @@ from ..fetch.storage import temporary_file
 from ..fetch.text import text_as_lines
 from .table_rows import ArrowRows, FrameRows, GroupCache, HubStream, ParquetRows, Rows
 
-# %% ../../nbs/sources/table_files.ipynb #db4e305c
+# %% ../../nbs/sources/table_files.ipynb #06d36036
 _SUFFIXES = tuple(f".{kind}{end}" for end in ("", ".gz", ".bz2", ".xz") for kind in ("parquet", "csv", "tsv", "jsonl"))
 
 
@@ -35,11 +35,7 @@ class Opened(NamedTuple):
 
 
 def _datasets() -> Any:
-    try:
-        import datasets
-    except ImportError as error:
-        raise ImportError("this source needs mediakit's `datasets` extra: pip install datasets") from error
-    return datasets
+    return extra("datasets", "this source")
 
 
 class _Copies:

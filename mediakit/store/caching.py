@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['cache']
 
-# %% ../../nbs/store/caching.ipynb #b6ce441d
+# %% ../../nbs/store/caching.ipynb #2adfddf1
 import hashlib
 import json
 import os
@@ -29,6 +29,7 @@ from ..pipeline.dataset import Dataset
 from ..pipeline.loader import Loader
 from ..pipeline.ranks import find_rank
 from ..pipeline.records import Records
+from ..pipeline.settings import describe, describe_record
 from ..steps.encoder import Encoder
 from ..steps.sample_media import local_file
 from .entries import Entries
@@ -36,7 +37,6 @@ from .filling import Filler
 from .planning import Planner
 from .plans import LAYOUT, Orphans, Plan, Plans, still_good
 from .served import Planned, Serve
-from .settings import describe, describe_record
 
 # %% ../../nbs/store/caching.ipynb #48c3f33d
 def _digest(value: Any) -> str:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['VERSION', 'Journal']
 
-# %% ../../nbs/store/journal.ipynb #2557a471
+# %% ../../nbs/store/journal.ipynb #5cd255b8
 import fcntl
 import json
 from collections.abc import Iterator
@@ -16,17 +16,10 @@ from typing import Any
 
 from ..fetch.storage import replacing, sync_folder
 from ..pipeline.report import Drop
+from ..pipeline.settings import differences
 
-# %% ../../nbs/store/journal.ipynb #26a031f6
+# %% ../../nbs/store/journal.ipynb #f8a07269
 VERSION = 1
-
-
-def _differences(then: Any, now: Any, name: str = "") -> Iterator[str]:
-    if isinstance(then, dict) and isinstance(now, dict):
-        for inner in {**now, **then}:
-            yield from _differences(then.get(inner), now.get(inner), f"{name}.{inner}".lstrip("."))
-    elif then != now:
-        yield f"{name} was {then!r} and is {now!r}"
 
 
 class Journal(ExitStack):
@@ -56,7 +49,7 @@ class Journal(ExitStack):
         if not (path := self.home / "settings.json").exists() or not self._entry(0).exists():
             with replacing(path, durable=True) as file:
                 file.write(json.dumps(settings, indent=1).encode())
-        elif changed := list(_differences(json.loads(path.read_bytes()), settings)):
+        elif changed := list(differences(json.loads(path.read_bytes()), settings)):
             raise ValueError(f"{self.folder} was written with other settings: {'; '.join(changed)}")
 
     def _recover(self) -> None:
@@ -75,6 +68,9 @@ class Journal(ExitStack):
     def _line(self, number: int, line: int) -> Any:
         with self._entry(number).open("rb") as file:
             return json.loads(next(islice(file, line, None)))
+
+    def entry(self, number: int) -> tuple[dict[str, Any], list[Drop], list[dict[str, Any]]]:
+        return self.heads[number], [Drop(*row) for row in self._line(number, 1)], self._line(number, 2)
 
     def draft(self, number: int | None = None) -> Path:
         "Where the shard of an entry is written; by default, of the next."

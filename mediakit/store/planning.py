@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Planner']
 
-# %% ../../nbs/store/planning.ipynb #ead96e3d
+# %% ../../nbs/store/planning.ipynb #0f948dbe
 import json
 import random
 from collections.abc import Collection, Iterable, Mapping
@@ -23,10 +23,10 @@ from ..core.errors import Filtered, MediaError
 from ..core.padding import is_array
 from ..core.step import Branch, Chain, Sample, Step, step_name
 from ..fetch.dependencies import recording
+from ..pipeline.settings import describe
 from ..steps.encoder import Encoder, Job
 from .entries import entry_id
 from .plans import Plan
-from .settings import describe
 
 # %% ../../nbs/store/planning.ipynb #044f180d
 _LEAVE_CAPTIONS = {"Fetch", "Quality", "Bucket", "Companions", "Decode", "Augment"}

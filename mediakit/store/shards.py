@@ -5,89 +5,31 @@
 # %% auto #0
 __all__ = ['write_shards']
 
-# %% ../../nbs/store/shards.ipynb #ea42dc8f
+# %% ../../nbs/store/shards.ipynb #265bd170
 import json
 import os
 from collections import Counter
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 from pyarrow import parquet
-from tqdm.auto import tqdm
-from webdataset import TarWriter
 
-from ..batching.token_batches import round_up
 from ..core.errors import check_count
 from ..core.geometry import Colour, Size
-from ..core.step import Sample
 from ..core.timeline import Frames
 from ..fetch.storage import replacing
 from ..pipeline.dataset import Dataset
-from ..pipeline.loader import Loader
+from ..pipeline.failures import FailureWatch
+from ..pipeline.progress import Progress
 from ..pipeline.report import Drop, Report
+from ..pipeline.settings import describe_steps
 from ..steps.decode import Decode
 from ..steps.tokenize import Tokenize
 from .journal import Journal
-from .members import Members, member_key
-from .settings import describe_steps
-
-# %% ../../nbs/store/shards.ipynb #402dd1de
-def _tar_bytes(name: str, members: dict[str, bytes]) -> int:
-    "A name of over 100 characters takes two more blocks."
-    return sum(512 + 1024 * (len(f"{name}.{end}") > 100) + round_up(len(data), 512) for end, data in members.items())
-
-
-class _Round(ExitStack):
-    "Writes what one loader delivers."
-
-    def __init__(self, journal: Journal, number: int, ds: Dataset, limits: tuple[int, int], **options: Any) -> None:
-        super().__init__()
-        self.journal, self.number, self.limits = journal, number, limits
-        # Writing is an `after` step, where the loader's state still has the sample in hand as pending.
-        self.loader = self.enter_context(Loader(ds, collate=list, after=[self._add], rank=0, world_size=1, **options))
-        if journal.heads and journal.heads[-1]["round"] == number:
-            self.loader.load_state_dict(journal.heads[-1]["state"])
-        self.noted, self.rows, self.size = len(self.loader._progress.drops), list[dict[str, Any]](), 0
-        self.draft = self.enter_context(ExitStack())
-
-    def _add(self, samples: list[Sample]) -> None:
-        (sample,) = samples
-        name = member_key(sample["key"])
-        size = _tar_bytes(name, sample["members"])
-        if len(self.rows) == self.limits[0] or (
-            self.rows and round_up(self.size + size + 1024, 10240) > self.limits[1]
-        ):
-            self._commit()
-        if not self.rows:
-            self.file = self.draft.enter_context(self.journal.draft().open("wb"))
-            self.tar = self.draft.enter_context(TarWriter(self.file, encoder=False, mtime=0))
-        self.tar.write({"__key__": name, **sample["members"]})
-        self.rows.append({"key": sample["key"], "member_key": name, **sample["row"]})
-        self.size += size
-
-    def _commit(self) -> None:
-        if self.rows:
-            self.tar.close()
-            self.file.flush()
-            os.fsync(self.file.fileno())
-            self.draft.close()
-        drops = self.loader._progress.drops
-        self.journal.commit(self.number, self.loader.state_dict(), drops[self.noted :], self.rows)
-        self.noted, self.rows, self.size = len(drops), [], 0
-
-    def run(self, show: bool) -> dict[str, float]:
-        books = self.loader._progress
-        with tqdm(
-            total=self.loader._size, initial=books.delivered + books.reasons.total(), unit="sample", disable=not show
-        ) as bar:
-            for _ in self.loader._even_if_empty() if self.number else self.loader:  # a retry may well fail again
-                bar.set_postfix(dropped=books.reasons.total(), refresh=False)
-                bar.update(books.delivered + books.reasons.total() - bar.n)
-            bar.update(books.cursor - bar.n)
-        self._commit()
-        return books.timings
+from .members import Members
+from .ray_rounds import RayRound
+from .rounds import Round
 
 # %% ../../nbs/store/shards.ipynb #3006ef1d
 def _write_table(path: Path, columns: dict[str, Any], parts: Any) -> None:
@@ -118,7 +60,7 @@ def _finish(journal: Journal, timings: dict[str, float]) -> Report:
     reasons = Counter((drop.outcome, drop.reason) for drop in drops)
     return Report(**counts, timings=timings, _reasons=reasons, _drops=tuple(drops))
 
-# %% ../../nbs/store/shards.ipynb #8006991c
+# %% ../../nbs/store/shards.ipynb #40991d63
 def write_shards(
     ds: Dataset,
     folder: str | os.PathLike[str],
@@ -158,7 +100,14 @@ def write_shards(
         "shuffle": bool(shuffle),
         "seed": int(seed),
     }
-    options = {"shuffle": shuffle, "seed": seed, "workers": workers, "executor": executor, "timeout": timeout}
+    options: dict[str, Any] = {
+        "shuffle": shuffle,
+        "seed": seed,
+        "workers": workers,
+        "timeout": timeout,
+        "ordered": ordered,
+    }
+    settings |= {"executor": "ray"} if executor == "ray" else {}  # it cuts the shards elsewhere
     settings |= {"data": ds._records.fingerprint(), "steps": describe_steps(ds._steps)}
 
     with Journal(Path(folder).expanduser().absolute(), settings) as journal:
@@ -169,6 +118,11 @@ def write_shards(
             todo = ds._sift([d.key for d in journal.drops(number) if d.retryable], keep=True) if number else ds
             (journal.folder / "manifest.parquet").unlink(missing_ok=True)
             rate, limits = 1 if number else max_failure_rate, (max_count, max_bytes)
-            with _Round(journal, number, todo, limits, ordered=ordered, max_failure_rate=rate, **options) as writing:
-                timings = writing.run(progress)
+            if executor == "ray":
+                timings = RayRound(journal, number, FailureWatch(rate), Progress()).run(
+                    todo, limits, progress, **options
+                )
+                continue
+            with Round(journal, number, todo, limits, executor=executor, max_failure_rate=rate, **options) as writing:
+                timings = writing.run(progress, may_be_empty=number > 0)  # a retry may well fail again
         return _finish(journal, timings)

@@ -5,14 +5,15 @@
 # %% auto #0
 __all__ = ['tiny_smolvlm', 'FramesAndText', 'tiny_video_vae', 'tiny_diffusion']
 
-# %% ../../nbs/testing/models.ipynb #29c31fbf
+# %% ../../nbs/testing/models.ipynb #227ed9ff
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import deepcopy
-from importlib import import_module
 from typing import Any
 
 import torch
+
+from ..core.errors import extra
 
 # %% ../../nbs/testing/models.ipynb #385b4a6e
 _SMALL: dict[str, Any] = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -79,25 +80,23 @@ class FramesAndText(torch.nn.Module):
         chances = logits.log_softmax(-1).gather(2, ids[..., None])[..., 0]
         return torch.mul(chances, batch[f"{side}loss_mask"]).sum(1)
 
-# %% ../../nbs/testing/models.ipynb #d429ae66
-def _diffusers() -> Any:
-    try:
-        return import_module("diffusers")
-    except ImportError as error:
-        raise ImportError("this needs mediakit's `diffusers` extra: pip install diffusers") from error
-
-
+# %% ../../nbs/testing/models.ipynb #520eecda
 def tiny_video_vae() -> Any:
     "Wan's video VAE: 8 times smaller in space and 4 in time."
     with _fixed_weights():
-        return _diffusers().AutoencoderKLWan(base_dim=4, z_dim=16, dim_mult=[1, 1, 1, 1], num_res_blocks=1)
+        return extra("diffusers", "a tiny VAE").AutoencoderKLWan(
+            base_dim=4, z_dim=16, dim_mult=[1, 1, 1, 1], num_res_blocks=1
+        )
 
-# %% ../../nbs/testing/models.ipynb #ed3b9d1c
+# %% ../../nbs/testing/models.ipynb #ea97a169
 def tiny_diffusion() -> tuple[Any, Any, Any]:
     "Stable Diffusion's VAE, which here halves each side; a CLIP text encoder that reads bytes; and its UNet."
     from transformers import AutoConfig, AutoModel
 
-    diffusers, sizes = _diffusers(), {"block_out_channels": (8, 16), "layers_per_block": 1, "norm_num_groups": 4}
+    diffusers, sizes = (
+        extra("diffusers", "a tiny VAE"),
+        {"block_out_channels": (8, 16), "layers_per_block": 1, "norm_num_groups": 4},
+    )
     text = AutoConfig.for_model("clip_text_model", vocab_size=256, bos_token_id=0, eos_token_id=1, **_SMALL)
     with _fixed_weights():
         vae = diffusers.AutoencoderKL(

@@ -19,7 +19,7 @@ from .parts import Group, Part, Text, column, tile
 from .samples import companion_views
 from .transcript import SideBySide, TokenView
 
-# %% ../../nbs/viz/batches.ipynb #0ed29c02
+# %% ../../nbs/viz/batches.ipynb #5d0c8e7c
 _MOST_ROWS = 32
 
 
@@ -78,7 +78,7 @@ def batch_view(batch: Batch) -> Part:
                 audio_view(Audio(samples=row["audio"], sample_rate=int(batch["audio_sample_rate"][number])), 300)
             )
         tokens = _tokens(batch, number)
-        width = 760 if len(media) > 1 or tokens else max(min(main.shape[-1], 200) if "image" in own else 0, 150)
+        width = 760 if len(media) > 1 or tokens else max(min(main.shape[-1], 200) if main is not None else 0, 150)
         key = f"{row.get('key', '')}{' (repeat)' * bool(row.get('is_repeat'))}"
         texts = [Text(key, "quiet", width, 1), Text(str(row.get("caption") or ""), width=width, lines=2)]
         parts.append(column(*[Group(texts, gap=10)] if width == 760 else texts, Group(media), *tokens))

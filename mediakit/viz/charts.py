@@ -55,14 +55,15 @@ def report_view(report: Report) -> Part:
     title = Text(repr(report).partition("\n")[0], "title")
     return column(title, *(Text(line, lines=2) for line in report._top_reasons()), Group(charts, gap=24), gap=6)
 
-# %% ../../nbs/viz/charts.ipynb #789b48d2
+# %% ../../nbs/viz/charts.ipynb #27489d9d
 _MOST_ROWS = 2000
 
 
 def _table(title: str, table: Any) -> Part:
     def cell(value: Any) -> str:
         text = "" if value is None or value != value else f"{value:g}" if isinstance(value, float) else str(value)
-        return f'<td style="padding:2px 8px;border-top:1px solid #e4e4e4;vertical-align:top">{Text(text, width=420, lines=None).html()}</td>'
+        style = "padding:2px 8px;border-top:1px solid #e4e4e4;vertical-align:top"
+        return f'<td style="{style}">{Text(text, width=420, lines=None).html()}</td>'
 
     head = "".join(f'<th style="text-align:left;padding:2px 8px">{name}</th>' for name in table.columns)
     rows = "".join(

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['steps_view', 'DatasetExplorer']
 
-# %% ../../nbs/viz/dataset_explorer.ipynb #3ecb1a5c
+# %% ../../nbs/viz/dataset_explorer.ipynb #75fccff4
 from copy import deepcopy
+from functools import partial
 
 import ipywidgets as widgets
 
@@ -19,7 +20,7 @@ from .parts import Part, Text, column
 from .samples import SIDE, problem, sample_view, thumbnail
 from .widgets import Explorer, control, markup, row
 
-# %% ../../nbs/viz/dataset_explorer.ipynb #36d065f2
+# %% ../../nbs/viz/dataset_explorer.ipynb #1a4356c2
 def steps_view(ds: Dataset, record: Sample, seed: int) -> Part:
     "The sample as its source gave it, and what each step changed."
     parts: list[Part] = []
@@ -50,12 +51,9 @@ class DatasetExplorer(Explorer):
         self.back, self.next = self._button("Previous", self._back), self._button("Next", self._next)
         self.status, self.detail, self.grid = widgets.HTML(), widgets.HTML(), row()
         # Made once: a widget lives in the kernel until it is closed.
+        buttons = [self._button("Open", partial(self.open, n), SIDE + 8) for n in range(page_size)]
         self.cells = [
-            widgets.VBox(
-                [widgets.HTML(), self._button("Open", lambda n=n: self.open(n), SIDE + 8)],
-                layout={"justify_content": "space-between"},
-            )  # type: ignore[misc]
-            for n in range(page_size)
+            widgets.VBox([widgets.HTML(), button], layout={"justify_content": "space-between"}) for button in buttons
         ]
         self.reroll = self._button("Re-roll", self._reroll)
         controls = row(self.search, self.column, self.rule, self.back, self.next, self.reroll)
@@ -71,7 +69,8 @@ class DatasetExplorer(Explorer):
                 chosen, self.column.options = self.column.value, [*self.column.options, *new]
                 self.column.value = chosen
         total = f" of {len(self.ds):,}" if isinstance(self.ds._records, Records) else ""
-        note = f"page {len(self.starts)}: {len(page.records)} in records {self.starts[-1].seen + 1:,} to {page.seen:,}{total}"
+        span = f"records {self.starts[-1].seen + 1:,} to {page.seen:,}{total}"
+        note = f"page {len(self.starts)}: {len(page.records)} from {span}"
         note += "; Next searches on" * (page.more and len(page.records) < self.page_size)
         self.status.value = markup(Text(note if page.seen else "no records", "quiet"))
         self.back.disabled, self.next.disabled = len(self.starts) == 1, not page.more

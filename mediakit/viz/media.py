@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['thinned', 'as_image', 'filmstrip', 'timeline_view', 'video_view', 'playing', 'waveform', 'audio_view']
 
-# %% ../../nbs/viz/media.ipynb #01a564f0
+# %% ../../nbs/viz/media.ipynb #9cd6da39
 import io
 from collections.abc import Iterable
 from typing import Any
@@ -23,7 +23,7 @@ from ..core.timeline import Frames, Timeline, select
 from ..decode.pillow import flatten
 from ..decode.video import Video
 from .canvas import ACCENT, BAR, FAINT, INK
-from .parts import Group, Markup, Part, Photo, Picture, Text, column, data_url, tile
+from .parts import Group, Markup, Part, Photo, Text, column, data_url, tile
 
 # %% ../../nbs/viz/media.ipynb #a599a294
 def thinned(count: int, most: int) -> list[int]:

@@ -26,7 +26,7 @@ def group_of(drop: Drop, by: str) -> str:
         return str(getattr(drop, by))
     return match[1] if (match := re.search(_PATTERNS[by], drop.source or "")) else f"no {by}"
 
-# %% ../../nbs/viz/report_explorer.ipynb #13702651
+# %% ../../nbs/viz/report_explorer.ipynb #7ed1ff91
 class ReportExplorer(Explorer):
     def __init__(self, report: Report) -> None:
         self.drops, self.start = report._drops, 0
@@ -63,7 +63,8 @@ class ReportExplorer(Explorer):
             column(
                 Text(drop.key, "title", lines=None),
                 Text(
-                    f"{drop.outcome.replace('_', ' ')} in {drop.stage}: {drop.reason}{', may pass on a retry' * drop.retryable}",
+                    f"{drop.outcome.replace('_', ' ')} in {drop.stage}: {drop.reason}"
+                    + ", may pass on a retry" * drop.retryable,
                     "bad",
                 ),
                 Text(drop.message, lines=None),

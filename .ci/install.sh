@@ -1,0 +1,32 @@
+#!/usr/bin/env bash
+# Install as a stranger would: into a new environment outside the checkout, with no FFmpeg on the PATH.
+set -euo pipefail
+root="$(cd "$(dirname "$0")/.." && pwd)"
+work="$(mktemp -d)"
+trap 'rm -rf "$work"' EXIT
+cd "$work"
+
+git clone -q "$root" source
+python -m build -q --outdir dist source  # the wheel is built from the sdist
+python -m venv env
+mkdir bin
+ln -s "$(command -v git)" bin/git
+python - "$root/README.md" > example.py <<'PYTHON'
+import re, sys
+print(*re.findall(r"```python\n(.*?)```", open(sys.argv[1], encoding="utf-8").read(), re.DOTALL), sep="\n")
+PYTHON
+
+try() {
+  rm -rf cache mediakit-demo.jpg
+  PATH="$work/env/bin:$work/bin" XDG_CACHE_HOME="$work/cache" mediakit demo
+  PATH="$work/env/bin:$work/bin" XDG_CACHE_HOME="$work/cache" python example.py
+  test -s mediakit-demo.jpg
+  test -f env/lib/python*/site-packages/mediakit/py.typed
+}
+
+env/bin/pip install -q --no-compile dist/*.whl
+try
+env/bin/pip uninstall -q -y mediakit
+env/bin/pip install -q --no-compile "git+file://$work/source"
+try
+echo "The wheel and the git URL both install and run."
