@@ -7,7 +7,6 @@ import sys
 import tarfile
 import textwrap
 from contextlib import suppress
-from pathlib import Path
 
 import av
 import marks
@@ -74,7 +73,7 @@ def isolated(command, folder, timeout=280, spaces="-n"):
     if not shutil.which("unshare") or subprocess.run([*unshare, "true"], capture_output=True).returncode:
         pytest.skip("needs a network namespace: unshare -n")
     env = {name: value for name, value in os.environ.items() if "proxy" not in name.lower()}
-    env |= {"GLOO_SOCKET_IFNAME": "lo", "RAY_USAGE_STATS_ENABLED": "0", "PYTHONPATH": str(Path(__file__).parent)}
+    env |= {"GLOO_SOCKET_IFNAME": "lo", "RAY_USAGE_STATS_ENABLED": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
     with open(folder / "output.log", "w+") as log:
         options = {"cwd": folder, "env": env, "stdout": log, "stderr": log, "start_new_session": True}
         process = subprocess.Popen([*unshare, sys.executable, "-c", _LOOPBACK_UP, *command], **options)

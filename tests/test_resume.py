@@ -68,7 +68,9 @@ def test_other_ranks_get_the_remaining_samples(tmp_path, seed):
             if not saved(loader)["finished"]:
                 given += keys(
                     batch
-                    for _, batch in zip(range(99 if turn == len(worlds) else rng.randrange(3)), loader, strict=False)
+                    for _, batch in zip(
+                        range(99 if turn == len(worlds) else rng.randrange(3)), loader._even_if_empty(), strict=False
+                    )
                 )
         states = list(map(saved, loaders))
     reports = [loader.report() for loader in loaders]
@@ -145,7 +147,7 @@ def test_resuming_reads_no_settled_record():
 TRAINING = """
     import json, os, random, sys, time, warnings
     from pathlib import Path
-    sys.path.insert(0, sys.argv[1])
+    sys.path += [sys.argv[1], f"{sys.argv[1]}/corpus"]
     import mediakit as mk
     from test_resume import scenario
 

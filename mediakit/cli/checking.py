@@ -45,7 +45,7 @@ def kind_of(path: str) -> str:
     patterns = {"shards": _SHARDS, "mixture": r"\.ya?ml$", "table": r"\.(csv|tsv|txt|jsonl?|ndjson|parquet)(\.\w+)?$"}
     return next((kind for kind, pattern in patterns.items() if re.search(pattern, name)), "file")
 
-# %% ../../nbs/cli/checking.ipynb #588f3eb9
+# %% ../../nbs/cli/checking.ipynb #2f0fc6af
 def add_check_options(command: argparse.ArgumentParser) -> None:
     command.add_argument("path")
     add = command.add_argument
@@ -79,7 +79,7 @@ def _dataset(options: argparse.Namespace) -> mk.Dataset:
 
     processor: Any = AutoProcessor.from_pretrained(options.tokenizer)  # type: ignore[no-untyped-call]
     if kind in ("chats", "mixture"):
-        return ds.map(mk.Decode(), mk.Chat(processor))
+        return ds.map(mk.Decode(), mk.Chat(processor, markers=hasattr(processor, "tokenizer")))
     return ds.map(mk.Tokenize(getattr(processor, "tokenizer", processor)))
 
 

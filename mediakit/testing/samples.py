@@ -39,7 +39,7 @@ def _on_paper(shape: Image.Image) -> Image.Image:
     paper = Image.fromarray(np.where((rows % 30 == 15) | (columns % 30 == 15), 200, 232).astype(np.uint8))
     return Image.alpha_composite(paper.convert("RGBA"), shape).convert("RGB")
 
-# %% ../../nbs/testing/samples.ipynb #90e6de18
+# %% ../../nbs/testing/samples.ipynb #271e2cf8
 class _Scene(NamedTuple):
     name: str  # colour_shape_way.extension
     size: tuple[int, int] = (180, 320)
@@ -86,12 +86,13 @@ def _write_video(path: Path, scene: _Scene, frames: list[Image.Image]) -> None:
             file.mux(picture.encode(av.VideoFrame.from_ndarray(np.asarray(frame))))
         file.mux(picture.encode())
         if sound is not None:
-            wave = 0.2 * np.sin(2 * np.pi * scene.pitch * np.arange(16000 * scene.frames // scene.fps) / 16000)
+            time = np.arange(16000 * scene.frames // scene.fps) / 16000
+            wave = 0.8 * np.sin(2 * np.pi * scene.pitch * time) * np.sin(np.pi * time) ** 2  # it swells each second
             tone = av.AudioFrame.from_ndarray(wave[None].astype(np.float32), "fltp", "mono")
             tone.sample_rate, tone.pts = 16000, 0
             file.mux([*sound.encode(tone), *sound.encode()])
 
-# %% ../../nbs/testing/samples.ipynb #bc41c32e
+# %% ../../nbs/testing/samples.ipynb #921e7fa7
 def _chats() -> Iterator[dict[str, object]]:
     "A LLaVA-style record for each video and image, one with two images, and one with none."
 
@@ -157,4 +158,4 @@ def made_once(name: str, write: Callable[[Path], None]) -> Path:
 
 def sample_folder() -> Path:
     "The sample set, drawn on first use."
-    return made_once("samples-v2", write_samples)
+    return made_once("samples-v3", write_samples)

@@ -20,7 +20,7 @@ from .parts import Part, Text, column
 from .samples import SIDE, problem, sample_view, thumbnail
 from .widgets import Explorer, control, markup, row
 
-# %% ../../nbs/viz/dataset_explorer.ipynb #1a4356c2
+# %% ../../nbs/viz/dataset_explorer.ipynb #b938f310
 def steps_view(ds: Dataset, record: Sample, seed: int) -> Part:
     "The sample as its source gave it, and what each step changed."
     parts: list[Part] = []
@@ -35,7 +35,9 @@ def steps_view(ds: Dataset, record: Sample, seed: int) -> Part:
 
     if not ds._steps:
         show("the record", {}, record)
-    outcome = Traced(ds._steps, lambda name, *samples: show(f"after {name}", *samples))(deepcopy(record), seed, 0)
+    outcome = Traced(
+        ds._steps, lambda name, *samples: show(f"after {name}".replace("after identify", "as found"), *samples)
+    )(deepcopy(record), seed, 0)
     if outcome.error is not None:
         parts += [Text(text, "bad", lines=None) for text in problem(outcome.error, outcome.stage)]
     return column(Text(f"{outcome.key}, with seed {seed}", "title"), *parts, gap=6)

@@ -48,7 +48,7 @@ def as_image(pixels: Any, real: Tensor | None = None) -> Image.Image:
         image.paste(Image.fromarray(stripes), mask=Image.fromarray(~real.cpu().numpy()))
     return image
 
-# %% ../../nbs/viz/media.ipynb #80a19f04
+# %% ../../nbs/viz/media.ipynb #cddeeebd
 _MOST_FRAMES = 24
 
 
@@ -67,7 +67,7 @@ def timeline_view(timeline: Timeline, title: str, chosen: Iterable[int] = ()) ->
             pen.line((x, top, x, 25), colour)
     for x in np.unique(places[dots]).tolist():
         pen.ellipse((x - 3, 1, x + 3, 7), ACCENT)
-    legend = Text("| keyframe" + "   ● chosen" * bool(dots), "quiet")
+    legend = Group([Text("| keyframe", "quiet"), Text("● chosen" * bool(dots), "bad")], gap=10)
     return column(Group([Text(title), legend], gap=16), Photo(bar, crisp=True))
 
 
