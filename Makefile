@@ -17,8 +17,8 @@ test-gpu: $(VENV)/.dev
 	$(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "torch sees no CUDA device")'
 	$(BIN)/pytest -q tests/test_notebooks.py -k gpu_cells
 
-test-install: $(VENV)/.dev
-	.ci/install.sh
+test-install:
+	PYTHON=$(PYTHON) .ci/install.sh
 
 lab: $(VENV)/.dev
 	$(BIN)/jupyter lab nbs
@@ -43,9 +43,10 @@ check: $(VENV)/.dev
 tool = $(if $(shell command -v $(1)),,test -x $(VENV)/$(1)/bin/$(1) || $(CONDA) create -y -q -p $(abspath $(VENV))/$(1) -c conda-forge $(1) >/dev/null \
 	|| { echo "This needs $(1) on the PATH, or micromamba to install it."; exit 1; }; $(CONDA) run -p $(abspath $(VENV))/$(1))
 
+docs: export PYTHONPATH := $(abspath .ci)
 docs: $(VENV)/.dev  ## the site, in _docs
 	$(call tool,quarto) $(BIN)/nbdev-docs
-	$(BIN)/python .ci/links.py
+	$(BIN)/python .ci/site_links.py
 
 workflows: $(VENV)/.dev
 	$(call tool,actionlint) actionlint

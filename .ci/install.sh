@@ -7,11 +7,13 @@ trap 'rm -rf "$work"' EXIT
 cd "$work"
 
 git clone -q "$root" source
-python -m build -q --outdir dist source  # the wheel is built from the sdist
-python -m venv env
+"${PYTHON:-python3}" -m venv env
+"${PYTHON:-python3}" -m venv tools
+tools/bin/pip install -q build
+tools/bin/python -m build -q --outdir dist source  # the wheel is built from the sdist
 mkdir bin
 ln -s "$(command -v git)" bin/git
-python - "$root/README.md" > example.py <<'PYTHON'
+tools/bin/python - "$root/README.md" > example.py <<'PYTHON'
 import re, sys
 print(*re.findall(r"```python\n(.*?)```", open(sys.argv[1], encoding="utf-8").read(), re.DOTALL), sep="\n")
 PYTHON

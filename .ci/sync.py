@@ -57,6 +57,11 @@ def main(write: bool) -> int:
         shutil.rmtree(ROOT / "nbs/index_files", ignore_errors=True)
     found = generated_files(ROOT)
     problems = [f"{path} has no notebook: delete it" for path in sorted(found.keys() - expected.keys())]
+    for path in sorted(ROOT.glob("nbs/**/[!.]*.ipynb")):
+        if not re.fullmatch(r"# .+\n\n> .+", nbformat.reader.reads(path.read_text()).cells[0].source.strip()):
+            problems.append(
+                f"{path.relative_to(ROOT)} must open with a title and one line alone: the site drops the rest"
+            )
     for path, content in expected.items():
         if found.get(path) == content:
             continue

@@ -7,6 +7,7 @@ format:
     theme: default # it loads no web fonts
     css: styles.css
     toc: true
+    code-overflow: wrap
     html-math-method: plain
     grid:
       body-width: 940px

@@ -30,7 +30,7 @@ from ..pipeline.streams import Laps
 from ..steps.decode import Decode
 from ..steps.sample_media import is_decoded, open_video
 
-# %% ../../nbs/viz/dry_run.ipynb #c40b7669
+# %% ../../nbs/viz/dry_run.ipynb #6ebe705b
 def _undecoded(sample: Sample) -> dict[str, Any]:
     "The first file of each kind."
     values = {kind: sample.get(kind) for kind in ("video", "image", "audio")}
@@ -43,7 +43,7 @@ def _facts(sample: Sample, kind: str, source: Any, limits: Limits) -> dict[str, 
         video = open_video(sample, source, limits)
         size = {"width": video.width, "height": video.height, "frames": len(video)}
         return {
-            "codec": getattr(video._reader, "codec", "images"),
+            "codec": getattr(video._reader, "codec", "pictures"),
             **size,
             "fps": video.fps,
             "duration": video.duration,
