@@ -32,7 +32,7 @@ def to_rgb(colour: Colour) -> tuple[int, int, int]:
         raise ValueError(f"a colour is a name, a level from 0 to 255, or three such levels, not {colour!r}")
     return cast(tuple[int, int, int], tuple(np.broadcast_to(levels, 3).tolist()))
 
-# %% ../../nbs/core/geometry.ipynb #5bb79635
+# %% ../../nbs/core/geometry.ipynb #fd11da48
 @dataclass(frozen=True)
 class Placement:
     "A picture scaled to `scaled`, cut or padded to `size`, and then flipped."
@@ -55,8 +55,9 @@ class Placement:
             return pixels
         fill = [round(np.dot(self.fill, (0.299, 0.587, 0.114)))] if channels == 1 else [*self.fill, 0][:channels]
         canvas = np.empty((channels, *self.size), np.uint8)
-        canvas[:] = np.reshape(fill, (-1, 1, 1))
         top, left = (self.size[0] - height) // 2, (self.size[1] - width) // 2
+        for plane, level in zip(canvas, fill, strict=True):
+            plane.fill(level)
         canvas[:, top : top + height, left : left + width] = pixels
         return canvas
 

@@ -19,7 +19,7 @@ from ..fetch.location import Source, locate, reading
 if TYPE_CHECKING:
     from torch import Tensor
 
-# %% ../../nbs/decode/image.ipynb #d122d577
+# %% ../../nbs/decode/image.ipynb #6f530e33
 def read_image(
     source: Source,  # A path, a URL, bytes or a binary file
     *,
@@ -39,7 +39,7 @@ def read_image(
     geometry, limits, behind = Fit(size, fit, fill, filter), Limits(max_pixels, max_bytes), to_rgb(background)
     location = locate(source, limits)
     with reading(location.name), open_picture(location, limits) as image:
-        return torch.from_numpy(np.array(render(image, geometry, limits, mode, behind), order="C"))
+        return torch.from_numpy(np.require(render(image, geometry, limits, mode, behind), requirements="CWO"))
 
 # %% ../../nbs/decode/image.ipynb #524e6154
 def image_facts(source: Source, limits: Limits) -> tuple[tuple[int, int], bool]:

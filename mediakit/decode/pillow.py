@@ -161,7 +161,7 @@ def _to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
     except (OSError, ValueError, ImageCms.PyCMSError):
         return None
 
-# %% ../../nbs/decode/pillow.ipynb #9a672a2e
+# %% ../../nbs/decode/pillow.ipynb #eaaf55b2
 _FILTERS = {
     "bilinear": Image.Resampling.BILINEAR,
     "bicubic": Image.Resampling.BICUBIC,
@@ -171,14 +171,18 @@ _FILTERS = {
 }
 
 
-def _torch_resize(pixels: Pixels, size: tuple[int, int], filter: str) -> Pixels:
-    "From `[H,W,3]` to `[3,H,W]`."
+def _torch_resize(pixels: Pixels, part: tuple[float, float], size: tuple[int, int], filter: str) -> Pixels:
+    "The top left `part` of `[H,W,3]` pixels, as `[3,H,W]`."
     if pixels.shape[:2] == size:
         return pixels.transpose(2, 0, 1)
     import torch
 
     batch = torch.from_numpy(pixels)[None].permute(0, 3, 1, 2)
-    return torch.nn.functional.interpolate(batch, size, mode=filter, antialias=True)[0].numpy()
+    # Given as factors, the scale need not be one of whole pixels.
+    scales = [(wanted + 1e-6) / have for wanted, have in zip(size, part, strict=True)]
+    how: dict[str, Any] = {"size": size} if part == pixels.shape[:2] else {"scale_factor": scales}
+    scaled: Pixels = torch.nn.functional.interpolate(batch, mode=filter, antialias=True, **how)[0].numpy()
+    return scaled[:, : size[0], : size[1]]
 
 
 def _rgb_array(image: Any) -> Pixels:
@@ -210,9 +214,9 @@ def render(
     transform = _to_srgb(profile, image.mode) if isinstance(profile, bytes) else None
     if image.has_transparency_data and mode != "RGBA":
         image, transform = flatten(transform.apply(image) if transform else image, background), None
-    plain = image.mode == mode == "RGB" and not transform and box == (0, 0, *image.size)
+    plain = image.mode == mode == "RGB" and not transform
     if plain and placement.filter in ("bilinear", "bicubic") and min(size) > 1:
-        pixels = _torch_resize(_rgb_array(image), size, placement.filter)
+        pixels = _torch_resize(_rgb_array(image), (box[3], box[2]), size, placement.filter)
     else:
         if not size[::-1] == image.size == box[2:]:
             image = image.resize(size[::-1], _FILTERS[placement.filter], box)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['default_workers', 'Stages']
 
-# %% ../../nbs/pipeline/stages.ipynb #4935c05a
+# %% ../../nbs/pipeline/stages.ipynb #19bdb901
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing
@@ -15,7 +15,7 @@ from ..batching.budget import Budget
 from ..core.errors import check_choice, check_count, check_positive
 from ..core.step import Branch, Chain, Outcome, Step, every_step, step_name
 from .executors import Executor, Processes, Threads
-from .fetching import HOOK, fetch_ahead
+from .fetching import HOOK, Reorder, fetch_ahead
 from .grouping import Planned, grouped
 from .prefetch import inline_map, parallel_map
 from .progress import Progress
@@ -23,7 +23,7 @@ from .ranks import spare_cores
 from .ray_workers import RayWorker, cluster_cores, running_ray
 from .worker import Worker
 
-# %% ../../nbs/pipeline/stages.ipynb #83368c5f
+# %% ../../nbs/pipeline/stages.ipynb #b797a3da
 def default_workers(executor: str, world_size: int) -> int:
     "This rank's share of the machine's cores, or of the cluster's."
     return max(cluster_cores() // world_size, 1) if executor == "ray" else spare_cores()
@@ -86,11 +86,20 @@ class Stages:
         "The finished outcomes of one epoch. Closing `stack` stops the work."
         when: dict[str, Any] = {"seed": seed, "epoch": progress.epoch}
         items: Iterator[Any] = jobs
-        if any(hasattr(step, HOOK) for step in every_step(self.chain.steps)):
-            fetched = fetch_ahead(self.chain, jobs, ordered=self.ordered, max_bytes=self.prefetch_bytes, **when)
+        fetches, reorder = (
+            any(hasattr(step, HOOK) for step in every_step(self.chain.steps)),
+            Reorder(self.prefetch_bytes),
+        )
+        if fetches:
+            items = reorder.noting(jobs) if self.ordered else jobs
+            fetched = fetch_ahead(
+                self.chain, items, may_overtake=reorder.has_room, max_bytes=self.prefetch_bytes, **when
+            )
             items = stack.enter_context(closing(fetched))
         plans = bool(self.budget.batch_frames or self.budget.buckets)
         items = self._leg(items, self.ordered, stack, until="_plan" if plans else None, **when)
+        if fetches and self.ordered:
+            items = stack.enter_context(closing(reorder.restoring(items)))
         if self.window:
             (most, most_bytes), resumed = self.window, {"pending": list(progress.pending), "begun": set(progress.group)}
             items = stack.enter_context(
