@@ -1,12 +1,16 @@
 """The peers at their best: one thread, and resizing inside the decoder."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
+import spdl.io
 import torch
+from spdl.pipeline import PipelineBuilder
 from torchcodec.decoders import VideoDecoder
 from torchcodec.transforms import Resize
 
 SIDE = 224
+SEEK_MODES = ("exact", "approximate")
 
 
 def with_torchcodec(path: Path, indices: list[int], seek_mode: str) -> torch.Tensor:
@@ -34,3 +38,27 @@ class TorchcodecClips(torch.utils.data.Dataset[torch.Tensor]):
         resize = [Resize((SIDE, SIDE))]
         decoder = VideoDecoder(self.paths[index], seek_mode=self.seek_mode, num_ffmpeg_threads=1, transforms=resize)
         return decoder.get_frames_at(torch.linspace(0, len(decoder) - 1, 8).round().long().tolist()).data
+
+
+def with_spdl(path: Path) -> torch.Tensor:
+    packets, config = spdl.io.demux_video(str(path)), spdl.io.decode_config(decoder_options={"threads": "1"})
+    scale = spdl.io.get_video_filter_desc(scale_width=SIDE, scale_height=SIDE, scale_mode=None, scale_algo="bilinear")
+    indices = torch.linspace(0, len(packets) - 1, 8).round().long().tolist()
+    frames = spdl.io.sample_decode_video(packets, indices, decode_config=config, filter_desc=scale)
+    return spdl.io.to_torch(spdl.io.convert_frames(frames)).permute(0, 3, 1, 2)
+
+
+class SpdlBatches:
+    """The same frames from an SPDL pipeline with two threads."""
+
+    def __init__(self, paths: list[Path]) -> None:
+        self.paths = paths
+
+    def __iter__(self) -> Iterator[torch.Tensor]:
+        stages = PipelineBuilder().add_source(self.paths).pipe(with_spdl, concurrency=2).aggregate(4).pipe(torch.stack)
+        with (pipeline := stages.add_sink(3).build(num_threads=2)).auto_stop():
+            yield from pipeline
+
+
+def psnr(a: torch.Tensor, b: torch.Tensor) -> float:
+    return float(10 * torch.log10(255**2 / (a.float() - b.float()).square().mean()))

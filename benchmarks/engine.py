@@ -1,0 +1,117 @@
+"""What the engine itself costs: scaling, overhead, start-up and memory."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import footage
+import psutil
+import torch
+from memory import peak_megabytes
+from timing import header, race, row, verdict
+
+import mediakit as mk
+
+DECODE = mk.Decode(clips=mk.clips.uniform(8), size=224)
+
+
+def links(files: list[Path], count: int, folder: Path) -> str:
+    folder.mkdir()
+    for number in range(count):
+        os.symlink(file := files[number % len(files)].resolve(), folder / f"{number}{file.suffix}")
+    return str(folder)
+
+
+def drain(batches: Any) -> None:
+    for _ in batches:
+        pass
+
+
+def scaling(folders: dict[str, str], rounds: int) -> None:
+    header("samples", "1 worker, per s", "2 workers", "speed-up", "caller's CPU, ms each", "workers that it could feed")
+    for name, folder in folders.items():
+        ds = mk.from_folder(folder).map(DECODE)
+        with mk.Loader(ds, batch_size=8, workers=1) as one, mk.Loader(ds, batch_size=8, workers=2) as two:
+            ms = race({"1": partial(drain, one), "2": partial(drain, two)}, rounds // 2)
+            began = time.process_time()
+            drain(two)
+            own, work = time.process_time() - began, two.report().timings["Decode"]
+        rates = (f"{1000 * len(ds) / value:,.1f}" for value in ms.values())
+        row(name, *rates, verdict(ms["1"] / ms["2"], 1.8), f"{1000 * own / len(ds):.2f}", f"{work / own:,.0f}")
+
+
+def overhead(rounds: int) -> None:
+    header("samples of one number, 64 a batch", "mediakit, µs each", "torch's DataLoader")
+    items = [{"key": str(n), "n": n} for n in range(30_000)]
+    for workers in (0, 2):
+        theirs = torch.utils.data.DataLoader(items, 64, num_workers=workers, persistent_workers=workers > 0)  # type: ignore[arg-type]
+        with mk.Loader(mk.from_items(items).map(dict.copy), batch_size=64, workers=workers) as ours:
+            ms = race({"ours": partial(drain, ours), "theirs": partial(drain, theirs)}, rounds // 2)
+        row(f"{workers} workers", *(f"{1000 * value / len(items):.0f}" for value in ms.values()))
+
+
+def start_up(folders: dict[str, str], table: str, rounds: int) -> None:
+    def first_batch(folder: str) -> None:
+        with mk.Loader(mk.from_folder(folder).map(DECODE), batch_size=8, workers=2) as loader:
+            next(iter(loader))
+
+    def python(code: str) -> None:
+        subprocess.run([sys.executable, "-c", code], check=True)
+
+    runners = {"`import mediakit`, with Python's own start (target 0.2)": partial(python, "import mediakit")}
+    runners["`mk.Loader` imported, and so torch"] = partial(python, "from mediakit import Loader")
+    runners |= {f"first batch of 8 {name}, two new workers": partial(first_batch, f) for name, f in folders.items()}
+    runners["`mk.explore` of a CSV file of 100,000 photos, opening included (target 2)"] = lambda: mk.explore(
+        mk.from_table(table).map(DECODE)
+    )
+    header("start-up", "seconds")
+    for name, ms in race(runners, rounds // 2).items():  # type: ignore[arg-type]
+        row(name, f"{ms / 1000:.2f}")
+
+
+def growth(few: str, many: str) -> None:
+    header("memory, caller and two workers", "MB")
+    code = "for batch in mk.Loader(mk.from_folder({!r}).map(mk.Decode(size=224)), batch_size=8, workers=2): pass"
+    for folder in (few, many):
+        row(f"peak, {len(os.listdir(folder)):,} photos", peak_megabytes(code.format(folder)))
+    with mk.Loader(mk.from_folder(few).take(400).map(DECODE), batch_size=8, shuffle=True, workers=2) as loader:
+        sizes = []
+        for _ in range(20):
+            drain(loader)
+            sizes.append(sum(p.memory_full_info().uss for p in [psutil.Process(), *psutil.Process().children()]))
+    row("change from epoch 2 to epoch 20", f"{(sizes[-1] - sizes[1]) / 1e6:+.0f}")
+
+
+def writing(folder: str, rounds: int) -> None:
+    def write(**options: Any) -> None:
+        with tempfile.TemporaryDirectory() as out:
+            mk.write_shards(mk.from_folder(folder), out, workers=1, progress=False, **options)
+
+    frames = partial(write, frames=mk.clips.at_fps(1), size=224)
+    header("`write_shards`, one worker", "20 s videos at 336p, per s", "core-hours for ten million")
+    for name, ms in race({"original bytes": write, "JPEG frames at 1 fps": frames}, rounds // 2).items():
+        row(name, f"{(rate := 1000 * len(os.listdir(folder)) / ms):.1f}", f"{1e7 / rate / 3600:,.0f}")
+
+
+def engine(rounds: int) -> None:
+    videos, photo = (
+        [footage.video(source, "596x336", 20) for source in footage.SOURCES],
+        footage.photo(1024, 768, False),
+    )
+    with tempfile.TemporaryDirectory() as root:
+        folders = {
+            "videos": links(videos, 32, Path(root, "videos")),
+            "photos": links([photo], 1200, Path(root, "photos")),
+        }
+        Path(root, "a.jpg").write_bytes(photo.read_bytes())
+        Path(table := f"{root}/a.csv").write_text("url,caption\n" + "a.jpg,a motorcycle\n" * 100_000)
+        scaling(folders, rounds)
+        overhead(rounds)
+        start_up(folders, table, rounds)
+        growth(folders["photos"], links([photo], 12_000, Path(root, "many")))
+        writing(folders["videos"], rounds)
