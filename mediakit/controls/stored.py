@@ -5,10 +5,9 @@
 # %% auto #0
 __all__ = ['Maker', 'generate']
 
-# %% ../../nbs/controls/stored.ipynb #5e1cf142
+# %% ../../nbs/controls/stored.ipynb #a1ce3061
 import json
 import os
-import warnings
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -20,7 +19,6 @@ import av
 import numpy as np
 from PIL import Image
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from .makers import paint_segments
 from ..core.errors import MediaError
@@ -33,8 +31,8 @@ from ..fetch.dependencies import content_hash, renewed, stamp
 from ..fetch.location import reading
 from ..fetch.storage import replacing
 from ..pipeline.dataset import Dataset
-from ..pipeline.loader import Loader
 from ..pipeline.report import Report
+from ..pipeline.survey import survey
 from ..steps.sample_media import local_file, main_media, open_video
 
 # %% ../../nbs/controls/stored.ipynb #6e26f710
@@ -76,7 +74,7 @@ def _write_video(file: IO[bytes], video: Video, maker: Maker) -> None:
                 container.mux(packet)
         container.mux(stream.encode())
 
-# %% ../../nbs/controls/stored.ipynb #c1ba36a6
+# %% ../../nbs/controls/stored.ipynb #7bc73b68
 @dataclass(frozen=True)
 class _Generate:
     folder: Path
@@ -138,9 +136,4 @@ def generate(
         Path(folder).expanduser().absolute(), maker, _version_of(maker) if version is None else str(version)
     )
     step.folder.mkdir(parents=True, exist_ok=True)
-    options: dict[str, Any] = {"workers": workers, "timeout": None, "rank": 0, "world_size": 1, "max_failure_rate": 1}
-    with Loader(ds.map(step), collate=list, **options) as loader, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "skipped ")  # the report says it better
-        for _ in tqdm(loader, "controls", loader._size, unit="file", disable=not progress):
-            pass
-    return loader.report()
+    return survey(ds.map(step), len, "controls", progress, workers=workers, timeout=None)

@@ -28,7 +28,7 @@ from ..core.errors import MediaError, check_count, check_positive
 from .guard import Guard, scheme_of
 from .responses import is_web_page, network_error, opts_out, status_error
 
-# %% ../../nbs/fetch/http.ipynb #04fb6dd0
+# %% ../../nbs/fetch/http.ipynb #7e1d0800
 @dataclass(frozen=True, kw_only=True, eq=False)
 class FetchOptions:
     "How to download. The defaults are for URLs that are not trusted."
@@ -64,7 +64,7 @@ class FetchOptions:
     def guard(self) -> Guard:
         return Guard(self.allow_private, self.schemes)
 
-    def pause(self, error: MediaError, tries: int) -> float:
+    def _pause(self, error: MediaError, tries: int) -> float:
         "Seconds to wait after `tries` tries that ended in `error`. Raises it, if there is to be no other."
         if not error.retryable or tries > self.retries:
             error.exhausted = True
@@ -72,7 +72,7 @@ class FetchOptions:
         backoff = self.backoff * 2 ** (tries - 1) * random.SystemRandom().uniform(1, 1.5)
         return float(min(max(backoff, getattr(error, "wait", 0)), self.max_wait))
 
-    def check_size(self, size: int) -> None:
+    def _check_size(self, size: int) -> None:
         if size > self.max_bytes:
             raise MediaError(
                 f"the file is over the limit of {self.max_bytes:,} bytes; raise max_bytes=", reason="too_large"
@@ -111,7 +111,7 @@ def _parsed(url: str) -> URL:
         raise ValueError
     return parsed
 
-# %% ../../nbs/fetch/http.ipynb #d76cad42
+# %% ../../nbs/fetch/http.ipynb #d4eed131
 T = TypeVar("T")
 _REDIRECTS = (301, 302, 303, 307, 308)
 
@@ -226,10 +226,10 @@ class Client:
 
     async def body(self, response: aiohttp.ClientResponse) -> bytes:
         "The whole answer, up to `max_bytes`."
-        self.options.check_size(response.content_length or 0)
+        self.options._check_size(response.content_length or 0)
         pieces, size = [], 0
         async for piece in response.content.iter_any():
-            self.options.check_size(size := size + len(piece))
+            self.options._check_size(size := size + len(piece))
             pieces.append(piece)
         return b"".join(pieces)
 
@@ -240,7 +240,7 @@ class Client:
             try:
                 return await attempt()
             except MediaError as error:
-                pause = self.options.pause(error, tries := tries + 1)
+                pause = self.options._pause(error, tries := tries + 1)
             await asyncio.sleep(pause)
 
     async def get(self, url: str) -> bytes:

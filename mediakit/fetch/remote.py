@@ -155,7 +155,7 @@ class _Ranges(Window):
             self.client.close()
         super().close()
 
-# %% ../../nbs/fetch/remote.ipynb #b29790ba
+# %% ../../nbs/fetch/remote.ipynb #0f23fd99
 async def _http_pieces(client: Client, url: str, start: int, seen: set[object]) -> AsyncGenerator[bytes, None]:
     async with client.request(url, f"{start}-") as response:
         at, size, stamp = _extent(response)
@@ -195,9 +195,9 @@ def stream(url: str, options: FetchOptions) -> Generator[bytes, None, None]:
         try:
             with closing(_pieces(url, options, at, seen)) as pieces:
                 for piece in filter(None, pieces):
-                    options.check_size(at := at + len(piece))
+                    options._check_size(at := at + len(piece))
                     tries = 0
                     yield piece
             return
         except MediaError as error:
-            sleep(options.pause(error, tries := tries + 1))
+            sleep(options._pause(error, tries := tries + 1))

@@ -84,8 +84,8 @@ def describe_steps(steps: Iterable[Step | Branch]) -> dict[str, Any]:
     known = (step for step in every_step(steps) if is_dataclass(step) and not hasattr(step, "_download"))
     return {str(place): describe(step) for place, step in enumerate(known)}
 
-# %% ../../nbs/pipeline/settings.ipynb #a0ffd524
-_MAY_CHANGE = ("type", "folder", "json_map", "max_pixels", "max_bytes")
+# %% ../../nbs/pipeline/settings.ipynb #189d74ab
+_MAY_CHANGE = ("folder", "json_map", "max_pixels", "max_bytes")
 
 
 def step_options(steps: Iterable[Step | Branch]) -> dict[str, Any]:
@@ -103,7 +103,8 @@ def step_options(steps: Iterable[Step | Branch]) -> dict[str, Any]:
 def differences(then: Any, now: Any, name: str = "") -> Iterator[str]:
     "Each way in which two descriptions differ, in words."
     if isinstance(then, dict) and isinstance(now, dict):
-        for inner in {**now, **then}:
+        # An option that a later version added to a step is no difference.
+        for inner in then if "type" in then and "type" in now else {**now, **then}:
             yield from differences(then.get(inner), now.get(inner), f"{name}.{inner}".lstrip("."))
     elif then != now:
         yield f"{name} was {then!r:.80} and is {now!r:.80}"

@@ -5,11 +5,10 @@
 # %% auto #0
 __all__ = ['cache']
 
-# %% ../../nbs/store/caching.ipynb #2adfddf1
+# %% ../../nbs/store/caching.ipynb #5b45a506
 import hashlib
 import json
 import os
-import warnings
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -18,7 +17,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from tqdm.auto import tqdm
 
 from .. import __version__
 from ..batching.device import Normalize, Transfer
@@ -26,10 +24,10 @@ from ..core.errors import MediaError, check_choice, check_count
 from ..core.step import Sample, every_step
 from ..fetch.storage import locked
 from ..pipeline.dataset import Dataset
-from ..pipeline.loader import Loader
 from ..pipeline.ranks import find_rank
 from ..pipeline.records import Records
 from ..pipeline.settings import describe, describe_record
+from ..pipeline.survey import survey
 from ..steps.encoder import Encoder
 from ..steps.sample_media import local_file
 from .entries import Entries
@@ -105,7 +103,7 @@ class _Books:
         plans = (self.found[number] for number in numbers if number in self.found)
         return [plan for plan in plans if "slot" in plan and plan != self.plans.latest.get(plan["slot"])]
 
-# %% ../../nbs/store/caching.ipynb #0a1b3e47
+# %% ../../nbs/store/caching.ipynb #db0cd7cf
 @contextmanager
 def _writing(home: Path | None, log: str) -> Iterator[None]:
     with ExitStack() as stack:
@@ -117,18 +115,9 @@ def _writing(home: Path | None, log: str) -> Iterator[None]:
 
 
 def _fill(books: _Books, tasks: Dataset, filler: Filler, progress: bool, **options: Any) -> None:
-    with (
-        Loader(tasks, collate=list, rank=0, world_size=1, max_failure_rate=1, **options) as loader,
-        tqdm(total=len(tasks), desc="caching", unit="sample", disable=not progress) as bar,
-        warnings.catch_warnings(),
-    ):
-        warnings.filterwarnings("ignore", "skipped ")  # the loader that reads the cache reports them
-        for (planned,) in loader._even_if_empty():
-            filler.add(planned)
-            bar.update(loader._progress.cursor - bar.n)
-        filler.finish()
-        bar.update(len(tasks) - bar.n)
-    for drop in loader._progress.drops:  # a crash or a network's fault, which the next run tries again
+    report = survey(tasks, filler.add, "caching", progress, **options)
+    filler.finish()
+    for drop in report._drops:  # a crash or a network's fault, which the next run tries again
         books.found[int(drop.key)] = {"failure": [drop.outcome, drop.reason, drop.message, drop.source]}
 
 

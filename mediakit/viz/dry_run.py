@@ -5,8 +5,7 @@
 # %% auto #0
 __all__ = ['read_headers', 'decode', 'summarise', 'check']
 
-# %% ../../nbs/viz/dry_run.ipynb #7ce3cc20
-import warnings
+# %% ../../nbs/viz/dry_run.ipynb #c7da99b1
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
@@ -14,7 +13,6 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from tqdm.auto import tqdm
 
 from ..core.batch import SIDES
 from ..core.errors import MediaError
@@ -24,9 +22,9 @@ from ..decode.pillow import displayed_size, open_picture
 from ..decode.track import Track
 from ..fetch.location import locate, reading
 from ..pipeline.dataset import Dataset
-from ..pipeline.loader import Loader
 from ..pipeline.report import Report
 from ..pipeline.streams import Laps
+from ..pipeline.survey import survey
 from ..steps.decode import Decode
 from ..steps.sample_media import is_decoded, open_video
 
@@ -96,7 +94,7 @@ def _probed(steps: Iterable[Step | Branch]) -> tuple[Step | Branch, ...]:
         result.append(Branch(tuple(map(_probed, step.parts))) if isinstance(step, Branch) else step)
     return tuple(result)
 
-# %% ../../nbs/viz/dry_run.ipynb #5a9440d3
+# %% ../../nbs/viz/dry_run.ipynb #6bbff72d
 def check(
     ds: Dataset,
     *,
@@ -116,18 +114,9 @@ def check(
         read_headers, decode, summarise
     )
     options: dict[str, Any] = {"seed": seed, "workers": workers, "executor": executor, "timeout": timeout}
-    rows = []
-    with (
-        Loader(ds, collate=list, rank=0, world_size=1, max_failure_rate=1, **options) as loader,
-        tqdm(total=loader._size or limit, desc="checking", unit="sample", disable=not progress) as bar,
-        warnings.catch_warnings(),
-    ):
-        warnings.filterwarnings("ignore", "skipped ")  # the report says it better
-        for (sample,) in loader._even_if_empty():
-            rows.append(sample["row"])
-            bar.update(loader._progress.cursor - bar.n)
-        bar.update(loader._progress.cursor - bar.n)
-    report, ours = loader.report(), ("read_headers", "summarise", "collate", "waiting")
+    rows: list[dict[str, Any]] = []
+    report = survey(ds, lambda sample: rows.append(sample["row"]), "checking", progress, **options)
+    ours = ("read_headers", "summarise", "collate", "waiting")
     shapes = Counter(
         (name, row[name]) for row in rows for name in ("codec", "bucket", "frames", "tokens") if name in row
     )

@@ -1,0 +1,131 @@
+"""What users wrote against a release, and stored with it, keeps working. Add to `stored`; never change it."""
+
+import inspect
+import json
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import torch
+from helpers import keys
+
+import mediakit as mk
+from mediakit.sources.shard_index import ShardIndex
+
+STORED = Path(__file__).with_name("stored")
+
+
+def parameters(function):
+    """Each as `name`, `*name` if it is keyword-only, and with its default."""
+    for name, p in inspect.signature(function).parameters.items():
+        if not name.startswith("_") and name != "self":
+            star = {p.KEYWORD_ONLY: "*", p.VAR_POSITIONAL: "...", p.VAR_KEYWORD: "**"}.get(p.kind, "")
+            yield star + name + ("" if p.default is p.empty else re.sub(r"<.*>", "...", f"={p.default!r}"))
+
+
+def public_api():
+    api = {}
+    for module in (mk, mk.clips, mk.controls, mk.recipes):
+        for name in module.__all__:
+            value, path = getattr(module, name), f"{module.__name__}.{name}"
+            api[path] = list(parameters(value)) if callable(value) and value is not mk.Batch else []
+            for owner in (kind for kind in getattr(value, "__mro__", ()) if kind.__module__.startswith("mediakit")):
+                for member, thing in vars(owner).items():
+                    if not member.startswith("_") and isinstance(thing, property | classmethod | type(parameters)):
+                        api[f"{path}.{member}"] = (
+                            [] if isinstance(thing, property) else list(parameters(getattr(value, member)))
+                        )
+    return api
+
+
+def test_public_names_and_signatures_are_pinned():
+    assert public_api() == json.loads((STORED / "public_api.json").read_text())
+
+
+def test_the_import_is_lazy_and_the_names_are_visible_to_a_type_checker(tmp_path):
+    heavy = "{'torch', 'transformers', 'pandas', 'matplotlib', 'numpy', 'ipywidgets'}"
+    subprocess.run([sys.executable, "-c", f"import sys, mediakit; assert not {heavy} & set(sys.modules)"], check=True)
+    source = Path(mk.__file__).read_text().partition("if TYPE_CHECKING:")[2].partition("_HOMES")[0]
+    assert set(re.findall(r"import (\w+) as \1", source)) == set(mk.__all__) <= set(dir(mk))
+
+
+@pytest.mark.parametrize(
+    ("module", "extra", "use"),
+    [
+        ("ray", "ray", lambda: mk.Loader(mk.from_items([{}]), executor="ray")),
+        ("decord", "decord", lambda: mk.Video(b"\0\0\0\x18ftypisom", backend="decord")),
+        ("s3fs", "s3", lambda: mk.from_shards("s3://data/*.tar")),
+        ("datasets", "datasets", lambda: mk.from_table("someone/photos", split="train")),
+    ],
+)
+def test_a_missing_extra_is_named(monkeypatch, module, extra, use):
+    monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(ImportError, match=f"`{extra}` extra"):
+        use()
+
+
+def squares():
+    """Five PNG files, of the levels 0, 10, ..., 40."""
+    return mk.from_items(
+        {"image": path.read_bytes(), "caption": path.stem} for path in sorted(STORED.glob("squares/*.png"))
+    )
+
+
+def test_loader_states_of_two_ranks():
+    states = json.loads((STORED / "loader_states_v1.json").read_text())
+    loader = mk.Loader(
+        squares().repeat(2).map(mk.Bucket(resolution=8, multiple=8), mk.Decode()), batch_size=2, shuffle=True, workers=0
+    )
+    loader.load_state_dict(states["states"])
+    assert sorted(keys(loader) + states["delivered"]) == sorted([*"01234", *(f"{n}#1" for n in range(5))])
+
+
+def test_a_shard_folder_that_was_cut_short_is_finished(tmp_path):
+    folder = shutil.copytree(STORED / "shards_v1", tmp_path / "out")
+    manifest = pd.read_parquet(folder / "manifest.parquet")
+    assert manifest[["key", "shard", "caption"]].values.tolist() == [
+        [str(n), f"shard-00000{n // 3}.tar", str(n)] for n in range(5)
+    ]
+    for name in ("manifest.parquet", "shard-000001.tar", ".mediakit/000001.jsonl"):
+        (folder / name).unlink()
+    ran = []
+    mk.write_shards(squares().map(lambda s: ran.append(s["key"]) or s), folder, max_count=3, workers=0, progress=False)
+    assert ran == ["3", "4"] and [s["image"] for s in mk.from_shards(folder)] == [s["image"] for s in squares()]
+
+
+def test_a_shard_index_is_used_as_it_is(tmp_path):
+    tar = str(STORED / "shards_v1/shard-000000.tar")
+    ShardIndex(tar, tmp_path)
+    (index,) = tmp_path.iterdir()
+    index.write_bytes(stored := (STORED / "shard_index_v1").read_bytes())
+    before = index.stat().st_ino
+    samples = list(mk.from_shards(tar, index_folder=tmp_path))
+    assert [s["image"] for s in samples] == [s["image"] for s in squares().take(3)]
+    assert (index.stat().st_ino, index.read_bytes()) == (before, stored)
+
+
+@pytest.mark.parametrize("version", [mk.__version__, "a later one"])
+def test_a_cache_needs_no_model(tmp_path, monkeypatch, version):
+    monkeypatch.setattr("mediakit.store.caching.__version__", version)
+    encoders = {"latents": mk.Encoder(lambda: pytest.fail("it was loaded"), version=1)}
+    folder = shutil.copytree(STORED / "cache_v1", tmp_path / "cache")
+    served = mk.cache(squares().map(mk.Decode()), folder, encoders=encoders, workers=0, progress=False)
+    torch.testing.assert_close(
+        torch.stack([sample["latents"] for sample in served]), torch.arange(0, 50, 10) / 127.5 - 1
+    )
+
+
+def test_a_generated_control_is_not_made_again(tmp_path):
+    folder, ds = (
+        shutil.copytree(STORED / "controls_v1", tmp_path / "controls"),
+        mk.from_folder(STORED / "squares").take(1),
+    )
+    assert (
+        mk.controls.generate(ds, folder, lambda image: pytest.fail("it was made"), version=1, progress=False).delivered
+        == 1
+    )
+    assert ds.map(mk.Companions("control", folder), mk.Decode())[0]["control"].min() == 255
