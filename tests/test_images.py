@@ -170,3 +170,18 @@ def test_extreme_sizes(files, size):
     for fit in ("crop", "pad", "stretch"):
         assert mk.read_image(files / "exif_6.jpg", size=size, fit=fit).shape[1:] == shape
         assert mk.Video(files / "odd_size.webm").read([0], size=size, fit=fit).frames.shape[2:] == shape
+
+
+@pytest.mark.parametrize("size", [(1024, 683), (1001, 997), (451, 449), (2049, 227)])
+def test_a_reduced_jpeg_of_any_size_keeps_its_geometry(size):
+    Image.effect_mandelbrot(size, (-2, -1, 0.5, 1), 50).convert("RGB").save(file := io.BytesIO(), "JPEG")
+    image = Image.open(file)
+    box = image.draft(None, (200, 100))[1]
+    expected = np.asarray(image.resize((200, 100), Image.BILINEAR, box), int)
+    assert np.abs(mk.read_image(file, size=(100, 200), fit="stretch").permute(1, 2, 0).numpy() - expected).max() <= 2
+
+
+def test_a_valid_tiff_of_an_unknown_kind_is_not_called_damaged():
+    Image.new("F", (4, 4)).save(file := io.BytesIO(), "TIFF")
+    doubles = file.getvalue().replace(b"\x02\x01\x03\0\x01\0\0\0\x20", b"\x02\x01\x03\0\x01\0\0\0\x40")  # bits a sample
+    assert reason(mk.read_image, doubles) == "unsupported"

@@ -23,7 +23,7 @@ from ..core.limits import Limits
 from .formats import image_format, not_media
 from ..fetch.location import Location
 
-# %% ../../nbs/decode/pillow.ipynb #cf009e96
+# %% ../../nbs/decode/pillow.ipynb #5804b663
 def _refuse_truncation(image: Any) -> None:
     "Many programs set `LOAD_TRUNCATED_IMAGES`, and Pillow then fills the rest of a cut-off picture with grey."
     # JPEG's own reader would make up an end marker.
@@ -71,6 +71,10 @@ def open_picture(location: Location, limits: Limits) -> Iterator[Image.Image]:
         ) as error:
             if getattr(error, "errno", None) not in (None, 22):  # the disk's error; 22 is a seek to a bad offset
                 raise
+            if "unknown pixel mode" in str(error):  # such as a TIFF of 64-bit floats
+                raise MediaError(
+                    f"Pillow cannot read this {name} file's kind of pixels", reason="unsupported"
+                ) from error
             reason = "truncated" if "truncated" in str(error).lower() else "corrupt"
             raise MediaError(f"the {name} data is damaged or cut off ({error})", reason=reason) from error
 
