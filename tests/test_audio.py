@@ -112,6 +112,13 @@ def test_surround_becomes_stereo_without_clipping(tmp_path, layout, count):
         )
 
 
+@pytest.mark.parametrize("codec", ["a.m4a", "a.opus"])
+def test_compressed_7_1(tmp_path, codec):
+    path = ffmpeg(tmp_path / codec, "-f lavfi -i aevalsrc=0|0|sin(2*PI*440*t)/2|0|0|0|0|0:c=7.1:d=1")
+    assert mk.read_audio(path).samples.abs().amax(1).gt(0.1).tolist() == [n == 2 for n in range(8)]
+    assert pitch(mk.read_audio(path, channels=2, end=1)) == 440
+
+
 def test_resampling_and_peak(tmp_path):
     audio = mk.read_audio(path := sine(tmp_path / "a.wav"), sample_rate=16000)
     expected = torch.sin(2 * torch.pi * 440 * torch.arange(16000) / 16000) / 8

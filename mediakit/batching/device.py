@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['Normalize', 'Statistics', 'Transfer']
 
-# %% ../../nbs/batching/device.ipynb #1b7626b0
+# %% ../../nbs/batching/device.ipynb #50b4a866
 from collections.abc import MutableMapping, Sequence
 from copy import copy
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -43,7 +44,7 @@ def _statistics(normalize: Normalize) -> Statistics:
         f"normalize is a name or (mean, std), each one number or three with std above 0, not {normalize!r}"
     )
 
-# %% ../../nbs/batching/device.ipynb #6677cb1b
+# %% ../../nbs/batching/device.ipynb #5b3339f7
 class Transfer:
     "Moves batches to a device and normalises them there."
 
@@ -79,9 +80,13 @@ class Transfer:
         if not isinstance(pixels, Tensor) or pixels.dtype != torch.uint8:
             found = pixels.dtype if isinstance(pixels, Tensor) else type(pixels).__name__
             raise TypeError(f"normalize= needs {name!r} as uint8 pixels, as mk.Decode gives them, not {found}")
-        (mean, std), result = self.levels, new_tensor(pixels, pixels.shape, self.levels[0].dtype).copy_(pixels)
-        result[..., :3, :, :].sub_(mean).div_(std)
-        result[..., 3:, :, :].div_(255)
+        (mean, std), result = self.levels, new_tensor(pixels, pixels.shape, self.levels[0].dtype)
+        frames, target = (each.reshape(prod(pixels.shape[:-3]), *pixels.shape[-3:]) for each in (pixels, result))
+        # On a CPU a few frames at a time, so that the second and third passes find them in its cache.
+        step = max(2**19 // max(prod(pixels.shape[-3:]), 1) if pixels.is_cpu else len(frames), 1)
+        for source, part in zip(frames.split(step), target.split(step), strict=True):
+            part.copy_(source)[:, :3].sub_(mean).div_(std)
+        target[:, 3:].div_(255)
         return result
 
     def _normalize(self, batch: Any) -> Any:

@@ -5,11 +5,11 @@
 # %% auto #0
 __all__ = ['Maker', 'generate']
 
-# %% ../../nbs/controls/stored.ipynb #a1ce3061
+# %% ../../nbs/controls/stored.ipynb #7fc16908
 import json
 import os
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from pathlib import Path
@@ -29,7 +29,7 @@ from ..decode.image import read_image
 from ..decode.video import Video
 from ..fetch.dependencies import content_hash, renewed, stamp
 from ..fetch.location import reading
-from ..fetch.storage import replacing
+from ..fetch.storage import locked, replacing
 from ..pipeline.dataset import Dataset
 from ..pipeline.report import Report
 from ..pipeline.survey import survey
@@ -74,7 +74,7 @@ def _write_video(file: IO[bytes], video: Video, maker: Maker) -> None:
                 container.mux(packet)
         container.mux(stream.encode())
 
-# %% ../../nbs/controls/stored.ipynb #7bc73b68
+# %% ../../nbs/controls/stored.ipynb #a123bbec
 @dataclass(frozen=True)
 class _Generate:
     folder: Path
@@ -131,9 +131,12 @@ def generate(
     progress: bool = True,
     workers: int = 0,  # Each loads its own copy of a model
 ) -> Report:
-    "Make the controls that are missing or out of date. Every rank that calls it goes through all the files."
+    "Make the controls that are missing or out of date. Of several ranks, one does it while the others wait."
     step = _Generate(
         Path(folder).expanduser().absolute(), maker, _version_of(maker) if version is None else str(version)
     )
     step.folder.mkdir(parents=True, exist_ok=True)
-    return survey(ds.map(step), len, "controls", progress, workers=workers, timeout=None)
+    with ExitStack() as stack:
+        with suppress(OSError):  # a finished folder may be read-only
+            stack.enter_context(locked(step.folder / ".lock"))
+        return survey(ds.map(step), len, "controls", progress, workers=workers, timeout=None)

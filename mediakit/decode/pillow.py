@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['open_picture', 'orientation', 'displayed_size', 'flatten', 'render']
 
-# %% ../../nbs/decode/pillow.ipynb #dc599a39
+# %% ../../nbs/decode/pillow.ipynb #7d8cb8e8
 import io
 import struct
 from collections.abc import Iterator
@@ -22,8 +22,9 @@ from ..core.geometry import Fit, Orientation, Pixels
 from ..core.limits import Limits
 from .formats import image_format, not_media
 from ..fetch.location import Location
+from ..fetch.windows import Slice
 
-# %% ../../nbs/decode/pillow.ipynb #5804b663
+# %% ../../nbs/decode/pillow.ipynb #3f0674b9
 def _refuse_truncation(image: Any) -> None:
     "Many programs set `LOAD_TRUNCATED_IMAGES`, and Pillow then fills the rest of a cut-off picture with grey."
     # JPEG's own reader would make up an end marker.
@@ -41,6 +42,8 @@ def _refuse_truncation(image: Any) -> None:
 @contextmanager
 def open_picture(location: Location, limits: Limits) -> Iterator[Image.Image]:
     "An image with only its header read. Pillow's errors inside the block become `MediaError`s."
+    if isinstance(location.content, Slice) and location.content.size <= 2**18:  # a frame in a tar: read it once
+        location = Location(location.name, location.read())
     head = location.head()
     if (name := image_format(head)) is None:
         raise not_media(head, "image")
