@@ -100,7 +100,8 @@ def test_normalize_agrees_with_torchvision(files, option, mean, std):
     for name in ("image", "video"):
         assert raw[name].dtype == torch.uint8
         torch.testing.assert_close(batch[name], normalize(raw[name] / 255, mean, std))
-    difference = np.asarray(mk.show(batch).image, int) - np.asarray(mk.show(raw).image)
+    shown, plain = (np.asarray(mk.show(each).part.parts[1].draw(), int) for each in (batch, raw))  # under the title
+    difference = shown - plain
     assert not difference.any()
 
 
