@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+import signal
 import subprocess
 import tempfile
 from functools import cache
@@ -51,6 +52,8 @@ def pytest_configure(config):
     CACHE.mkdir(exist_ok=True)
     os.environ["XDG_CACHE_HOME"] = str(CACHE)
     os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # or importing it asks PyPI for its latest version
+    # A shell's background job ignores Ctrl-C, and the programs that the tests interrupt would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     find_ffmpeg()
     corpus()  # before xdist starts its workers, so that it is built once
 
