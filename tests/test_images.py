@@ -10,6 +10,9 @@ from make_corpus import encode, h264, with_matrix
 from PIL import Image, ImageCms, ImageFile, ImageOps
 
 import mediakit as mk
+from mediakit.core.limits import Limits
+from mediakit.decode.jpeg import plain_jpeg
+from mediakit.fetch.location import Location
 
 CARD = marks.draw(77)
 
@@ -185,3 +188,31 @@ def test_a_valid_tiff_of_an_unknown_kind_is_not_called_damaged():
     Image.new("F", (4, 4)).save(file := io.BytesIO(), "TIFF")
     doubles = file.getvalue().replace(b"\x02\x01\x03\0\x01\0\0\0\x20", b"\x02\x01\x03\0\x01\0\0\0\x40")  # bits a sample
     assert reason(mk.read_image, doubles) == "unsupported"
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_a_jpeg_gives_the_same_pixels_with_and_without_tags(seed):
+    rng = np.random.default_rng(seed)
+    picture = rng.integers(0, 256, (*rng.integers(1, rng.choice([12, 400]), 2), 3), np.uint8)
+    how = {"subsampling": seed % 3, "progressive": seed % 4 == 0, "restart_marker_rows": seed % 2, "comment": "a"}
+    options = {
+        "size": None if seed % 10 == 0 else tuple(rng.integers(1, rng.choice([8, 120]), 2).tolist()),
+        "fit": str(rng.choice(["crop", "pad", "stretch", "shorter", "longer"])),
+        "filter": str(rng.choice(["bilinear", "bicubic", "bilinear", "lanczos", "nearest"])),
+    }
+    plain, tagged = (saved(picture, "JPEG", **how, **tags) for tags in ({}, {"exif": Image.Exif().tobytes()}))
+    assert plain_jpeg(Location("", plain), Limits()) and not plain_jpeg(Location("", tagged), Limits())
+    assert np.array_equal(mk.read_image(plain, **options), mk.read_image(tagged, **options))
+    assert np.array_equal(hwc(mk.read_image(plain)), Image.open(io.BytesIO(plain)))
+
+
+def test_a_tag_after_the_jpeg_frame_header_still_turns_the_picture():
+    (exif := Image.Exif())[274] = 6
+    data, tag = saved(CARD, "JPEG"), exif.tobytes()
+    late = data.replace(b"\xff\xda", b"\xff\xe1" + struct.pack(">H", len(tag) + 2) + tag + b"\xff\xda", 1)
+    assert np.array_equal(hwc(mk.read_image(late)), np.rot90(Image.open(io.BytesIO(data)), -1))
+
+
+def test_a_jpeg_cut_anywhere_is_an_error():
+    data = saved(CARD[:24, :24], "JPEG")
+    assert {reason(mk.read_image, data[:end]) for end in range(3, len(data) - 16)} <= {"truncated", "corrupt"}

@@ -243,3 +243,15 @@ def test_an_interrupted_stream(tmp_path):
     assert write(ds, tmp_path / "out", max_count=4).delivered == 30 and calls[18:] == list(range(16, 30))
     assert [sample["n"] for sample in run(mk.from_shards(tmp_path / "out"))[0]] == list(range(30))
     assert len(os.listdir(tmp_path / "out")) == 8 + 4
+
+
+@pytest.mark.parametrize("quality", [30, 90])
+def test_a_resized_picture_is_stored_as_pillow_would_store_it(tmp_path, quality):
+    picture = Image.fromarray(np.random.default_rng(0).integers(0, 256, (32, 48, 3), np.uint8))
+    picture.save(tmp_path / "a.png")
+    picture.save(tmp_path / "a.jpg", quality=quality)
+    ds = mk.from_items([{"image": tmp_path / "a.png"}])
+    mk.write_shards(ds, tmp_path / "out", size=48, quality=quality, workers=0, progress=False)
+    assert mk.read_image(mk.from_shards(tmp_path / "out")[0]["image"]).equal(mk.read_image(tmp_path / "a.jpg"))
+    with pytest.raises(ValueError, match="from 1 to 100"):
+        mk.write_shards(ds, tmp_path / "other", quality=101)

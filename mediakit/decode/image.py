@@ -13,6 +13,7 @@ import numpy as np
 from ..core.errors import check_choice
 from ..core.geometry import Colour, Filter, Fit, Placement, Size, to_rgb
 from ..core.limits import MAX_BYTES, MAX_PIXELS, Limits
+from .jpeg import plain_jpeg
 from .pillow import displayed_size, open_picture, render
 from ..fetch.location import Source, locate, reading
 
@@ -38,8 +39,12 @@ def read_image(
     check_choice("mode", mode, ("RGB", "RGBA", "L"))
     geometry, limits, behind = Fit(size, fit, fill, filter), Limits(max_pixels, max_bytes), to_rgb(background)
     location = locate(source, limits)
-    with reading(location.name), open_picture(location, limits) as image:
-        return torch.from_numpy(np.require(render(image, geometry, limits, mode, behind), requirements="CWO"))
+    with reading(location.name):
+        plain = plain_jpeg(location, limits) if mode == "RGB" else None
+        if plain is None or (pixels := plain.render(geometry, limits)) is None:
+            with open_picture(location, limits) as image:
+                pixels = render(image, geometry, limits, mode, behind)
+    return torch.from_numpy(np.require(pixels, requirements="CWO"))
 
 # %% ../../nbs/decode/image.ipynb #524e6154
 def image_facts(source: Source, limits: Limits) -> tuple[tuple[int, int], bool]:

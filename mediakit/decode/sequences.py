@@ -18,6 +18,7 @@ from ..core.geometry import Fit, Pixels
 from ..core.limits import Limits
 from ..core.timeline import Timeline
 from .formats import IMAGE_SUFFIXES, image_format, looks_like_video
+from .jpeg import plain_jpeg
 from .pillow import displayed_size, open_picture, render
 from ..fetch.dependencies import files_in
 from ..fetch.listing import natural_key
@@ -98,6 +99,13 @@ class FramesReader:
             self.size = displayed_size(image)
 
     def frames(self, wanted: Sequence[int], fit: Fit, draft: bool) -> Iterator[tuple[int, Pixels]]:
-        for number in wanted:
-            with reading(self.files[number].name), open_picture(self.files[number], self.limits) as image:
-                yield number, _fitted(image, self.size, fit, self.limits)
+        return ((number, self._frame(self.files[number], fit)) for number in wanted)
+
+    def _frame(self, file: Location, fit: Fit) -> Pixels:
+        with reading(file.name):
+            if plain := plain_jpeg(file, self.limits):
+                same = (plain.height, plain.width) == self.size
+                if same and (pixels := plain.render(fit, self.limits)) is not None:
+                    return pixels
+            with open_picture(file, self.limits) as image:
+                return _fitted(image, self.size, fit, self.limits)

@@ -17,12 +17,15 @@ from ..core.errors import Filtered, check_count
 from ..core.geometry import Fit
 from ..core.limits import MAX_PIXELS, Limits
 from ..core.step import Sample
+from ..decode.jpeg import plain_jpeg
 from ..decode.pillow import displayed_size, open_picture, render
 from ..decode.video import Video
 from ..fetch.location import locate, reading
 
 # %% ../../nbs/steps/quality.ipynb #085801be
-_FLAT_JPEG = 0.1  # Bytes for each pixel; a flat picture needs a third of this
+def _is_busy(jpeg_bytes: int, height: int, width: int) -> bool:
+    "Whether a JPEG's pixels take too many bytes to be flat, which needs about a third of this."
+    return jpeg_bytes > 0.1 * height * width + 1024
 
 
 def _is_flat(pixels: Any) -> bool:
@@ -53,11 +56,16 @@ class Quality:
 
     def _image(self, source: Any) -> tuple[tuple[int, int], bool]:
         location = locate(source, limits := Limits(self.max_pixels))
+        with reading(location.name):
+            plain = plain_jpeg(location, limits)
+        if plain and _is_busy(len(plain.data) - plain.start, *(size := (plain.height, plain.width))):
+            self._check_shape(*size)
+            return size, False
         with reading(location.name), open_picture(location, limits) as image:
             self._check_shape(image.height, image.width)
             file: Any = getattr(image, "fp", None)  # a JPEG's stands where its tags end
             start = file.tell() if image.format in ("JPEG", "MPO") else None
-            busy = start is not None and file.seek(0, 2) - start > _FLAT_JPEG * image.height * image.width + 1024
+            busy = start is not None and _is_busy(file.seek(0, 2) - start, image.height, image.width)
             blank = self.drop_blank and not busy and _is_flat(render(image, Fit(), limits))
             return displayed_size(image), blank
 

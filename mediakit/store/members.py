@@ -84,7 +84,8 @@ class Members:
         array, file = np.asarray(pixels), io.BytesIO()
         if array.dtype != np.uint8 or array.ndim != 3:
             raise TypeError(f"a picture is stored from uint8 [C,H,W], not from {array.dtype} {list(array.shape)}")
-        image = Image.fromarray(array[0] if len(array) == 1 else array.transpose(1, 2, 0))
+        # Stacking the planes is many times faster than copying a transposed view.
+        image = Image.fromarray(array[0] if len(array) == 1 else np.stack(list(array), -1))
         image.save(file, "PNG" if image.mode == "RGBA" else "JPEG", quality=self.quality)
         return "png" if image.mode == "RGBA" else "jpg", file.getvalue()
 

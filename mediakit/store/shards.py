@@ -90,6 +90,8 @@ def write_shards(
         raise ValueError("write_shards writes to a local or mounted folder; upload it when it is finished")
     for name, count in {"max_count": max_count, "max_bytes": max_bytes, "quality": quality}.items():
         check_count(name, count)
+    if quality > 100:
+        raise ValueError(f"quality is from 1 to 100, not {quality}")
     geometry: dict[str, Any] = {"size": size, "fit": fit, "fill": fill}
     ds = ds.map(*[Tokenize(tokenizer)] if tokenizer is not None else [])
     ds = ds.map(*[Decode(only="video", clips=frames, **geometry)] if frames is not None else [])
