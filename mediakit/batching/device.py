@@ -84,8 +84,8 @@ class Transfer:
         frames, target = (each.reshape(prod(pixels.shape[:-3]), *pixels.shape[-3:]) for each in (pixels, result))
         # On a CPU a few frames at a time, so that the second and third passes find them in its cache.
         step = max(2**19 // max(prod(pixels.shape[-3:]), 1) if pixels.is_cpu else len(frames), 1)
-        for source, part in zip(frames.split(step), target.split(step), strict=True):
-            part.copy_(source)[:, :3].sub_(mean).div_(std)
+        for at in range(0, len(frames), step):
+            target[at : at + step].copy_(frames[at : at + step])[:, :3].sub_(mean).div_(std)
         target[:, 3:].div_(255)
         return result
 

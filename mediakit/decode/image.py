@@ -44,7 +44,7 @@ def read_image(
         if plain is None or (pixels := plain.render(geometry, limits)) is None:
             with open_picture(location, limits) as image:
                 pixels = render(image, geometry, limits, mode, behind)
-    return torch.from_numpy(np.require(pixels, requirements="CWO"))
+    return torch.from_numpy(np.require(pixels, requirements=["C", "W", "O"]))
 
 # %% ../../nbs/decode/image.ipynb #524e6154
 def image_facts(source: Source, limits: Limits) -> tuple[tuple[int, int], bool]:

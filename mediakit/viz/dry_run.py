@@ -117,7 +117,7 @@ def check(
     rows: list[dict[str, Any]] = []
     report = survey(ds, lambda sample: rows.append(sample["row"]), "checking", progress, **options)
     ours = ("read_headers", "summarise", "collate", "waiting")
-    shapes = Counter(
+    shapes = Counter[tuple[str, Any]](
         (name, row[name]) for row in rows for name in ("codec", "bucket", "frames", "tokens") if name in row
     )
     shapes.update(("size", f"{row['width']}x{row['height']}") for row in rows if "width" in row)
