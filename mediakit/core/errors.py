@@ -16,7 +16,7 @@ from typing import Any
 # %% ../../nbs/core/errors.ipynb #59255ac4
 def redact(source: str) -> str:
     "`source`, less the secrets that it may hold if it is a URL."
-    if "://" not in source:
+    if "://" not in source or not ("@" in source or "?" in source or "#" in source):
         return source
     return re.sub(r"[?#].*", "?...", re.sub(r"(?<=://)[^/]*@", "", source), count=1, flags=re.DOTALL)
 
@@ -51,7 +51,7 @@ class Filtered(Exception):
 # %% ../../nbs/core/errors.ipynb #02cfd206
 def check_count(name: str, value: object, least: int = 1) -> None:
     "Refuse anything but a whole number from `least` up."
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+    if isinstance(value, bool) or not isinstance(value, (int, Integral)) or int(value) < least:  # `int` is quicker
         raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}")
 
 

@@ -27,6 +27,8 @@ def to_rgb(colour: Colour) -> tuple[int, int, int]:
     "A grey level, a CSS colour or three levels, as red, green and blue."
     if isinstance(colour, str):
         return ImageColor.getrgb(colour)[:3]
+    if type(colour) is int and 0 <= colour <= 255:
+        return colour, colour, colour
     levels = np.asarray(colour)
     if levels.shape not in ((), (3,)) or levels.dtype.kind not in "iu" or levels.min() < 0 or levels.max() > 255:
         raise ValueError(f"a colour is a name, a level from 0 to 255, or three such levels, not {colour!r}")
@@ -56,8 +58,7 @@ class Placement:
         fill = [round(np.dot(self.fill, (0.299, 0.587, 0.114)))] if channels == 1 else [*self.fill, 0][:channels]
         canvas = np.empty((channels, *self.size), np.uint8)
         top, left = (self.size[0] - height) // 2, (self.size[1] - width) // 2
-        for plane, level in zip(canvas, fill, strict=True):
-            plane.fill(level)
+        canvas[:] = np.array(fill, np.uint8).reshape(-1, 1, 1)
         canvas[:, top : top + height, left : left + width] = pixels
         return canvas
 
@@ -91,11 +92,12 @@ class Fit:
             scaled = max(round(height * scale), 1), max(round(width * scale), 1)
         if self.fit in ("shorter", "longer"):
             size = scaled
-        placement = self.fixed or Placement(scaled, size)
-        scaled, size = placement.scaled, placement.size
+        if self.fixed:
+            scaled, size = self.fixed.scaled, self.fixed.size
         limits.check_frame(*scaled)
         limits.check_frame(*size)
-        return replace(placement, fill=self.fill, filter=self.filter[scaled[0] * scaled[1] > height * width])
+        fill, filter = self.fill, self.filter[scaled[0] * scaled[1] > height * width]
+        return replace(self.fixed, fill=fill, filter=filter) if self.fixed else Placement(scaled, size, fill, filter)
 
 # %% ../../nbs/core/geometry.ipynb #1e45fd63
 @dataclass(frozen=True)

@@ -69,6 +69,8 @@ def concat_padded(parts: Sequence[Tensor]) -> Tensor:
 
 def real_mask(shapes: Sequence[Sequence[int]]) -> Tensor:
     "True where `stack_padded` puts rows of these shapes."
+    if len(set(map(tuple, shapes))) == 1:
+        return torch.from_numpy(np.ones((len(shapes), *shapes[0]), bool))
     return stack_padded([torch.from_numpy(np.ones(shape, bool)) for shape in shapes])
 
 # %% ../../nbs/core/padding.ipynb #64e739dd

@@ -68,10 +68,13 @@ class Resume(NamedTuple):
 
     @classmethod
     def of(cls, record: Sample) -> "Resume":
-        if "_resume" in record:
-            return cls(*record["_resume"])
+        if (note := record.get("_resume")) is not None:
+            return note if isinstance(note, cls) else cls(*note)
         url = record.get("__url__") or record.get("url")
         return cls(record["key"], redact(str(url)) if isinstance(url, str) else None, record.get("_route", ()))
+
+    def moved(self, at: int, until: str | None = None) -> "Resume":
+        return Resume(self.key, self.source, self.route, at, until)
 
 
 @dataclass
@@ -117,7 +120,7 @@ class Outcome:
         "Hand over the sample for its next leg."
         assert self.sample is not None
         sample, self.sample = self.sample, None
-        return sample | {"_resume": sample["_resume"]._replace(until=until)}
+        return sample | {"_resume": sample["_resume"].moved(sample["_resume"].at, until)}
 
     def continued(self, leg: "Outcome") -> "Outcome":
         "The outcome of the next leg, with this one's place and time."
@@ -195,13 +198,15 @@ class Chain:
         note, sample = Resume.of(record), {n: v for n, v in record.items() if n not in ("_route", "_resume")}
         outcome = Outcome(note.key, source=note.source)
         for at, (step, name, stream) in enumerate(self._stages(note.route)[note.at :], note.at):
-            began, seeds = perf_counter(), (seed, epoch, note.key, name, stream) if stream else None
+            # A generator costs as much as a small step, so a built-in one may say that a sample needs none.
+            draws = stream and (not hasattr(step, "_draws") or step._draws(sample))
+            began, seeds = perf_counter(), (seed, epoch, note.key, name, stream) if draws else None
             try:
                 hook = getattr(step, note.until, None) if note.until else None
                 if getattr(step, "_wants_epoch", False):
                     sample = sample | {"_when": (seed, epoch)}
                 if hook and isinstance(result := _with_retries(hook, sample, seeds), Mapping):  # None declines
-                    outcome.sample = {**result, "_resume": note._replace(at=at, until=None)}
+                    outcome.sample = {**result, "_resume": note.moved(at)}
                     return outcome
                 if not isinstance(result := self._run(step, sample, seeds), Mapping):
                     raise TypeError(f"a step must return the sample as a dict, not {type(result).__name__}")

@@ -8,8 +8,6 @@ __all__ = ['read_image', 'image_facts']
 # %% ../../nbs/decode/image.ipynb #d643989e
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from ..core.errors import check_choice
 from ..core.geometry import Colour, Filter, Fit, Placement, Size, to_rgb
 from ..core.limits import MAX_BYTES, MAX_PIXELS, Limits
@@ -44,7 +42,7 @@ def read_image(
         if plain is None or (pixels := plain.render(geometry, limits)) is None:
             with open_picture(location, limits) as image:
                 pixels = render(image, geometry, limits, mode, behind)
-    return torch.from_numpy(np.require(pixels, requirements=["C", "W", "O"]))
+    return torch.from_numpy(pixels if pixels.flags.owndata and pixels.flags.carray else pixels.copy())
 
 # %% ../../nbs/decode/image.ipynb #524e6154
 def image_facts(source: Source, limits: Limits) -> tuple[tuple[int, int], bool]:

@@ -176,34 +176,34 @@ _FILTERS = {
 
 
 def torch_resize(pixels: Pixels, part: tuple[float, float], size: tuple[int, int], filter: str) -> Pixels:
-    "The top left `part` of `[H,W,3]` pixels, as `[3,H,W]`."
+    "The top left `part` of `[H,W,4]` pixels, as `[3,H,W]`. The idle fourth channel doubles torch's speed."
     if pixels.shape[:2] == size:
-        return pixels.transpose(2, 0, 1)
+        return pixels.transpose(2, 0, 1)[:3]
     import torch
 
-    batch = torch.from_numpy(pixels)[None].permute(0, 3, 1, 2)
+    batch = torch.from_numpy(pixels.reshape(1, *pixels.shape).transpose(0, 3, 1, 2))
     # Given as factors, the scale need not be one of whole pixels.
     scales = [(wanted + 1e-6) / have for wanted, have in zip(size, part, strict=True)]
     how: dict[str, Any] = {"size": size} if part == pixels.shape[:2] else {"scale_factor": scales}
-    scaled: Pixels = torch.nn.functional.interpolate(batch, mode=filter, antialias=True, **how)[0].numpy()
-    return scaled[:, : size[0], : size[1]]
+    scaled: Pixels = torch.nn.functional.interpolate(batch, mode=filter, antialias=True, **how).numpy()
+    return scaled[0, :3, : size[0], : size[1]]
 
 
 def jpeg_array(data: bytes, height: int, width: int) -> Pixels | None:
-    "`[H,W,3]`, whole or reduced. simplejpeg gives Pillow's pixels with two copies fewer; None if it doubts the file."
+    "`[H,W,4]`, whole or reduced. simplejpeg gives Pillow's pixels with two copies fewer; None if it doubts the file."
     with suppress(ValueError):
-        pixels: Pixels = simplejpeg.decode_jpeg(data, min_height=height, min_width=width)
-        if pixels.shape == (height, width, 3):
+        pixels: Pixels = simplejpeg.decode_jpeg(data, "RGBX", min_height=height, min_width=width)
+        if pixels.shape == (height, width, 4):
             return pixels
     return None
 
 
-def _rgb_array(image: Any) -> Pixels:
+def _rgbx_array(image: Any) -> Pixels:
     if image.format == "JPEG" and image.fp is not None:
         image.fp.seek(0)
         if (pixels := jpeg_array(image.fp.read(), image.height, image.width)) is not None:
             return pixels
-    return np.frombuffer(bytearray(image.tobytes()), np.uint8).reshape(image.height, image.width, 3)
+    return np.frombuffer(bytearray(image.tobytes("raw", "RGBX")), np.uint8).reshape(image.height, image.width, 4)
 
 
 def render(
@@ -226,7 +226,7 @@ def render(
         image, transform = flatten(transform.apply(image) if transform else image, background), None
     plain = image.mode == mode == "RGB" and not transform
     if plain and placement.filter in ("bilinear", "bicubic") and min(size) > 1:
-        pixels = torch_resize(_rgb_array(image), (box[3], box[2]), size, placement.filter)
+        pixels = torch_resize(_rgbx_array(image), (box[3], box[2]), size, placement.filter)
     else:
         if not size[::-1] == image.size == box[2:]:
             image = image.resize(size[::-1], _FILTERS[placement.filter], box)

@@ -8,6 +8,7 @@ __all__ = ['T', 'FetchOptions', 'trusted', 'Client']
 # %% ../../nbs/fetch/http.ipynb #e7479450
 import asyncio
 import random
+import re
 import socket
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Coroutine, Mapping
@@ -102,8 +103,13 @@ class _GuardedResolver(aiohttp.ThreadedResolver):
         return found
 
 
+_TIDY = re.compile(r"https?://[a-z0-9.-]+(:[0-9]+)?/[A-Za-z0-9_.~%/?:@!$&'()*+,;=-]*")
+
+
 def _parsed(url: str) -> URL:
     "`url` with its escapes left as they are, since a signature covers them."
+    if _TIDY.fullmatch(url):
+        return URL(str(url), encoded=True)
     parts = urlsplit(url)
     rest = quote(parts.path + f"?{parts.query}" * bool(parts.query), safe="%/?:@!$&'()*+,;=[]~")
     parsed = URL(f"{parts.scheme}://{URL(url).raw_authority}{rest}", encoded=True)
@@ -123,6 +129,7 @@ class Client:
         self.options, ready = options, Future[None]()
         self._slots = asyncio.Semaphore(options.concurrency)
         self._hosts: WeakValueDictionary[tuple[str, int | None], asyncio.Semaphore] = WeakValueDictionary()
+        self._tasks: set[asyncio.Task[Any]] = set()  # The loop holds them only weakly
         self._thread = threading.Thread(target=self._serve, args=(ready,), name="mediakit-fetch", daemon=True)
         self._thread.start()
         ready.result()
@@ -144,9 +151,6 @@ class Client:
         self._session = aiohttp.ClientSession(
             # Idle connections close soon: a table can name millions of hosts.
             connector=aiohttp.TCPConnector(limit=0, resolver=resolver, keepalive_timeout=2),
-            timeout=aiohttp.ClientTimeout(
-                connect=options.connect_timeout, sock_read=options.timeout, ceil_threshold=1e9
-            ),
             headers={"User-Agent": options.user_agent},
             cookie_jar=aiohttp.DummyCookieJar(),
             trust_env=options.schemes is None and options.guard.open,  # proxy variables and .netrc
@@ -162,6 +166,20 @@ class Client:
     def submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
         return asyncio.run_coroutine_threadsafe(work, self._loop)
 
+    def start(self, works: list[Coroutine[Any, Any, T]], done: Callable[[asyncio.Task[T]], object]) -> None:
+        "Like `submit`, for many at the price of one. `done` gets each one's task, on the client's thread."
+
+        def finish(task: asyncio.Task[T]) -> None:
+            self._tasks.remove(task)
+            done(task)
+
+        def begin() -> None:
+            for work in works:
+                self._tasks.add(task := self._loop.create_task(work))
+                task.add_done_callback(finish)
+
+        self._loop.call_soon_threadsafe(begin)
+
     def close(self) -> None:
         "Cancel what is under way."
         if self._thread.is_alive() and not self._loop.is_closed():
@@ -175,15 +193,23 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    @asynccontextmanager
-    async def _hop(self, url: URL, headers: Mapping[str, str], raw: bool) -> AsyncIterator[aiohttp.ClientResponse]:
+    def _turns(self, site: tuple[str, int | None]) -> asyncio.Semaphore:
+        "The queue of a host. An address that the guard refuses gets none."
+        if (turns := self._hosts.get(site)) is None:
+            self.options.guard.check_literal(site[0])
+            turns = self._hosts[site] = asyncio.Semaphore(self.options.per_host)
+        return turns
+
+    async def _hop(self, url: URL, headers: Mapping[str, str], raw: bool) -> aiohttp.ClientResponse:
         options, host = self.options, url.raw_host or ""
-        if not options.guard.check_literal(host) and options.proxy and not options.guard.open:
+        if options.proxy and not options.guard.open and not options.guard.check_literal(host):
             await self._resolver.resolve(host)
-        async with self._session.get(
-            url, headers=headers, proxy=options.proxy, allow_redirects=False, auto_decompress=not raw
-        ) as response:
-            yield response
+        # A whole file has a deadline, and needs no second timer for each read.
+        idle = options.timeout if raw else None
+        timeout = aiohttp.ClientTimeout(connect=options.connect_timeout, sock_read=idle, ceil_threshold=1e9)
+        return await self._session.get(
+            url, headers=headers, proxy=options.proxy, allow_redirects=False, auto_decompress=not raw, timeout=timeout
+        )
 
     @asynccontextmanager
     async def request(
@@ -203,9 +229,12 @@ class Client:
                 home = home or site
                 headers = {**options.headers, **own} if site == home else own
                 # The host's turn first, so that a slow host's queue holds none of the shared slots.
-                async with self._hosts.setdefault(site, asyncio.Semaphore(options.per_host)), self._slots:
+                async with self._turns(site), self._slots:
                     began = self._loop.time()
-                    async with asyncio.timeout(left) as deadline, self._hop(parsed, headers, bool(span)) as response:
+                    async with (
+                        asyncio.timeout(left) as deadline,
+                        await self._hop(parsed, headers, bool(span)) as response,
+                    ):
                         if response.status not in _REDIRECTS or "Location" not in response.headers:
                             self._check(response, bool(span))
                             if span and options.schemes is None:  # a trusted transfer may take as long as it moves

@@ -6,10 +6,10 @@
 __all__ = ['HOOK', 'fetch_ahead', 'Reorder']
 
 # %% ../../nbs/pipeline/fetching.ipynb #6dab0c83
+from asyncio import Task
 from collections import OrderedDict, deque
 from collections.abc import Callable, Generator, Iterator
-from concurrent.futures import Future
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from queue import Empty, SimpleQueue
 from time import perf_counter
 from typing import Any
@@ -27,9 +27,11 @@ async def _download(chain: Chain, job: Outcome, step: Any, client: Any, seed: in
     if job.sample is not None:
         began, note = perf_counter(), job.sample.pop("_resume")
         try:
-            job.sample = await step._download(job.sample, client) | {"_resume": note._replace(at=note.at + 1)}
+            job.sample = await step._download(job.sample, client) | {"_resume": note.moved(note.at + 1)}
         except Exception as error:
             job.fail(error, step_name(step))
+            if job.dropped:  # its traceback would keep the request and all that it had received
+                error.__traceback__ = error.__context__ = None
         job.seconds[step_name(step)] += perf_counter() - began
     return job
 
@@ -38,12 +40,12 @@ def fetch_ahead(
     chain: Chain, jobs: Iterator[Outcome], *, seed: int, epoch: int, may_overtake: Callable[[], bool], max_bytes: int
 ) -> Generator[Outcome | None, None, None]:
     "`jobs` after their downloads, and None whenever a few milliseconds bring nothing."
-    running: dict[int, Future[Outcome]] = {}
     finished: OrderedDict[int, tuple[Outcome, int]] = OrderedDict()
     queue: OrderedDict[int, None] = OrderedDict()  # Not handed on yet
-    arrivals, clients = SimpleQueue[int](), dict[int, Any]()
+    arrivals, clients = SimpleQueue[Task[Outcome]](), dict[int, Any]()
     # Until sizes are known, a file is taken to be large.
     held, likely, seen, slots, more = 0, max_bytes / 16, 0, 16, True
+    running = handed = 0  # Downloads under way, and samples handed on since the last were started
 
     def arrive(job: Outcome) -> None:
         nonlocal held, likely, seen
@@ -54,43 +56,48 @@ def fetch_ahead(
             likely += (size - likely) / min(seen, 64)
 
     def has_room() -> bool:
-        fits = held + (len(running) + 1) * likely <= max_bytes
-        return not (running or finished) or (fits and len(running) < slots and len(finished) < _MOST_WAITING)
+        fits = held + (running + 1) * likely <= max_bytes
+        return not (running or finished) or (fits and running < slots and len(finished) < _MOST_WAITING)
 
     def due() -> int | None:
         oldest = next(iter(queue), None)
         return oldest if oldest in finished else next(iter(finished), None) if may_overtake() else None
 
+    def start_some() -> int:
+        "Start a burst of downloads. Waking the event loop for each would cost both threads their warm caches."
+        nonlocal more, running, slots
+        burst, count = dict[int, list[tuple[Outcome, Any]]](), 0
+        while more and count < _BURST and has_room() and (more := (job := next(jobs, None)) is not None):
+            assert job is not None
+            count, queue[job.position] = count + 1, None
+            step: Any = chain.first_with(HOOK, job)
+            if step is None:
+                arrive(job)
+                break
+            if id(step) not in clients:
+                clients[id(step)], slots = stack.enter_context(step._connect()), max(slots, 8 * step.concurrency)
+            burst.setdefault(id(step), []).append((job, step))
+            running += 1
+        for name, pairs in burst.items():
+            clients[name].start([_download(chain, *pair, clients[name], seed, epoch) for pair in pairs], arrivals.put)
+        return count
+
     with ExitStack() as stack:
         stack.callback(finished.clear)
         while more or running or finished:
-            # Many only while nothing can be handed on: a burst of downloads takes the GIL from feeding the workers.
-            started = 0 if due() is None else _BURST - 2
-            while more and started < _BURST and has_room() and (more := (job := next(jobs, None)) is not None):
-                assert job is not None
-                started += 1
-                queue[job.position] = None
-                step: Any = chain.first_with(HOOK, job)
-                if step is None:
-                    arrive(job)
-                    break
-                if id(step) not in clients:
-                    clients[id(step)], slots = stack.enter_context(step._connect()), max(slots, 8 * step.concurrency)
-                client = clients[id(step)]
-                running[job.position] = future = client.submit(_download(chain, job, step, client, seed, epoch))
-                future.add_done_callback(lambda _, position=job.position: arrivals.put(position))
-            try:
+            busy = False
+            # While samples wait, at most two for each that is handed on: downloads take the GIL from the workers' feed.
+            if due() is None or 2 * handed >= _BURST:
+                busy, handed = start_some() == _BURST, 0
+            with suppress(Empty):
                 while running:
-                    idle = due() is None and started < _BURST
-                    arrive(running.pop(arrivals.get(block=idle, timeout=0.005)).result())
-                    started = _BURST  # something came, so look for room before waiting again
-            except Empty:
-                pass
+                    arrive(arrivals.get(block=not busy and due() is None, timeout=0.005).result())
+                    running, busy = running - 1, True  # something came, so look for room before waiting again
             if (position := due()) is not None:
                 del queue[position]
-                held -= finished[position][1]
+                held, handed = held - finished[position][1], handed + 1
                 yield finished.pop(position)[0]
-            elif started < _BURST:
+            elif not busy:
                 yield None
 
 # %% ../../nbs/pipeline/fetching.ipynb #d44dab0d

@@ -27,7 +27,7 @@ def inline_map(
     return (item.continued(chain(item.task(until), seed, epoch)) if _is_job(item) else item for item in items)
 
 # %% ../../nbs/pipeline/prefetch.ipynb #7efa1773
-_CHUNK_SECONDS = 0.03  # Long enough to hide the hand-over to a worker
+_CHUNK_SECONDS = 0.1  # Long enough to hide the hand-over to a worker
 _CHUNK_RECORDS = 64
 _CHUNKS_PER_WORKER = 4  # Room for the others to go on while one has a slow sample
 

@@ -136,6 +136,9 @@ class Decode:
         reader = CompanionReader(source, placement, clip, choose, self.fill, self.filter, self._limits)
         reader.fill_in(sample, sample.pop("_companions"))
 
+    def _draws(self, sample: Sample) -> bool:
+        return type(self) is not Decode or sample.get("video") is not None or "_companions" in sample
+
     def _plan(self, sample: Sample, rng: np.random.Generator | None = None) -> Sample | None:
         "For `batch_frames` and buckets: count the frames that a call would give, and keep the videos open."
         if (value := sample.get("video")) is None:
