@@ -9,6 +9,8 @@ __all__ = ['Flags', 'MISSING', 'Packets', 'Demuxer', 'demuxed_table', 'indexed_t
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
+from itertools import chain
+from operator import attrgetter
 from typing import TYPE_CHECKING
 
 import av
@@ -153,7 +155,8 @@ def indexed_table(demuxer: Demuxer) -> Packets | None:
     if tables is None:
         return None
     durations, offsets = tables
-    dts, pos, size, flags = np.array([(e.timestamp, e.pos, e.size, e.flags) for e in entries], np.int64).T
+    fields = chain.from_iterable(map(attrgetter("timestamp", "pos", "size", "flags"), entries))
+    dts, pos, size, flags = np.fromiter(fields, np.int64, 4 * len(entries)).reshape(-1, 4).T.copy()
     # An edit list with several parts rearranges FFmpeg's index, and then the tables no longer line up with it.
     if not (np.array_equal(np.diff(dts), durations[:-1]) and (np.diff(pos) > 0).all() and size.all()):
         return None

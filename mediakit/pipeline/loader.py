@@ -22,16 +22,16 @@ from ..batching.collate import Collate
 from ..batching.device import Normalize, Transfer
 from ..core.errors import MediaError, check_choice, check_count
 from ..core.step import Sample, every_step
+from .accounts import close_books, next_batch
 from .dataset import Dataset
-from .events import Event, Ready, batch_events, one_batch_ahead
-from .failures import FailureWatch, give_up
-from .grouping import Planned
+from .events import Event, batch_events, one_batch_ahead
+from .failures import FailureWatch
 from .indexed_order import indexed, order_of
 from .order import Order
 from .progress import Progress, joined_report
 from .ranks import all_agree, find_rank, gathered
 from .records import Records, Share
-from .report import Drop, Report
+from .report import Report
 from .settings import step_options
 from .stages import Stages, default_workers
 from .state import State, load_state, load_states, save_state
@@ -240,27 +240,6 @@ class Loader:
         most = 1024 + (self._budget.batch_size or 0)
         return events if self._transfer.device is None else one_batch_ahead(events, most)
 
-    def _next_batch(self, events: Iterator[Event], order: Order, progress: Progress) -> Ready | None:
-        "Enter events in the books, up to the next batch."
-        for event in events:
-            if isinstance(event, Planned):
-                progress.note_read(event.cursor - 1)
-                progress.group = event.positions
-                continue
-            progress.note_time(event.seconds)
-            if isinstance(event, Ready):
-                return event
-            if event.drop is None:
-                progress.note_read(event.position)
-            else:
-                progress.note_drop(event.position, event.drop)
-                order.advance()
-                lap = order.lap_length
-                if lap and not progress.delivered and progress.reasons.total() == progress.cursor > 2 * lap:
-                    raise give_up(progress, "nothing_delivered", "two laps of the data delivered nothing")
-            self._watch.note(progress, event.drop)
-        return None
-
     def _epoch(self, progress: Progress) -> Generator[Any, None, None]:
         source = Laps(self._ds._records, None) if self._steps else self._ds._records
         order = order_of(source, self._share._replace(seeds=(*self._share.seeds, progress.epoch)), progress)
@@ -269,7 +248,7 @@ class Loader:
                 events, ready = self._events(order, progress, stack), None
                 while progress.batches != self._steps:
                     began = perf_counter()
-                    ready = self._next_batch(events, order, progress)
+                    ready = next_batch(events, order, self._watch)
                     progress.note_time({"waiting": perf_counter() - began})
                     if not all_agree(ready is not None, self._voters) or ready is None:
                         break
@@ -285,26 +264,10 @@ class Loader:
                     except GeneratorExit:  # trainers stop at `len(loader)`, and never ask for the end
                         if progress.batches != self._steps:
                             raise
-            self._finish(progress, order, outvoted=ready is not None)
+            close_books(order, outvoted=ready is not None, steps=self._steps, max_samples=self._max_samples)
+            self._watch.check(progress)
         except BaseException:
             self._stages.close()
             raise
         finally:
             events = ready = None  # type: ignore[assignment]
-
-    def _finish(self, progress: Progress, order: Order, outvoted: bool) -> None:
-        endless = isinstance(order.stream, Laps) and order.stream.laps is None
-        reason, message = ("uneven", "another rank ran out") if outvoted else ("drop_last", "the last batch was short")
-        if progress.batches == self._steps or progress.delivered == self._max_samples:
-            reason, message = "steps" if self._steps else "max_samples", "the epoch had reached its length"
-        for position, key in order.unsettled(unread=outvoted and not endless):
-            progress.note_drop(position, Drop(key, "batch", reason, message, None, False, "left_over"))
-        progress.finished = True
-        # One rank's share may be empty, but not if it has steps to take; so may what other ranks left over.
-        idle = progress.earlier or (self._share.rank and not progress.cursor and not self._steps)
-        if not progress.delivered and not idle:
-            message = (
-                f"none of {progress.cursor:,} samples was delivered" if progress.cursor else "the dataset is empty"
-            )
-            raise give_up(progress, "nothing_delivered", message)
-        self._watch.check(progress)
