@@ -18,7 +18,7 @@ from ..core.batch import SIDES
 from ..core.clip import Clip
 from ..core.errors import MediaError
 from ..core.padding import is_array, next_bucket
-from ..core.step import Sample
+from ..core.step import Sample, as_list
 from ..core.timeline import Indices
 
 # %% ../../nbs/batching/budget.ipynb #afcbeb26
@@ -26,7 +26,7 @@ Extent = tuple[int, ...]  # Frames, then the tokens of each of `SIDES`
 
 
 def _count(sample: Sample, name: str) -> int:
-    items = value if isinstance(value := sample.get(name), list | tuple) else [] if value is None else [value]
+    items = as_list(sample.get(name))
     if name == "video" and not all(isinstance(item, Clip) or is_array(item) for item in items):
         raise ValueError(f"batch_frames= needs decoded videos, and that of {sample['key']!r} is not; add mk.Decode")
     return sum(map(len, items)) if name == "video" else len(items)

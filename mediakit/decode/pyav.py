@@ -25,7 +25,7 @@ from .packets import Demuxer
 from .pillow import flatten
 from .seeking import decode_frames
 from ..fetch.location import Location
-from ..fetch.windows import file_version
+from ..fetch.windows import check_version, file_version
 
 # %% ../../nbs/decode/pyav.ipynb #8bd0414b
 def _orientation(frame: av.VideoFrame) -> Orientation:
@@ -83,8 +83,7 @@ class PyAVReader:
         limits.check_frame(*self.size)
 
     def check_unchanged(self) -> None:
-        if file_version(self.location.content) != self.version:
-            raise MediaError("the file changed after it was opened; open it again", reason="changed", retryable=True)
+        check_version(self.location.content, self.version, retryable=True)  # a step that runs again opens it anew
 
     @contextmanager
     def open(self) -> Iterator[Demuxer]:

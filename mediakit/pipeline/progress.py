@@ -64,13 +64,25 @@ class Progress:
     def report(self) -> Report:
         reasons = self.reasons + self.inherited
         delivered = self.delivered + reasons.pop(("delivered", ""), 0)
-        dropped = [
-            sum(n for (kind, _), n in reasons.items() if kind == name) for name in ("filtered", "failed", "left_over")
-        ]
-        counts = self.cursor + self.inherited.total(), delivered, dropped[0], dropped[1], dropped[2], len(self.pending)
+        counts = Counter[str]()
+        for (outcome, _), count in reasons.items():
+            counts[outcome] += count
         units = [unit for unit in ("frames", "tokens") if self.padding[unit]]
         waste = {unit: 1 - self.padding[f"real {unit}"] / self.padding[unit] for unit in units}
-        return Report(self.epoch, *counts, dict(self.timings), waste, reasons, tuple(self.drops), self.shapes.copy())
+        return Report(
+            epoch=self.epoch,
+            read=self.cursor + self.inherited.total(),
+            delivered=delivered,
+            filtered=counts["filtered"],
+            failed=counts["failed"],
+            left_over=counts["left_over"],
+            pending=len(self.pending),
+            timings=dict(self.timings),
+            padding_waste=waste,
+            _reasons=reasons,
+            _drops=tuple(self.drops),
+            _shapes=self.shapes.copy(),
+        )
 
 
 def joined_report(ranks: Sequence[Progress]) -> Report:

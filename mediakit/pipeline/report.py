@@ -29,7 +29,7 @@ class Drop(NamedTuple):
     outcome: str  # "failed", "filtered" or "left_over"
 
 # %% ../../nbs/pipeline/report.ipynb #60bbc5de
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True, repr=False, kw_only=True)
 class Report(Visible):
     "One rank's account of one epoch, as of the last batch handed over."
 

@@ -15,6 +15,7 @@ from typing import Any
 import pandas as pd
 
 from ..fetch.storage import replacing
+from ..fetch.text import storable
 
 # %% ../../nbs/pipeline/report_files.ipynb #a32501c8
 def _is_csv(path: str | os.PathLike[str]) -> bool:
@@ -26,14 +27,12 @@ def _is_csv(path: str | os.PathLike[str]) -> bool:
 def write_table(table: pd.DataFrame, path: str | os.PathLike[str]) -> None:
     csv = _is_csv(path)
 
-    def storable(value: Any) -> Any:
-        if not isinstance(value, str):
-            return value
-        text = value.encode(errors="backslashreplace").decode()  # a file name need not be UTF-8
-        return f"'{text}" if csv and re.match(r"['\t\r\n]|\s*[-=+@]", text) else text
+    def cell(value: Any) -> Any:
+        is_formula = csv and isinstance(value, str) and re.match(r"['\t\r\n]|\s*[-=+@]", value)
+        return storable(f"'{value}" if is_formula else value)
 
     table = pd.DataFrame(
-        {name: values if values.dtype.kind in "biuf" else values.map(storable) for name, values in table.items()}
+        {name: values if values.dtype.kind in "biuf" else values.map(cell) for name, values in table.items()}
     )
     with replacing(Path(path).expanduser()) as file:
         if csv:

@@ -18,7 +18,7 @@ from typing import IO
 from ..fetch.location import reading
 from ..fetch.storage import replacing
 from ..fetch.tar import members_in_place
-from ..fetch.windows import Slice, file_version
+from ..fetch.windows import Slice, check_version, file_version
 from ..pipeline.records import digest
 from .shard_bundles import Bundle, bundles
 
@@ -82,6 +82,6 @@ class ShardIndex:
             return self._row(number)
         except (OSError, ValueError, TypeError, OverflowError, struct.error):
             with reading(self.path):
-                Slice(self.path, self.version, 0, 0).read()  # raises if the tar itself has changed
+                check_version(self.path, self.version)
             self._rebuild()
             return self._row(number)

@@ -16,7 +16,7 @@ import numpy as np
 
 from ..core.errors import MediaError
 from ..fetch.location import Location, reading
-from ..fetch.windows import file_version
+from ..fetch.windows import check_version, file_version
 
 # %% ../../nbs/sources/table_rows.ipynb #6cb12e91
 class Rows(Protocol):
@@ -112,8 +112,7 @@ class ParquetRows:
 
         location = self.locate()
         with reading(location.name), location.open() as file:
-            if file_version(location.content) != self.version:
-                raise MediaError("the file changed after it was opened; open it again", reason="changed")
+            check_version(location.content, self.version)
             try:
                 return use(parquet.ParquetFile(file, metadata=self.footer, pre_buffer=False))
             except (ArrowException, OSError) as error:

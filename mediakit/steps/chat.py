@@ -13,7 +13,7 @@ from PIL import Image
 from torch import Tensor
 
 from ..core.clip import Clip
-from ..core.step import Sample
+from ..core.step import Sample, as_list
 from ..tokens.encode import ChatOptions, encode
 from ..tokens.messages import MEDIA, Message, checked, media_parts, text_part, with_slots, without_slots
 from ..tokens.template import template_of
@@ -40,7 +40,7 @@ class ChatStep(ChatOptions):
         for kind in MEDIA:
             if (value := sample.get(kind)) is None:  # the parts may hold their own
                 value = [part[kind] for part in parts if part["type"] == kind and part.get(kind) is not None]
-            media[kind] = list(value) if isinstance(value, list | tuple) else [value]
+            media[kind] = as_list(value)
             if sees and not all(isinstance(item, Clip | Tensor | Image.Image) for item in media[kind]):
                 raise TypeError(f"the {kind} is not decoded; put mk.Decode before mk.{type(self).__name__}")
         messages = checked(with_slots(messages, len(media["image"]), len(media["video"])))

@@ -16,7 +16,7 @@ from ..core.clip import Clip
 from ..core.errors import Filtered, check_count
 from ..core.geometry import Fit
 from ..core.limits import MAX_PIXELS, Limits
-from ..core.step import Sample
+from ..core.step import Sample, as_list
 from ..decode.jpeg import plain_jpeg
 from ..decode.pillow import displayed_size, open_picture, render
 from ..decode.video import Video
@@ -80,8 +80,7 @@ class Quality:
     def __call__(self, sample: Sample) -> Sample:
         sample = dict(sample)
         for kind, inspect in (("image", self._image), ("video", self._video)):
-            value = sample.get(kind)
-            for item in value if isinstance(value, list | tuple) else [] if value is None else [value]:
+            for item in as_list(sample.get(kind)):
                 pixels = vars(item)["frames"] if isinstance(item, Clip) else item
                 if hasattr(pixels, "shape"):
                     self._check_shape(*pixels.shape[-2:])

@@ -26,7 +26,7 @@ from ..core.errors import redact
 from ..core.geometry import Fit
 from ..core.limits import Limits
 from ..core.padding import is_array
-from ..core.step import Sample
+from ..core.step import Sample, as_list
 from ..decode.formats import IMAGE_SUFFIXES, extension_of
 from ..decode.pillow import open_picture, render
 from ..decode.sequences import folder_frames
@@ -108,8 +108,7 @@ class Members:
     def _media(self, fields: Sample) -> dict[str, bytes]:
         members: dict[str, bytes] = {}
         for kind in ("image", "video", "audio"):
-            value = fields.pop(kind, None)
-            items = list(value) if isinstance(value, list | tuple) else [] if value is None else [value]
+            items = as_list(fields.pop(kind, None))
             for place, item in enumerate(items):
                 files, frames = self._files(item, kind)
                 if len(items) > 1 and (frames or kind == "audio"):

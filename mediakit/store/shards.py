@@ -19,6 +19,7 @@ from ..core.errors import check_count
 from ..core.geometry import Colour, Size
 from ..core.timeline import Frames
 from ..fetch.storage import replacing
+from ..fetch.text import storable
 from ..pipeline.dataset import Dataset
 from ..pipeline.failures import FailureWatch
 from ..pipeline.progress import Progress
@@ -33,9 +34,6 @@ from .rounds import Round
 
 # %% ../../nbs/store/shards.ipynb #3006ef1d
 def _write_table(path: Path, columns: dict[str, Any], parts: Any) -> None:
-    def storable(value: Any) -> Any:  # a file name that is not UTF-8 would be refused
-        return value.encode(errors="backslashreplace").decode() if isinstance(value, str) else value
-
     with replacing(path, durable=True) as file, parquet.ParquetWriter(file, schema := pa.schema(columns)) as writer:
         for rows in filter(None, parts):
             writer.write_table(pa.Table.from_pylist([{n: storable(v) for n, v in row.items()} for row in rows], schema))

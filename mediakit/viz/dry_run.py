@@ -17,7 +17,7 @@ import numpy as np
 from ..core.batch import SIDES
 from ..core.errors import MediaError
 from ..core.limits import Limits
-from ..core.step import Branch, Sample, Step
+from ..core.step import Branch, Sample, Step, as_list
 from ..decode.pillow import displayed_size, open_picture
 from ..decode.track import Track
 from ..fetch.location import locate, reading
@@ -31,9 +31,8 @@ from ..steps.sample_media import is_decoded, open_video
 # %% ../../nbs/viz/dry_run.ipynb #6ebe705b
 def _undecoded(sample: Sample) -> dict[str, Any]:
     "The first file of each kind."
-    values = {kind: sample.get(kind) for kind in ("video", "image", "audio")}
-    firsts = {kind: next(iter(v), None) if isinstance(v, list | tuple) else v for kind, v in values.items()}
-    return {kind: value for kind, value in firsts.items() if value is not None and not is_decoded(value)}
+    firsts = ((kind, value) for kind in ("video", "image", "audio") for value in as_list(sample.get(kind))[:1])
+    return {kind: value for kind, value in firsts if value is not None and not is_decoded(value)}
 
 
 def _facts(sample: Sample, kind: str, source: Any, limits: Limits) -> dict[str, Any]:

@@ -21,7 +21,7 @@ from ..core.errors import Filtered, MediaError, redact
 from ..core.geometry import Placement
 from ..core.limits import Limits
 from ..core.padding import is_array
-from ..core.step import Outcome, Sample
+from ..core.step import Outcome, Sample, as_list
 from ..decode.audio import read_audio
 from ..decode.image import read_image
 from ..pipeline.dataset import Dataset
@@ -45,8 +45,7 @@ def brief(value: Any) -> str:
 
 def _still(sample: Sample, kind: str, value: Any, side: int) -> Image.Image:
     "An image or a video's middle frame, decoded small if it is not decoded yet."
-    value = value[0] if isinstance(value, list | tuple) else value
-    if is_decoded(value):
+    if is_decoded(value := as_list(value)[0]):
         frames = value.frames if isinstance(value, Clip) else value
         return as_image(frames[len(frames) // 2] if frames.ndim == 4 else frames)
     if kind == "image":
@@ -107,7 +106,7 @@ def _picture_views(sample: Sample, animate: bool) -> list[Part]:
         if "_crop" in sample and kind != "audio" and (source := local_file(sample) if is_decoded(value) else value):
             with suppress(MediaError):  # the file may be gone by now
                 parts.append(tile(crop_box(_still(sample, kind, source, 200), sample["_crop"]), "original", 200))
-        for item in value if isinstance(value, list | tuple) else [value]:
+        for item in as_list(value):
             if kind == "audio":
                 parts.append(audio_view(item if isinstance(item, Audio) else read_audio(item, end=60), 380))
             elif isinstance(item, Clip):
@@ -160,7 +159,7 @@ def thumbnail(outcome: Outcome) -> Part:
     try:
         for kind, value in list(_media(sample).items())[:1]:
             if kind == "audio":
-                value = value[0] if isinstance(value, list | tuple) else value
+                value = as_list(value)[0]
                 face = waveform(
                     (value if isinstance(value, Audio) else read_audio(value, end=10)).samples[:2], SIDE - 4
                 )
