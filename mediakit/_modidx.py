@@ -1073,6 +1073,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                            'mediakit.pipeline.records.digest': ( 'pipeline/records.html#digest',
                                                                                  'mediakit/pipeline/records.py')},
             'mediakit.pipeline.report': { 'mediakit.pipeline.report.Drop': ('pipeline/report.html#drop', 'mediakit/pipeline/report.py'),
+                                          'mediakit.pipeline.report.Drop.__str__': ( 'pipeline/report.html#drop.__str__',
+                                                                                     'mediakit/pipeline/report.py'),
                                           'mediakit.pipeline.report.Report': ('pipeline/report.html#report', 'mediakit/pipeline/report.py'),
                                           'mediakit.pipeline.report.Report.__repr__': ( 'pipeline/report.html#report.__repr__',
                                                                                         'mediakit/pipeline/report.py'),

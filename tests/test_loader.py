@@ -268,3 +268,16 @@ def test_ranks_cover_the_epoch_once(monkeypatch):
 def test_bad_options(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         mk.Loader(numbers(3), **options)
+
+
+def test_a_failure_names_the_file_unless_its_key_does(tmp_path):
+    rows = [{"key": "7", "image": tmp_path / "gone.jpg"}, {"key": "a.jpg", "image": tmp_path / "a.jpg"}, {}]
+    (tmp_path / "a.jpg").touch()
+    loader = mk.Loader(mk.from_items(rows).map(mk.Decode()), workers=0)
+    with pytest.warns(UserWarning) as warned:
+        assert len(list(loader)) == 1
+    assert str(warned[0].message).startswith(f"skipped 7: no such file ({tmp_path}/gone.jpg).")
+    assert repr(loader.report()).splitlines()[1:3] == [
+        f"  1 failed (not_found), such as 7: no such file ({tmp_path}/gone.jpg)",
+        "  1 failed (empty), such as a.jpg: the file has no bytes",
+    ]

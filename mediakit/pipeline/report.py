@@ -28,6 +28,13 @@ class Drop(NamedTuple):
     retryable: bool
     outcome: str  # "failed", "filtered" or "left_over"
 
+    def __str__(self) -> str:
+        "The key; for a failure also the message, and the file if the key does not name it."
+        if self.outcome != "failed":
+            return self.key
+        named = self.source is None or f"/{self.source}".endswith(f"/{self.key}")
+        return f"{self.key}: {self.message}" + f" ({self.source})" * (not named)
+
 # %% ../../nbs/pipeline/report.ipynb #60bbc5de
 @dataclass(frozen=True, repr=False, kw_only=True)
 class Report(Visible):
@@ -102,10 +109,7 @@ class Report(Visible):
         lines = []
         for (outcome, reason), count in self._reasons.most_common(8):
             drop = next((d for d in self._drops if (d.outcome, d.reason) == (outcome, reason)), None)
-            example = (
-                "" if drop is None else f", such as {drop.key}" + (f": {drop.message}" if outcome == "failed" else "")
-            )
-            lines.append(f"{count:,} {outcome.replace('_', ' ')} ({reason}){example}")
+            lines.append(f"{count:,} {outcome.replace('_', ' ')} ({reason})" + f", such as {drop}" * bool(drop))
         return lines
 
     def __repr__(self) -> str:
