@@ -44,7 +44,7 @@ def fetch_ahead(
     queue: OrderedDict[int, None] = OrderedDict()  # Not handed on yet
     arrivals, clients = SimpleQueue[Task[Outcome]](), dict[int, Any]()
     # Until sizes are known, a file is taken to be large.
-    held, likely, seen, slots, more = 0, max_bytes / 16, 0, 16, True
+    held, likely, seen, slots, more = 0, max_bytes / 16, 0, 2, True
     running = handed = 0  # Downloads under way, and samples handed on since the last were started
 
     def arrive(job: Outcome) -> None:
@@ -57,7 +57,9 @@ def fetch_ahead(
 
     def has_room() -> bool:
         fits = held + (running + 1) * likely <= max_bytes
-        return not (running or finished) or (fits and running < slots and len(finished) < _MOST_WAITING)
+        # With nothing to hand on, busy hosts may hold all the slots, so look further ahead for others.
+        most = slots * (8 if due() is None else 1)
+        return not (running or finished) or (fits and running < most and len(finished) < _MOST_WAITING)
 
     def due() -> int | None:
         oldest = next(iter(queue), None)
@@ -75,7 +77,7 @@ def fetch_ahead(
                 arrive(job)
                 break
             if id(step) not in clients:
-                clients[id(step)], slots = stack.enter_context(step._connect()), max(slots, 8 * step.concurrency)
+                clients[id(step)], slots = stack.enter_context(step._connect()), max(slots, step.concurrency)
             burst.setdefault(id(step), []).append((job, step))
             running += 1
         for name, pairs in burst.items():
@@ -88,7 +90,7 @@ def fetch_ahead(
             busy = False
             # While samples wait, at most two for each that is handed on: downloads take the GIL from the workers' feed.
             if due() is None or 2 * handed >= _BURST:
-                busy, handed = start_some() == _BURST, 0
+                busy, handed = start_some() == _BURST and running < slots, 0
             with suppress(Empty):
                 while running:
                     arrive(arrivals.get(block=not busy and due() is None, timeout=0.005).result())

@@ -64,6 +64,9 @@ def _stored_tokens(fields: Sample) -> None:
             fields[f"{side}token_ids"], fields[f"{side}loss_mask"] = (np.asarray(x, int).tolist() for x in (ids, mask))
 
 # %% ../../nbs/store/members.ipynb #bb0fac2f
+_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+
+
 def _original(location: Location, kind: str) -> tuple[str, bytes]:
     with reading(location.name):
         loaded = Location(location.name, location.read())
@@ -82,10 +85,10 @@ class Members:
 
     def _jpeg(self, pixels: Any) -> tuple[str, bytes]:
         array, file = np.asarray(pixels), io.BytesIO()
-        if array.dtype != np.uint8 or array.ndim != 3:
+        if array.dtype != np.uint8 or array.ndim != 3 or len(array) not in _MODES:
             raise TypeError(f"a picture is stored from uint8 [C,H,W], not from {array.dtype} {list(array.shape)}")
-        # Stacking the planes is many times faster than copying a transposed view.
-        image = Image.fromarray(array[0] if len(array) == 1 else np.stack(list(array), -1))
+        # Merging the planes is many times faster than copying a transposed view.
+        image = Image.merge(_MODES[len(array)], list(map(Image.fromarray, array)))
         image.save(file, "PNG" if image.mode == "RGBA" else "JPEG", quality=self.quality)
         return "png" if image.mode == "RGBA" else "jpg", file.getvalue()
 
