@@ -398,6 +398,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                  'mediakit/decode/pillow.py'),
                                         'mediakit.decode.pillow.orientation': ( 'decode/pillow.html#orientation',
                                                                                 'mediakit/decode/pillow.py'),
+                                        'mediakit.decode.pillow.reduction': ('decode/pillow.html#reduction', 'mediakit/decode/pillow.py'),
                                         'mediakit.decode.pillow.render': ('decode/pillow.html#render', 'mediakit/decode/pillow.py'),
                                         'mediakit.decode.pillow.torch_resize': ( 'decode/pillow.html#torch_resize',
                                                                                  'mediakit/decode/pillow.py')},

@@ -440,3 +440,16 @@ def test_remote_faults_are_errors_and_never_wrong_frames(tmp_path, capfd):
                     outcomes.append(error.reason)
         assert set(outcomes) == {"http_403", True}
     assert "Traceback" not in capfd.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("given", "sent"),
+    [("/a%2Fb%7e.jpg?s=x%2By+z&t=~", None), ("/a/./b//c;d=e,f", None), ("/a b/é?q=ü#top", "/a%20b/%C3%A9?q=%C3%BC")],
+)
+def test_a_url_is_sent_as_it_was_signed(given, sent):
+    async def answer(request):
+        return web.Response(body=JPEG)
+
+    with serve_with(answer) as server:
+        assert links(server.url + given).map(fetch())[0]["image"] == JPEG
+    assert server.requests == [sent or given]

@@ -216,3 +216,14 @@ def test_a_tag_after_the_jpeg_frame_header_still_turns_the_picture():
 def test_a_jpeg_cut_anywhere_is_an_error():
     data = saved(CARD[:24, :24], "JPEG")
     assert {reason(mk.read_image, data[:end]) for end in range(3, len(data) - 16)} <= {"truncated", "corrupt"}
+
+
+@pytest.mark.parametrize("filter", ["bilinear", "lanczos"])
+@pytest.mark.parametrize("height", [678, 681, 682, 683, 684, 685, 687, 1366])
+def test_a_reduced_jpeg_keeps_an_edge_within_a_quarter_pixel(height, filter):
+    levels = np.zeros((height, 2048 if height > 1000 else 1024, 3), np.uint8)
+    levels[: (edge := height - 29)] = 200
+    Image.fromarray(levels).save(file := io.BytesIO(), "JPEG", quality=100)
+    column = mk.read_image(file.getvalue(), size=256, fit="longer", filter=filter)[1, :, 100]
+    assert len(column) == round(height * 256 / levels.shape[1])
+    assert float(column.sum()) / 200 == pytest.approx(edge / height * len(column), abs=0.27)

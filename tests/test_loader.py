@@ -281,3 +281,12 @@ def test_a_failure_names_the_file_unless_its_key_does(tmp_path):
         f"  1 failed (not_found), such as 7: no such file ({tmp_path}/gone.jpg)",
         "  1 failed (empty), such as a.jpg: the file has no bytes",
     ]
+
+
+def test_a_subclass_of_decode_gets_a_generator_for_images_too():
+    class Noisy(mk.Decode):
+        def __call__(self, sample, rng=None):
+            return sample | {"draw": rng.random()}
+
+    ds = mk.from_items([{"image": b""}] * 2).map(Noisy())
+    assert ds[0]["draw"] == ds[0]["draw"] != ds[1]["draw"]

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from ..core.geometry import Fit, Pixels
 from ..core.limits import Limits
-from .pillow import jpeg_array, torch_resize
+from .pillow import jpeg_array, reduction, torch_resize
 from ..fetch.location import Location
 from ..fetch.windows import Slice
 
@@ -49,8 +49,7 @@ class PlainJpeg(NamedTuple):
         limits.check_bytes(3 * placement.size[0] * placement.size[1])
         if placement.filter not in ("bilinear", "bicubic") or min(size := placement.scaled) == 1:
             return None
-        spare = min(self.height // size[0], self.width // size[1])
-        scale = next((each for each in (8, 4, 2) if each <= spare), 1)
+        scale = reduction((self.height, self.width), size)
         if (pixels := jpeg_array(self.data, -(-self.height // scale), -(-self.width // scale))) is None:
             return None
         return placement.place(torch_resize(pixels, (self.height / scale, self.width / scale), size, placement.filter))

@@ -6,7 +6,6 @@
 __all__ = ['pack', 'memory_file', 'send', 'receive', 'unpack']
 
 # %% ../../nbs/pipeline/channel.ipynb #9d7b8375
-import io
 import mmap
 import os
 import pickle
@@ -15,6 +14,7 @@ import struct
 import sys
 import tempfile
 import weakref
+from types import SimpleNamespace
 from typing import IO, Any
 
 import cloudpickle
@@ -41,9 +41,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 def pack(value: object) -> list[memoryview]:
     "A pickle of `value`, followed by the memory of its arrays."
-    stream, buffers = io.BytesIO(), list[pickle.PickleBuffer]()
-    _Pickler(stream, protocol=5, buffer_callback=buffers.append).dump(value)
-    return [stream.getbuffer(), *(buffer.raw() for buffer in buffers)]
+    # Joined once at the end: a growing buffer would move a chunk's downloads several times.
+    pieces, buffers = list[bytes](), list[pickle.PickleBuffer]()
+    _Pickler(SimpleNamespace(write=pieces.append), protocol=5, buffer_callback=buffers.append).dump(value)
+    return [memoryview(b"".join(pieces)), *(buffer.raw() for buffer in buffers)]
 
 # %% ../../nbs/pipeline/channel.ipynb #fcd727b0
 _HEADER = struct.Struct("QQ")  # parts, total bytes

@@ -28,7 +28,7 @@ def inline_map(
 
 # %% ../../nbs/pipeline/prefetch.ipynb #7efa1773
 _CHUNK_SECONDS = 0.1  # Long enough to hide the hand-over to a worker
-_CHUNK_RECORDS = 64
+_CHUNK_RECORDS, _CHUNK_BYTES = 64, 2**23
 _CHUNKS_PER_WORKER = 4  # Room for the others to go on while one has a slow sample
 
 
@@ -72,9 +72,10 @@ def parallel_map(
         while True:
             size, room = 1, executor.workers
             if sizes:
-                fits = max(max_bytes // max(*sizes, 1), executor.workers)
+                largest = max(*sizes, 1)
+                fits = max(max_bytes // largest, executor.workers)
                 quick = int(_CHUNK_SECONDS * len(seconds) / (sum(seconds) + 1e-9))
-                size = max(min(quick, len(seconds), fits // slots), 1)
+                size = max(min(quick, len(seconds), _CHUNK_BYTES // largest, fits // slots), 1)
                 room = min(max(ahead, slots * size), fits)
             starved = False
             while more and not starved and under_way + size <= room:
