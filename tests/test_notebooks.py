@@ -28,11 +28,11 @@ PROCESSES.set_forkserver_preload(
 
 
 def run(path, log):
-    from nbdev.test import nbdev_test
-
     with open(log, "w") as file:
         for descriptor in (1, 2):
             os.dup2(file.fileno(), descriptor)
+    from nbdev.test import nbdev_test  # after the redirection, so that the log shows a broken install
+
     nbdev_test(str(path), n_workers=0)
 
 
