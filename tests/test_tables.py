@@ -3,12 +3,15 @@ import gzip
 import io
 import json
 import random
+import sys
+import zipfile
+from pathlib import Path
 
 import datasets
 import pandas as pd
 import pyarrow as pa
 import pytest
-from helpers import keys, levels, movie, picture, reason, reasons, run, saved
+from helpers import isolated, keys, levels, movie, picture, reason, reasons, run, saved
 from PIL import Image
 from pyarrow import parquet
 
@@ -71,6 +74,10 @@ def test_a_hub_repository_with_splits(tmp_path):
     assert pairs(tmp_path, split="train") == ROWS[:2] and pairs(tmp_path, split="test", stream=True) == ROWS[2:]
     with pytest.raises(FileNotFoundError, match="needs split="):
         mk.from_table("someone/something")
+
+
+def test_datasets_by_hub_name(tmp_path):
+    isolated([sys.executable, Path(__file__).parent / "programs/on_hub.py"], tmp_path)
 
 
 def test_s3(tmp_path, s3):
@@ -199,6 +206,22 @@ def test_media_folders(tmp_path, end):
         == pairs(tmp_path / "test", root=tmp_path)
         == [(str(tmp_path / "test/b.jpg"), "test")]
     )
+
+
+def test_members_of_zip_archives(tmp_path):
+    def write(level):
+        with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
+            archive.writestr("a.png", picture(level, (level, level), "PNG"))
+
+    write(50)
+    (tmp_path / "cut.zip").write_bytes((tmp_path / "a.zip").read_bytes()[:-30])
+    cells = ["a.png::a.zip", "b.png::a.zip", "a.png::gone.zip", "a.png::cut.zip", "a.png::../a.zip"]
+    (tmp_path / "a.csv").write_text("path\n" + "".join(f"zip://{cell}\n" for cell in cells))
+    (sample,), report = run(ds := mk.from_table(tmp_path / "a.csv").map(mk.Fetch(), mk.Decode()))
+    assert levels([sample["image"]]) == [50]
+    assert reasons(report) == {"1": "not_found", "2": "not_found", "3": "corrupt", "4": "outside_root"}
+    write(90)
+    assert levels([ds[0]["image"]]) == [90]
 
 
 def test_paths_stay_under_the_root(tmp_path):

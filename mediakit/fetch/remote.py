@@ -105,7 +105,8 @@ class Remote:
         with file_system(self.url, self.options) as (store, path):
             self.version = self.version or (int(store.size(path)), None)
             stop = min(stop, self.version[0])
-            if len(data := store.cat_file(path, start=start, end=stop) if stop else b"") != stop - start:
+            exact = {"cache_type": "none"} if scheme_of(self.url) == "hf" else {}  # or it reads 5 MB ahead each time
+            if len(data := store.cat_file(path, start=start, end=stop, **exact) if stop else b"") != stop - start:
                 raise _changed()
             return bytes(data)
 

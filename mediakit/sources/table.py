@@ -144,12 +144,13 @@ def from_table(
     wanted = [url.strip().casefold()] if url else [*URL_NAMES, *PATH_NAMES]
     opened = Opener(wanted, split, stream, trusted(storage_options)).open(source)
     tables = []
-    for name, rows, home in opened:
+    for name, rows, home, repositories in opened:
         if not rows.columns and len(opened) > 1:  # an empty part
             continue
         columns = Columns.find(name, rows.columns, _first_row(rows), url, caption, kind=media, roots=())
         given = tuple(os.path.abspath(os.path.expanduser(folder)) for folder in roots)
         own = home if not given or columns.media == "file_name" else ()  # a media folder's names start at its metadata
-        tables.append(_Table(f"{name}:" if len(opened) > 1 else "", rows, replace(columns, roots=(*own, *given))))
+        columns = replace(columns, roots=(*own, *given), repositories=repositories)
+        tables.append(_Table(f"{name}:" if len(opened) > 1 else "", rows, columns))
     streams = stream or any(isinstance(table.rows, HubStream) for table in tables)
     return Dataset(_Streamed(tables) if streams else _Indexed(tables), (read_row,))

@@ -16,11 +16,12 @@ from typing import Any
 from PIL import Image
 
 from ..core.batch import MADE_BY_COLLATE
-from ..core.errors import MediaError
+from ..core.errors import MediaError, redact
 from ..core.step import Sample
 from ..decode.formats import kind_by_name
 from ..decode.sequences import media_kind
 from ..fetch.guard import Untrusted, scheme_of
+from ..fetch.hub import HubFile, in_repository, split_member
 from ..fetch.location import Location, local_path
 
 # %% ../../nbs/sources/table_columns.ipynb #975fb4cd
@@ -54,6 +55,7 @@ class Columns:
     caption: str | None
     kind: str | None
     roots: tuple[str, ...]  # Paths start at the first, and must stay under one of them
+    repositories: tuple[str, ...] = ()  # How the URLs of its own files on the hub start
 
     @classmethod
     def find(
@@ -95,6 +97,16 @@ def _under_root(cell: str, roots: tuple[str, ...]) -> str:
     return os.path.normpath(path) if ".." not in cell else os.path.realpath(path)
 
 
+def _from_url(url: str, columns: Columns) -> Sample:
+    "The media at `url`, which is untrusted unless it is one of the table's own files."
+    path, member = split_member(url)
+    hint = "video" if "video" in columns.media.casefold() or kind_by_name(member or url) == "video" else "image"
+    if local := member is not None and scheme_of(path) is None:
+        path = _under_root(path, columns.roots)
+    own = local or in_repository(path, columns.repositories)
+    return {columns.kind or hint: Location(redact(url), HubFile(path, member)) if own else Untrusted(url)}
+
+
 def read_row(sample: Sample) -> Sample:
     "The step that puts a row's media under `image` or `video`."
     if (error := sample.pop("_problem", None)) is not None:
@@ -106,8 +118,7 @@ def read_row(sample: Sample) -> Sample:
     if not isinstance(value, str | bytes) or not value:
         raise MediaError(f"the row has no URL, path or bytes in {columns.media!r}", reason="no_url")
     if isinstance(value, str) and scheme_of(value) not in (None, "file"):
-        hint = "video" if "video" in columns.media.casefold() else "image"
-        return sample | {columns.kind or ("video" if kind_by_name(value) == "video" else hint): Untrusted(value)}
+        return sample | _from_url(value, columns)
     if isinstance(value, str):
         sample["url"] = value = _under_root(value, columns.roots)
     stated = columns.kind or ("image" if "image" in columns.media.casefold() else None)

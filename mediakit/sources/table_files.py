@@ -32,6 +32,7 @@ class Opened(NamedTuple):
     name: str
     rows: Rows | HubStream
     home: tuple[str, ...]  # The root that it has by itself
+    repositories: tuple[str, ...] = ()  # The same on the hub
 
 
 def _datasets() -> Any:
@@ -76,15 +77,19 @@ class Opener:
                 f"a table is a path, a URL, a DataFrame or a Hugging Face dataset, not {type(source).__name__}{advice}"
             )
 
-    def _loaded(self, name: str, dataset: Any, home: tuple[str, ...] | None) -> Opened:
+    def _loaded(
+        self, name: str, dataset: Any, home: tuple[str, ...] | None, repositories: tuple[str, ...] = ()
+    ) -> Opened:
         if isinstance(dataset, dict):
             if (split := self.split or (next(iter(dataset)) if len(dataset) == 1 else None)) not in dataset:
                 raise ValueError(f"pass split= with one of {', '.join(dataset)}")
             dataset = dataset[split]
         if home is None:
             typed = any(type(kind).__name__ in ("Image", "Video") for kind in (dataset.features or {}).values())
-            home = (os.getcwd(), os.sep) if typed else ()
-        return Opened(name, ArrowRows(dataset) if hasattr(dataset, "__len__") else HubStream(dataset), home)
+            home, repositories = ((os.getcwd(), os.sep), ("hf://datasets/",)) if typed else ((), ())
+        return Opened(
+            name, ArrowRows(dataset) if hasattr(dataset, "__len__") else HubStream(dataset), home, repositories
+        )
 
     def _named(self, source: str) -> Iterator[Opened]:
         folder = os.path.abspath(source) if os.path.isdir(source) else None
@@ -103,7 +108,8 @@ class Opener:
 
             dataset = _datasets().load_dataset(source, split=self.split, streaming=self.streaming)
             caches = constants.HF_HUB_CACHE, str(_datasets().config.HF_DATASETS_CACHE)
-            yield self._loaded(source, dataset, (folder,) if folder else caches)
+            home, repositories = ((folder,), ()) if folder else (caches, (f"hf://datasets/{source}@",))
+            yield self._loaded(source, dataset, home, repositories)
             return
         try:
             files = expand(source, _SUFFIXES, self.options)

@@ -15,6 +15,7 @@ from ..core.step import Sample
 from ..decode.formats import image_format, kind_by_name, looks_like_video
 from ..fetch.guard import scheme_of
 from ..fetch.http import Client, FetchOptions
+from ..fetch.hub import HubFile
 from ..fetch.location import Location, reading
 from ..fetch.remote import Remote, is_http, stream
 
@@ -46,6 +47,9 @@ class Fetch(FetchOptions):
     async def _content(self, url: Any, kind: str, client: Client) -> Any:
         if isinstance(url, list | tuple):
             return [await self._content(item, kind, client) for item in url]
+        if isinstance(url, Location) and isinstance(url.content, HubFile) and url.content.is_remote:
+            with reading(url.name):
+                return await asyncio.to_thread(url.content.read, self)
         if not scheme_of(url):
             return url
         with reading(redact(url)):
