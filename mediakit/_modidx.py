@@ -48,6 +48,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                          'mediakit/batching/device.py'),
                                           'mediakit.batching.device.Transfer.send': ( 'batching/device.html#transfer.send',
                                                                                       'mediakit/batching/device.py'),
+                                          'mediakit.batching.device._scale': ('batching/device.html#_scale', 'mediakit/batching/device.py'),
                                           'mediakit.batching.device._statistics': ( 'batching/device.html#_statistics',
                                                                                     'mediakit/batching/device.py')},
             'mediakit.batching.similar': { 'mediakit.batching.similar._neighbours': ( 'batching/similar.html#_neighbours',

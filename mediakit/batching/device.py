@@ -45,6 +45,15 @@ def _statistics(normalize: Normalize) -> Statistics:
     )
 
 # %% ../../nbs/batching/device.ipynb #5b3339f7
+def _scale(frames: Any, target: Any, mean: Any, std: Any) -> None:
+    "Fill `target` from `[N,C,H,W]` frames, as arrays or as tensors."
+    target[:] = frames
+    colour, alpha = target[:, :3], target[:, 3:]
+    colour -= mean
+    colour /= std
+    alpha /= 255
+
+
 class Transfer:
     "Moves batches to a device and normalises them there."
 
@@ -82,11 +91,14 @@ class Transfer:
             raise TypeError(f"normalize= needs {name!r} as uint8 pixels, as mk.Decode gives them, not {found}")
         (mean, std), result = self.levels, new_tensor(pixels, pixels.shape, self.levels[0].dtype)
         frames, target = (each.reshape(prod(pixels.shape[:-3]), *pixels.shape[-3:]) for each in (pixels, result))
-        # On a CPU a few frames at a time, so that the second and third passes find them in its cache.
-        step = max(2**19 // max(prod(pixels.shape[-3:]), 1) if pixels.is_cpu else len(frames), 1)
+        if not pixels.is_cpu or result.dtype != torch.float32:
+            _scale(frames, target, mean, std)
+            return result
+        # With NumPy: torch's threads spin, waiting for each other, on cores that the workers need.
+        # A few frames at a time, so that the second and third passes find them in the cache.
+        step = max(2**19 // max(prod(pixels.shape[-3:]), 1), 1)
         for at in range(0, len(frames), step):
-            target[at : at + step].copy_(frames[at : at + step])[:, :3].sub_(mean).div_(std)
-        target[:, 3:].div_(255)
+            _scale(*(each.numpy() for each in (frames[at : at + step], target[at : at + step], mean, std)))
         return result
 
     def _normalize(self, batch: Any) -> Any:
