@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+from importlib import import_module
 from pathlib import Path
 
 import pandas as pd
@@ -42,8 +43,39 @@ def public_api():
     return api
 
 
-def test_public_names_and_signatures_are_pinned():
-    assert public_api() == json.loads((STORED / "public_api.json").read_text())
+def accepts_the_same_calls(then, now):
+    """Old parameters keep their defaults and, if positional, their places. New ones are optional."""
+    then, now = ([re.sub(r"mediakit/[\w.]+", "mediakit/VERSION", p) for p in each] for each in (then, now))
+    positional = [p for p in then if not p.startswith("*")]
+    added = [p for p in now if p not in then]
+    optional = all("=" in p or p.startswith(("**", "...")) for p in added)
+    return now[: len(positional)] == positional and set(then) <= set(now) and optional
+
+
+@pytest.mark.parametrize(
+    ("now", "expected"),
+    [
+        (["a", "b=1", "*agent='mediakit/0.2.0'", "*new=None"], True),
+        (["a", "b=1", "new=2", "*agent='mediakit/0.1.0'"], True),
+        (["a", "new=2", "b=1", "*agent='mediakit/0.1.0'"], False),
+        (["a", "b=2", "*agent='mediakit/0.1.0'"], False),
+        (["a", "b=1", "*agent='mediakit/0.1.0'", "*needed"], False),
+        (["a", "b=1"], False),
+    ],
+)
+def test_what_counts_as_compatible(now, expected):
+    assert accepts_the_same_calls(["a", "b=1", "*agent='mediakit/0.1.0'"], now) == expected
+
+
+def test_the_released_names_and_signatures_still_hold():
+    api, released = public_api(), json.loads((STORED / "public_api.json").read_text())
+    assert not released.keys() - api.keys()
+    assert {name: api[name] for name, then in released.items() if not accepts_the_same_calls(then, api[name])} == {}
+
+
+def test_what_the_released_pages_import_is_there():
+    for module, names in json.loads((STORED / "page_imports.json").read_text()).items():
+        assert all(hasattr(import_module(module), name) for name in names), module
 
 
 def test_the_import_is_lazy_and_the_names_are_visible_to_a_type_checker(tmp_path):
