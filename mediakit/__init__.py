@@ -22,10 +22,10 @@ if TYPE_CHECKING:
     from mediakit.decode.audio import read_audio as read_audio
     from mediakit.decode.image import read_image as read_image
     from mediakit.decode.video import Video as Video
-    from mediakit.pipeline.dataset import Dataset as Dataset
-    from mediakit.pipeline.loader import Loader as Loader
-    from mediakit.pipeline.mixing import mix as mix
-    from mediakit.pipeline.report import Report as Report
+    from mediakit.data.dataset import Dataset as Dataset
+    from mediakit.engine.loader import Loader as Loader
+    from mediakit.data.mixing import mix as mix
+    from mediakit.books.report import Report as Report
     from mediakit.sources.chats import from_chats as from_chats
     from mediakit.sources.folder import from_folder as from_folder
     from mediakit.sources.items import from_items as from_items
@@ -39,13 +39,13 @@ if TYPE_CHECKING:
     from mediakit.steps.chat import Chat as Chat
     from mediakit.steps.companions import Companions as Companions
     from mediakit.steps.decode import Decode as Decode
-    from mediakit.steps.encoder import Encoder as Encoder
+    from mediakit.encoders.encoder import Encoder as Encoder
     from mediakit.steps.fetch import Fetch as Fetch
     from mediakit.steps.preference import Preference as Preference
     from mediakit.steps.quality import Quality as Quality
     from mediakit.steps.tokenize import Tokenize as Tokenize
-    from mediakit.store.caching import cache as cache
-    from mediakit.store.shards import write_shards as write_shards
+    from mediakit.caching.cache import cache as cache
+    from mediakit.writers.shards import write_shards as write_shards
     from mediakit.tokens.byte_level import byte_tokenizer as byte_tokenizer
     from mediakit.tokens.encode import encode_chat as encode_chat
     from mediakit.viz.views import show as show
@@ -60,23 +60,23 @@ _HOMES = {
     "Clip": "core.clip",
     "Collate": "batching.collate",
     "Companions": "steps.companions",
-    "Dataset": "pipeline.dataset",
+    "Dataset": "data.dataset",
     "Decode": "steps.decode",
-    "Encoder": "steps.encoder",
+    "Encoder": "encoders.encoder",
     "Fetch": "steps.fetch",
     "Filtered": "core.errors",
-    "Loader": "pipeline.loader",
+    "Loader": "engine.loader",
     "MediaError": "core.errors",
     "Preference": "steps.preference",
     "Quality": "steps.quality",
-    "Report": "pipeline.report",
+    "Report": "books.report",
     "Selection": "core.timeline",
     "Timeline": "core.timeline",
     "Tokenize": "steps.tokenize",
     "Video": "decode.video",
     "bucket_size": "steps.bucket",
     "byte_tokenizer": "tokens.byte_level",
-    "cache": "store.caching",
+    "cache": "caching.cache",
     "check": "viz.dry_run",
     "clips": "clips",
     "controls": "controls",
@@ -88,12 +88,12 @@ _HOMES = {
     "from_mixture": "sources.mixture",
     "from_shards": "sources.shards",
     "from_table": "sources.table",
-    "mix": "pipeline.mixing",
+    "mix": "data.mixing",
     "read_audio": "decode.audio",
     "read_image": "decode.image",
     "recipes": "recipes",
     "show": "viz.views",
-    "write_shards": "store.shards",
+    "write_shards": "writers.shards",
 }
 __all__ = list(_HOMES)
 

@@ -19,7 +19,7 @@ from aiohttp import web
 from helpers import keys, levels, movie, picture, reason, reasons, run, saved, write_tar
 
 import mediakit as mk
-from mediakit.fetch.guard import Guard
+from mediakit.io.guard import Guard
 from mediakit.testing.server import serve, serve_with
 
 pytestmark = pytest.mark.filterwarnings("ignore:skipped ")
@@ -115,7 +115,7 @@ def test_each_fault_has_its_reason_and_its_retries(kind):
 
 
 def test_retry_after_is_honoured_within_a_bound():
-    from mediakit.fetch.responses import status_error
+    from mediakit.io.responses import status_error
 
     soon = format_datetime(datetime.now(UTC) + timedelta(seconds=8), usegmt=True)
     pauses = [fetch(max_wait=20)._pause(status_error(429, after), 1) for after in ("5", "3600", soon, "soon", "-1", "")]

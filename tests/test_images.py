@@ -12,7 +12,7 @@ from PIL import Image, ImageCms, ImageFile, ImageOps
 import mediakit as mk
 from mediakit.core.limits import Limits
 from mediakit.decode.jpeg import plain_jpeg
-from mediakit.fetch.location import Location
+from mediakit.io.location import Location
 
 CARD = marks.draw(77)
 

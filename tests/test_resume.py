@@ -6,7 +6,7 @@ import pytest
 from helpers import comparable, keys, movie, picture, saved, script, write_tar
 
 import mediakit as mk
-from mediakit.pipeline.records import Records
+from mediakit.data.records import Records
 
 pytestmark = pytest.mark.filterwarnings("ignore:skipped ")
 MEDIA = [

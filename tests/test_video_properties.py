@@ -13,7 +13,7 @@ from mediakit.core.limits import Limits
 from mediakit.decode.decoder import Decoder, can_skip
 from mediakit.decode.packets import Demuxer, demuxed_table, indexed_table
 from mediakit.decode.seeking import decode_frames
-from mediakit.fetch.location import locate
+from mediakit.io.location import locate
 
 
 def random_encoder(rng):

@@ -158,7 +158,7 @@ def check_finished(folder, count):
 WRITER = """
     import os, sys, warnings
     import mediakit as mk
-    from mediakit.store.shards import write_shards
+    from mediakit.writers.shards import write_shards
 
     def work(folder, count, **options):
         warnings.simplefilter("ignore")

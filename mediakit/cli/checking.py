@@ -20,7 +20,7 @@ _SHARDS = r"\.(tar|tar\.\w+|tgz)$"
 
 
 def _holds_chats(path: str) -> bool:
-    from mediakit.fetch.text import decompressor
+    from mediakit.formats.text import decompressor
 
     with open(path, "rb") as file:
         unpack = decompressor(file.read(10))

@@ -10,8 +10,8 @@ import re
 import time
 from pathlib import Path
 
-from ..fetch.storage import locked, replacing
-from ..store.plans import LAYOUT, Plan, Plans, line_of, still_good
+from ..caching.plans import LAYOUT, Plan, Plans, line_of, still_good
+from ..io.storage import locked, replacing
 
 # %% ../../nbs/cli/upkeep.ipynb #bd65f794
 def _home(folder: Path) -> Path:

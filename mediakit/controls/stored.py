@@ -20,19 +20,19 @@ import numpy as np
 from PIL import Image
 from torch import Tensor
 
+from ..books.report import Report
 from .makers import paint_segments
 from ..core.errors import MediaError
 from ..core.geometry import Fit
 from ..core.limits import Limits
 from ..core.step import Sample, step_name
+from ..data.dataset import Dataset
 from ..decode.image import read_image
 from ..decode.video import Video
-from ..fetch.dependencies import content_hash, renewed, stamp
-from ..fetch.location import reading
-from ..fetch.storage import locked, replacing
-from ..pipeline.dataset import Dataset
-from ..pipeline.report import Report
-from ..pipeline.survey import survey
+from ..engine.survey import survey
+from ..io.dependencies import content_hash, renewed, stamp
+from ..io.location import reading
+from ..io.storage import locked, replacing
 from ..steps.sample_media import local_file, main_media, open_video
 
 # %% ../../nbs/controls/stored.ipynb #6e26f710

@@ -16,7 +16,7 @@ from ..core.errors import MediaError, check_count
 from ..core.limits import MAX_BYTES, Limits
 from .track import Track
 from .waves import fit_length, stretch
-from ..fetch.location import Source, locate, reading
+from ..io.location import Source, locate, reading
 
 # %% ../../nbs/decode/audio.ipynb #b6ae8fcf
 def check_sound(sample_rate: int | None, channels: int | None) -> None:

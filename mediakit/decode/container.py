@@ -19,7 +19,7 @@ from av.video.stream import VideoStream
 from ..core.errors import MediaError
 from .formats import looks_like_video, not_media
 from .mp4 import preload_index
-from ..fetch.location import Location
+from ..io.location import Location
 
 # %% ../../nbs/decode/container.ipynb #cde4f3e6
 _VIDEO = "mov,matroska,avi,flv,live_flv,mpegts,mpeg,asf,ogg,mxf,nut,dv,rm,ivf,yuv4mpegpipe,h264,hevc,m4v,mpegvideo,obu"

@@ -15,7 +15,7 @@ from ..core.geometry import Fit, Pixels
 from ..core.limits import Limits
 from .decoder import first_slice
 from .pyav import PyAVReader
-from ..fetch.location import Location
+from ..io.location import Location
 
 # %% ../../nbs/decode/decord.ipynb #73c8567c
 def refusal(trait: str) -> MediaError:

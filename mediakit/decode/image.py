@@ -13,7 +13,7 @@ from ..core.geometry import Colour, Filter, Fit, Placement, Size, to_rgb
 from ..core.limits import MAX_BYTES, MAX_PIXELS, Limits
 from .jpeg import plain_jpeg
 from .pillow import displayed_size, open_picture, render
-from ..fetch.location import Source, locate, reading
+from ..io.location import Source, locate, reading
 
 if TYPE_CHECKING:
     from torch import Tensor

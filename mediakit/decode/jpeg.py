@@ -12,8 +12,8 @@ from typing import NamedTuple
 from ..core.geometry import Fit, Pixels
 from ..core.limits import Limits
 from .pillow import jpeg_array, reduction, torch_resize
-from ..fetch.location import Location
-from ..fetch.windows import Slice
+from ..io.location import Location
+from ..io.windows import Slice
 
 # %% ../../nbs/decode/jpeg.ipynb #eede7e85
 _SCAN, _FRAMES = 0xFFDA, (0xFFC0, 0xFFC2)  # A frame is baseline or progressive

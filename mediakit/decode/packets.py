@@ -21,7 +21,7 @@ from ..core.errors import MediaError
 from ..core.timeline import Indices
 from .container import open_stream
 from .mp4 import timing_tables
-from ..fetch.location import Location
+from ..io.location import Location
 
 # %% ../../nbs/decode/packets.ipynb #cb0e6f9f
 if TYPE_CHECKING:

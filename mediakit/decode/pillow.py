@@ -21,7 +21,7 @@ from ..core.errors import MediaError
 from ..core.geometry import Fit, Orientation, Pixels
 from ..core.limits import Limits
 from .formats import image_format, not_media
-from ..fetch.location import Location
+from ..io.location import Location
 
 # %% ../../nbs/decode/pillow.ipynb #3f0674b9
 def _refuse_truncation(image: Any) -> None:

@@ -24,8 +24,8 @@ from .index import build_index
 from .packets import Demuxer
 from .pillow import flatten
 from .seeking import decode_frames
-from ..fetch.location import Location
-from ..fetch.windows import check_version, file_version
+from ..io.location import Location
+from ..io.windows import check_version, file_version
 
 # %% ../../nbs/decode/pyav.ipynb #8bd0414b
 def _orientation(frame: av.VideoFrame) -> Orientation:

@@ -20,9 +20,9 @@ from ..core.timeline import Timeline
 from .formats import IMAGE_SUFFIXES, image_format, looks_like_video
 from .jpeg import plain_jpeg
 from .pillow import displayed_size, open_picture, render
-from ..fetch.dependencies import files_in
-from ..fetch.listing import natural_key
-from ..fetch.location import FrameFiles, Location, reading
+from ..io.dependencies import files_in
+from ..io.listing import natural_key
+from ..io.location import FrameFiles, Location, reading
 
 # %% ../../nbs/decode/sequences.ipynb #613dac39
 def is_animated(image: Image.Image) -> bool:

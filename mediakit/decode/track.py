@@ -23,7 +23,7 @@ from .container import open_container, read_only, video_streams
 from .formats import image_format
 from .pyav import PyAVReader
 from .waves import downmix, resample
-from ..fetch.location import Location
+from ..io.location import Location
 
 # %% ../../nbs/decode/track.ipynb #c880eb19
 _JITTER, _SETTLE = 0.02, 0.5  # Seconds

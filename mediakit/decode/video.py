@@ -21,7 +21,7 @@ from .decord import DecordReader, refusal
 from .formats import image_format
 from .pyav import PyAVReader
 from .sequences import AnimationReader, FramesReader, folder_frames
-from ..fetch.location import FrameFiles, Location, Source, locate, reading
+from ..io.location import FrameFiles, Location, Source, locate, reading
 
 # %% ../../nbs/decode/video.ipynb #7756294d
 class Reader(Protocol):

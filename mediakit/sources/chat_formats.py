@@ -13,7 +13,7 @@ from typing import Any
 from ..core.errors import MediaError
 from ..core.step import Sample
 from ..decode.formats import IMAGE_SUFFIXES
-from ..fetch.guard import Untrusted
+from ..io.guard import Untrusted
 from ..tokens.messages import MEDIA, Message, bad_chat, media_parts, parts_of, with_slots
 from ..tokens.pairs import is_pair, read_pair
 from ..tokens.turns import SYSTEM_FIELDS, TURN_FIELDS, read_turns, unquoted, with_system

@@ -15,11 +15,11 @@ import numpy as np
 from ..core.errors import MediaError, check_choice, check_positive
 from ..core.step import Sample
 from ..core.timeline import Indices
-from ..fetch.json_lines import JsonLines
-from ..fetch.location import reading
-from ..pipeline.dataset import Dataset
-from ..pipeline.records import Records
-from ..pipeline.selection import choose
+from ..data.dataset import Dataset
+from ..data.records import Records
+from ..data.selection import choose
+from ..formats.json_lines import JsonLines
+from ..io.location import reading
 from .chat_formats import MODALITIES, chat_sample, modality_of
 from ..tokens.pairs import is_pair
 from ..tokens.turns import read_turns

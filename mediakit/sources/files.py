@@ -12,9 +12,9 @@ from ..core.limits import Limits
 from ..core.step import Sample
 from ..decode.formats import AUDIO_SUFFIXES, kind_by_name
 from ..decode.sequences import media_kind
-from ..fetch.guard import scheme_of
-from ..fetch.location import Location, locate, reading
-from ..fetch.text import decode_text
+from ..formats.text import decode_text
+from ..io.guard import scheme_of
+from ..io.location import Location, locate, reading
 
 # %% ../../nbs/sources/files.ipynb #d3a0da4f
 def file_record(key: str, path: str, caption: str | None = None) -> Sample:

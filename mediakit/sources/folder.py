@@ -15,10 +15,10 @@ from pathlib import PurePath
 
 from ..core.errors import check_choice
 from ..core.step import Sample
+from ..data.dataset import Dataset
+from ..data.records import Records
 from ..decode.formats import SUFFIXES
-from ..fetch.listing import walk
-from ..pipeline.dataset import Dataset
-from ..pipeline.records import Records
+from ..io.listing import walk
 from .files import file_record, identify
 
 # %% ../../nbs/sources/folder.ipynb #d427393f

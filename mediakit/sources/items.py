@@ -16,9 +16,9 @@ from typing import Any
 from ..core.errors import redact
 from ..core.limits import Limits
 from ..core.step import Sample
-from ..fetch.location import locate
-from ..pipeline.dataset import Dataset
-from ..pipeline.records import Records, digest
+from ..data.dataset import Dataset
+from ..data.records import Records, digest
+from ..io.location import locate
 from .files import file_record, identify
 
 # %% ../../nbs/sources/items.ipynb #c69d9407

@@ -12,10 +12,10 @@ from typing import Any
 
 import yaml
 
-from ..fetch.location import reading
-from ..fetch.text import decode_text
-from ..pipeline.dataset import Dataset
-from ..pipeline.mixing import mix
+from ..data.dataset import Dataset
+from ..data.mixing import mix
+from ..formats.text import decode_text
+from ..io.location import reading
 from .chats import from_chats
 
 # %% ../../nbs/sources/mixture.ipynb #99d14fc3

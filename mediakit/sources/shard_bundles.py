@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 from ..core.errors import MediaError
 from ..decode.formats import IMAGE_SUFFIXES, VIDEO_SUFFIXES
-from ..fetch.tar import BrokenTar, Member
-from ..fetch.windows import Slice
+from ..formats.tar import BrokenTar, Member
+from ..io.windows import Slice
 
 # %% ../../nbs/sources/shard_bundles.ipynb #dce13c5e
 class Bundle(NamedTuple):

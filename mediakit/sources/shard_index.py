@@ -15,11 +15,11 @@ from itertools import accumulate
 from pathlib import Path
 from typing import IO
 
-from ..fetch.location import reading
-from ..fetch.storage import replacing
-from ..fetch.tar import members_in_place
-from ..fetch.windows import Slice, check_version, file_version
-from ..pipeline.records import digest
+from ..data.records import digest
+from ..formats.tar import members_in_place
+from ..io.location import reading
+from ..io.storage import replacing
+from ..io.windows import Slice, check_version, file_version
 from .shard_bundles import Bundle, bundles
 
 # %% ../../nbs/sources/shard_index.ipynb #ac72c9ec

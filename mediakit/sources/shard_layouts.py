@@ -19,10 +19,10 @@ from ..core.errors import MediaError
 from ..core.step import Sample
 from ..decode.formats import AUDIO_SUFFIXES, IMAGE_SUFFIXES, VIDEO_SUFFIXES
 from ..decode.sequences import media_kind
-from ..fetch.guard import Untrusted, scheme_of
-from ..fetch.json_lines import parse_json
-from ..fetch.location import FrameFiles, Location, reading
-from ..fetch.text import decode_text
+from ..formats.json_lines import parse_json
+from ..formats.text import decode_text
+from ..io.guard import Untrusted, scheme_of
+from ..io.location import FrameFiles, Location, reading
 from ..tokens.turns import read_turns
 
 # %% ../../nbs/sources/shard_layouts.ipynb #54c69f9a

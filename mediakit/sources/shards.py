@@ -19,17 +19,17 @@ from tqdm.auto import tqdm
 
 from ..core.errors import check_positive, redact
 from ..core.step import Sample
-from ..fetch.guard import scheme_of
-from ..fetch.http import FetchOptions, trusted
-from ..fetch.location import reading
-from ..fetch.patterns import Pattern, expand, short_names
-from ..fetch.remote import stream as stream_url
-from ..fetch.storage import cache_folder
-from ..fetch.tar import members_of_stream
-from ..fetch.text import decompressor
-from ..pipeline.dataset import Dataset
-from ..pipeline.records import Records, Stream, digest
-from ..pipeline.streams import Parts
+from ..data.dataset import Dataset
+from ..data.records import Records, Stream, digest
+from ..data.streams import Parts
+from ..formats.tar import members_of_stream
+from ..formats.text import decompressor
+from ..io.guard import scheme_of
+from ..io.http import FetchOptions, trusted
+from ..io.location import reading
+from ..io.patterns import Pattern, expand, short_names
+from ..io.remote import stream as stream_url
+from ..io.storage import cache_folder
 from .shard_bundles import Bundle, bundles
 from .shard_index import ShardIndex
 from .shard_layouts import ReadShard

@@ -19,10 +19,10 @@ import numpy as np
 from ..core.errors import MediaError, check_choice
 from ..core.step import Sample
 from ..core.timeline import Indices
-from ..fetch.http import trusted
-from ..pipeline.dataset import Dataset
-from ..pipeline.records import Records, digest
-from ..pipeline.streams import Parts
+from ..data.dataset import Dataset
+from ..data.records import Records, digest
+from ..data.streams import Parts
+from ..io.http import trusted
 from .table_columns import PATH_NAMES, URL_NAMES, Columns, read_row
 from .table_files import Opener
 from .table_rows import MIXED_BYTES, HubStream, ParquetRows, Rows

@@ -20,9 +20,9 @@ from ..core.errors import MediaError, redact
 from ..core.step import Sample
 from ..decode.formats import kind_by_name
 from ..decode.sequences import media_kind
-from ..fetch.guard import Untrusted, scheme_of
-from ..fetch.hub import HubFile, in_repository, split_member
-from ..fetch.location import Location, local_path
+from ..io.guard import Untrusted, scheme_of
+from ..io.hub import HubFile, in_repository, split_member
+from ..io.location import Location, local_path
 
 # %% ../../nbs/sources/table_columns.ipynb #975fb4cd
 URL_NAMES = ("url", "image_url", "video_url", "contenturl")

@@ -14,14 +14,14 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ..core.errors import extra, redact
-from ..fetch.guard import scheme_of
-from ..fetch.http import FetchOptions
-from ..fetch.location import Location, reading
-from ..fetch.patterns import expand, short_names
-from ..fetch.remote import Remote, stream
-from ..fetch.rows import DelimitedRows, JsonRows
-from ..fetch.storage import temporary_file
-from ..fetch.text import text_as_lines
+from ..formats.rows import DelimitedRows, JsonRows
+from ..formats.text import text_as_lines
+from ..io.guard import scheme_of
+from ..io.http import FetchOptions
+from ..io.location import Location, reading
+from ..io.patterns import expand, short_names
+from ..io.remote import Remote, stream
+from ..io.storage import temporary_file
 from .table_rows import ArrowRows, FrameRows, GroupCache, HubStream, ParquetRows, Rows
 
 # %% ../../nbs/sources/table_files.ipynb #06d36036

@@ -15,8 +15,8 @@ from typing import Any, Protocol
 import numpy as np
 
 from ..core.errors import MediaError
-from ..fetch.location import Location, reading
-from ..fetch.windows import check_version, file_version
+from ..io.location import Location, reading
+from ..io.windows import check_version, file_version
 
 # %% ../../nbs/sources/table_rows.ipynb #6cb12e91
 class Rows(Protocol):

@@ -19,7 +19,7 @@ from ..core.limits import MAX_PIXELS, Limits
 from ..core.step import Sample
 from ..decode.image import image_facts
 from ..decode.track import Track
-from ..fetch.location import locate, reading
+from ..io.location import locate, reading
 from .sample_media import main_media, open_video
 
 # %% ../../nbs/steps/bucket.ipynb #67968246

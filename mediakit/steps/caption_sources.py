@@ -15,9 +15,9 @@ from typing import Any
 
 from ..core.errors import MediaError
 from ..core.step import Sample
-from ..fetch.dependencies import files_named, note_file, stamp
-from ..fetch.location import Location, reading
-from ..fetch.text import decode_text
+from ..formats.text import decode_text
+from ..io.dependencies import files_named, note_file, stamp
+from ..io.location import Location, reading
 from .sample_media import local_file
 
 # %% ../../nbs/steps/caption_sources.ipynb #71ed5589

@@ -18,8 +18,8 @@ from ..core.geometry import Colour, Fit, Size, to_rgb
 from ..core.step import Sample
 from ..decode.formats import SUFFIXES, kind_by_name
 from ..decode.sequences import media_kind
-from ..fetch.dependencies import files_in, files_named
-from ..fetch.location import Location
+from ..io.dependencies import files_in, files_named
+from ..io.location import Location
 from .sample_media import local_file, main_media
 
 # %% ../../nbs/steps/companions.ipynb #43d5a870

@@ -25,7 +25,7 @@ from ..decode.image import image_facts, read_image
 from ..decode.track import Track
 from ..decode.video import Video, check_backend
 from ..decode.waves import fit_length
-from ..fetch.location import locate, reading
+from ..io.location import locate, reading
 from .sample_media import open_video
 
 # %% ../../nbs/steps/decode.ipynb #5f9b8134

@@ -13,11 +13,11 @@ from typing import Any
 from ..core.errors import MediaError, redact
 from ..core.step import Sample
 from ..decode.formats import image_format, kind_by_name, looks_like_video
-from ..fetch.guard import scheme_of
-from ..fetch.http import Client, FetchOptions
-from ..fetch.hub import HubFile
-from ..fetch.location import Location, reading
-from ..fetch.remote import Remote, is_http, stream
+from ..io.guard import scheme_of
+from ..io.http import Client, FetchOptions
+from ..io.hub import HubFile
+from ..io.location import Location, reading
+from ..io.remote import Remote, is_http, stream
 
 # %% ../../nbs/steps/fetch.ipynb #7dec708d
 _KINDS = ("image", "video", "audio")

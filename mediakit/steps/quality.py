@@ -20,7 +20,7 @@ from ..core.step import Sample, as_list
 from ..decode.jpeg import plain_jpeg
 from ..decode.pillow import displayed_size, open_picture, render
 from ..decode.video import Video
-from ..fetch.location import locate, reading
+from ..io.location import locate, reading
 
 # %% ../../nbs/steps/quality.ipynb #085801be
 def _is_busy(jpeg_bytes: int, height: int, width: int) -> bool:

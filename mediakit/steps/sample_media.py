@@ -18,8 +18,8 @@ from ..core.errors import MediaError
 from ..core.limits import Limits
 from ..core.step import Sample
 from ..decode.video import Video
-from ..fetch.guard import scheme_of
-from ..fetch.location import FrameFiles
+from ..io.guard import scheme_of
+from ..io.location import FrameFiles
 
 # %% ../../nbs/steps/sample_media.ipynb #86dd0b06
 def is_decoded(value: object) -> bool:

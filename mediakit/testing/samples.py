@@ -17,7 +17,7 @@ import av
 import numpy as np
 from PIL import Image, ImageDraw
 
-from ..fetch.storage import cache_folder
+from ..io.storage import cache_folder
 
 # %% ../../nbs/testing/samples.ipynb #6df0cf0d
 _COLOURS = {"red": (220, 50, 47), "green": (50, 160, 80), "blue": (40, 100, 220), "yellow": (240, 190, 20)}

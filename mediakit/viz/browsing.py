@@ -17,8 +17,8 @@ from time import monotonic
 from typing import Any
 
 from ..core.step import Branch, Chain, Outcome, Sample, Step, every_step, step_name
-from ..pipeline.dataset import Dataset
-from ..pipeline.records import Mark, Share
+from ..data.dataset import Dataset
+from ..data.records import Mark, Share
 from .samples import brief
 
 # %% ../../nbs/viz/browsing.ipynb #374dfb69

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from ..pipeline.report import Report
+from ..books.report import Report
 from .parts import Bars, Group, Markup, Part, Text, column
 
 # %% ../../nbs/viz/charts.ipynb #bc4d0cae

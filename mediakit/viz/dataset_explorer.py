@@ -13,8 +13,8 @@ import ipywidgets as widgets
 
 from ..core.errors import MediaError
 from ..core.step import Sample
-from ..pipeline.dataset import Dataset
-from ..pipeline.records import Records
+from ..data.dataset import Dataset
+from ..data.records import Records
 from .browsing import Page, Traced, finished, next_page
 from .parts import Part, Text, column
 from .samples import SIDE, problem, sample_view, thumbnail

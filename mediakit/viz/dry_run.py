@@ -14,17 +14,17 @@ from typing import Any
 
 import numpy as np
 
+from ..books.report import Report
 from ..core.batch import SIDES
 from ..core.errors import MediaError
 from ..core.limits import Limits
 from ..core.step import Branch, Sample, Step, as_list
+from ..data.dataset import Dataset
+from ..data.streams import Laps
 from ..decode.pillow import displayed_size, open_picture
 from ..decode.track import Track
-from ..fetch.location import locate, reading
-from ..pipeline.dataset import Dataset
-from ..pipeline.report import Report
-from ..pipeline.streams import Laps
-from ..pipeline.survey import survey
+from ..engine.survey import survey
+from ..io.location import locate, reading
 from ..steps.decode import Decode
 from ..steps.sample_media import is_decoded, open_video
 

@@ -9,11 +9,11 @@ __all__ = ['explore']
 import os
 from typing import Any
 
+from ..books.report import Report
 from ..core.errors import check_count
+from ..data.dataset import Dataset
 from ..decode.video import Video
-from ..pipeline.dataset import Dataset
-from ..pipeline.loader import Loader
-from ..pipeline.report import Report
+from ..engine.loader import Loader
 from .dataset_explorer import DatasetExplorer
 from .loader_explorer import LoaderExplorer
 from .report_explorer import ReportExplorer

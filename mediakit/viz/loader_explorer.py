@@ -12,7 +12,7 @@ from collections.abc import Mapping
 import ipywidgets as widgets
 
 from ..core.batch import Batch
-from ..pipeline.loader import Loader
+from ..engine.loader import Loader
 from .parts import Part, Text, column
 from .samples import brief
 from .views import show

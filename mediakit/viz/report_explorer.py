@@ -11,7 +11,7 @@ from collections import Counter
 
 import ipywidgets as widgets
 
-from ..pipeline.report import Drop, Report
+from ..books.report import Drop, Report
 from .charts import commonest
 from .parts import Bars, Text, column
 from .widgets import Explorer, control, markup, row

@@ -22,10 +22,10 @@ from ..core.geometry import Placement
 from ..core.limits import Limits
 from ..core.padding import is_array
 from ..core.step import Outcome, Sample, as_list
+from ..data.dataset import Dataset
+from ..data.records import Share
 from ..decode.audio import read_audio
 from ..decode.image import read_image
-from ..pipeline.dataset import Dataset
-from ..pipeline.records import Share
 from ..steps.sample_media import is_decoded, local_file, open_video
 from .canvas import ACCENT
 from .media import as_image, audio_view, filmstrip, playing, thinned, waveform

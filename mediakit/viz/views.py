@@ -13,14 +13,14 @@ import numpy as np
 from PIL import Image
 from torch import Tensor
 
+from ..books.report import Report
 from ..core.audio import Audio
 from ..core.batch import Batch
 from ..core.clip import Clip
 from ..core.errors import MediaError
 from ..core.timeline import Frames, Timeline, select
+from ..data.dataset import Dataset
 from ..decode.video import Video
-from ..pipeline.dataset import Dataset
-from ..pipeline.report import Report
 from .batches import batch_view
 from .charts import report_view
 from .media import as_image, audio_view, filmstrip, thinned, timeline_view, video_view
