@@ -1,6 +1,6 @@
 """Images, video and chats to PyTorch training batches. Names load on first use, so importing is cheap."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -17,6 +17,10 @@ if TYPE_CHECKING:
     from mediakit.core.clip import Clip as Clip
     from mediakit.core.errors import Filtered as Filtered
     from mediakit.core.errors import MediaError as MediaError
+    from mediakit.core.notes import Notes as Notes
+    from mediakit.core.step import Step as Step
+    from mediakit.core.geometry import Placement as Placement
+    from mediakit.sources.sequence import from_sequence as from_sequence
     from mediakit.core.timeline import Selection as Selection
     from mediakit.core.timeline import Timeline as Timeline
     from mediakit.decode.audio import read_audio as read_audio
@@ -67,10 +71,13 @@ _HOMES = {
     "Filtered": "core.errors",
     "Loader": "engine.loader",
     "MediaError": "core.errors",
+    "Notes": "core.notes",
+    "Placement": "core.geometry",
     "Preference": "steps.preference",
     "Quality": "steps.quality",
     "Report": "books.report",
     "Selection": "core.timeline",
+    "Step": "core.step",
     "Timeline": "core.timeline",
     "Tokenize": "steps.tokenize",
     "Video": "decode.video",
@@ -86,6 +93,7 @@ _HOMES = {
     "from_folder": "sources.folder",
     "from_items": "sources.items",
     "from_mixture": "sources.mixture",
+    "from_sequence": "sources.sequence",
     "from_shards": "sources.shards",
     "from_table": "sources.table",
     "mix": "data.mixing",

@@ -67,7 +67,7 @@ def test_the_crop_is_where_the_sample_says(options):
     step = mk.Bucket(resolution=96, multiple=16, crop="random", flip_x=0.5, flip_y=0.5, **options)
     samples = list(ds.map(step, mk.Decode(filter="lanczos")))
     for sample in samples:
-        (height, width), (rows, columns) = sample["_crop"].scaled, sample["image"].shape[1:]
+        (height, width), (rows, columns) = mk.Notes.of(sample).crop.scaled, sample["image"].shape[1:]
         assert (rows, columns) == ((96, 96) if "square" in options else (32, 48) if "scale" in options else (64, 144))
         assert abs(width / height - 2.3) < 0.05 and (rows == height or columns == width or "random_scale" in options)
         scaled = np.asarray(Image.open(io.BytesIO(data)).resize((width, height), Image.LANCZOS))
@@ -75,7 +75,7 @@ def test_the_crop_is_where_the_sample_says(options):
         expected = expected[:: -1 if sample["flip_y"] else 1, :: -1 if sample["flip_x"] else 1]
         assert (sample["image"].permute(1, 2, 0).numpy() == expected).all()
     assert len({(s["flip_x"], s["flip_y"]) for s in samples}) == 4 and len({s["crop_left"] for s in samples}) > 2
-    assert (len({s["_crop"].scaled for s in samples}) > 5) == ("random_scale" in options)
+    assert (len({mk.Notes.of(s).crop.scaled for s in samples}) > 5) == ("random_scale" in options)
     assert ds.map(mk.Bucket(resolution=100, multiple=10, square=True))[0]["crop_left"] == 65
 
 

@@ -6,6 +6,7 @@ import pytest
 from helpers import comparable, keys, movie, picture, saved, script, write_tar
 
 import mediakit as mk
+from mediakit.chain.job import Record
 from mediakit.data.records import Records
 
 pytestmark = pytest.mark.filterwarnings("ignore:skipped ")
@@ -134,7 +135,7 @@ def test_resuming_reads_no_settled_record():
 
         def record(self, index):
             Counted.touched += 1
-            return {"key": str(index), "image": MEDIA[index == 0]["image"]}  # the first waits alone in its bucket
+            return Record.of({"key": str(index), "image": MEDIA[index == 0]["image"]})  # the first waits alone
 
     ds = mk.Dataset(Counted()).map(mk.Bucket(resolution=32, multiple=16))
     loader = mk.Loader(ds, batch_size=100, workers=0)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Extent', 'Budget']
 
-# %% ../../nbs/batching/budget.ipynb #2693384c
+# %% ../../nbs/batching/budget.ipynb #5476df38
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,12 +17,14 @@ from .token_batches import round_up
 from ..core.batch import SIDES
 from ..core.clip import Clip
 from ..core.errors import MediaError
+from ..core.notes import Notes
 from ..core.padding import is_array, next_bucket
-from ..core.step import Sample, as_list
+from ..core.samples import Sample, as_list
 from ..core.timeline import Indices
 
-# %% ../../nbs/batching/budget.ipynb #afcbeb26
+# %% ../../nbs/batching/budget.ipynb #3a5049b7
 Extent = tuple[int, ...]  # Frames, then the tokens of each of `SIDES`
+_UNMEASURED: Extent = (0,) * (1 + len(SIDES))
 
 
 def _count(sample: Sample, name: str) -> int:
@@ -75,11 +77,13 @@ class Budget:
 
     def measure(self, sample: Sample, planned: bool = False) -> Extent:
         "The size of a finished sample, or of a `planned` one as far as known. Over the budget alone, it is a failure."
+        if not (self.batch_frames or self.batch_tokens):
+            return _UNMEASURED
         frames, sides = 0, [0] * len(SIDES)
         if self.batch_frames:
             # A processor leaves no frames to count, only the plan's note.
             counted = 0 if planned else _count(sample, "video") or _count(sample, "image")
-            frames = next_bucket(max(counted or sample.get("_frames", 0), 1), self.frame_buckets)
+            frames = next_bucket(max(counted or Notes.of(sample).frames or 0, 1), self.frame_buckets)
             if frames > self.batch_frames:
                 message = f"{frames:,} frames do not fit in batch_frames={self.batch_frames:,}; see max_frames="
                 raise MediaError(message, reason="over_budget")

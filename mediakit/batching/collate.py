@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['shape_of', 'plain_fields', 'Collate']
 
-# %% ../../nbs/batching/collate.ipynb #6baa7101
+# %% ../../nbs/batching/collate.ipynb #ecd1351a
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -19,8 +19,9 @@ from ..core.audio import Audio
 from ..core.batch import SIDES, Batch
 from ..core.clip import Clip
 from ..core.errors import check_choice, check_count
+from ..core.notes import Notes
 from ..core.padding import is_array, next_bucket, real_mask, stack_padded, to_tensors
-from ..core.step import Sample
+from ..core.samples import Sample
 
 # %% ../../nbs/batching/collate.ipynb #2e84b8eb
 def _fold_images(samples: Sequence[Sample]) -> Sequence[Sample]:
@@ -86,7 +87,7 @@ def plain_fields(name: str, values: list[Any]) -> dict[str, Any]:
             return {name: torch.from_numpy(numbers)}  # a longer id, such as a hash, would be rounded
     return {name: values}
 
-# %% ../../nbs/batching/collate.ipynb #8aa80442
+# %% ../../nbs/batching/collate.ipynb #0d49e755
 @dataclass(frozen=True, kw_only=True)
 class Collate:
     "Joins samples into a `Batch`. torch's `DataLoader` takes it as its `collate_fn`."
@@ -108,14 +109,14 @@ class Collate:
 
     def _token_fields(self, columns: Columns, samples: Sequence[Sample]) -> dict[str, Tensor]:
         "Takes the token columns out of `columns`."
-        known = (sample["_pad_id"] for sample in samples if "_pad_id" in sample)
+        known = (notes.pad_id for notes in map(Notes.of, samples) if notes.pad_id is not None)
         pad_id, multiple = next(known, None) if self.pad_id is None else self.pad_id, self.pad_to_multiple_of
         lengths, masked = [len(row) for row in columns["input_ids"] if row is not None], "attention_mask" in columns
         if self.pack:
             fields = packed_tokens(columns, pad_id or 0, multiple)
         else:
             fields = padded_tokens(columns, pad_id or 0, multiple, self.side == "left")
-        # Trainer can strip `_pad_id`. Samples with a mask of their own do not depend on the padding's id.
+        # Trainer can strip the notes. Samples with a mask of their own do not depend on the padding's id.
         if pad_id is None and not masked and fields["input_ids"].numel() > sum(lengths):
             raise ValueError("input_ids must be padded: pass collate=mk.Collate(pad_id=tokenizer.pad_token_id)")
         return fields
@@ -146,14 +147,12 @@ class Collate:
         }
         batch = Batch({"key": columns.pop("key")} if "key" in columns else {})
         batch.update(self._sides(columns, samples))
-        pictures, aligned, listed = (
-            dict.fromkeys(name for sample in samples for name in sample.get(note, ()))
-            for note in ("_pictures", "_aligned", "_listed")
-        )
+        notes = list(map(Notes.of, samples))
+        pictures = dict.fromkeys(name for own in notes for name in own.pictures)
+        aligned = dict.fromkeys(name for own in notes for name in own.aligned)
+        listed = {name for own in notes for name in own.listed}
         batch._pictures, batch._aligned = tuple(pictures), tuple(aligned)
-        batch._readings = [
-            {"": s.get("_reading")} | {f"{k}_": v for k, v in s.get("_readings", {}).items()} for s in samples
-        ]
+        batch._readings = [own.readings or {} for own in notes]
         batch._shapes = {name: shapes for name, values in columns.items() if any(shapes := list(map(shape_of, values)))}
         for name, values in columns.items():
             if (

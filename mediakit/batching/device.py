@@ -44,7 +44,7 @@ def _statistics(normalize: Normalize) -> Statistics:
         f"normalize is a name or (mean, std), each one number or three with std above 0, not {normalize!r}"
     )
 
-# %% ../../nbs/batching/device.ipynb #5b3339f7
+# %% ../../nbs/batching/device.ipynb #679f5a73
 def _scale(frames: Any, target: Any, mean: Any, std: Any) -> None:
     "Fill `target` from `[N,C,H,W]` frames, as arrays or as tensors."
     target[:] = frames
@@ -71,17 +71,19 @@ class Transfer:
 
     def send(self, batch: Any) -> tuple[Any, torch.Event | None]:
         if self.stream is None:
-            return batch if self.device is None else map_tensors(lambda t: t.to(self.device), batch), None
+            moved = batch if self.device is None else map_tensors(lambda t: t.to(self.device), batch)
+            return moved if self.statistics is None else self._normalize(moved), None
         with torch.cuda.stream(self.stream):
             sent = map_tensors(lambda t: (t.pin_memory() if t.is_cpu else t).to(self.device, non_blocking=True), batch)
         return sent, self.stream.record_event()
 
     def receive(self, sent: tuple[Any, torch.Event | None]) -> Any:
         batch, copied = sent
-        if copied is not None:
-            current = torch.cuda.current_stream(self.device)
-            current.wait_event(copied)
-            map_tensors(lambda t: t.record_stream(current), batch)  # or the copy stream could reuse their memory
+        if copied is None:
+            return batch
+        current = torch.cuda.current_stream(self.device)
+        current.wait_event(copied)
+        map_tensors(lambda t: t.record_stream(current), batch)  # or the copy stream could reuse their memory
         return batch if self.statistics is None else self._normalize(batch)
 
     def floats(self, name: str, pixels: Any) -> Tensor:

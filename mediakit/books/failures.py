@@ -5,16 +5,16 @@
 # %% auto #0
 __all__ = ['give_up', 'FailureWatch']
 
-# %% ../../nbs/books/failures.ipynb #f6cf3661
+# %% ../../nbs/books/failures.ipynb #21fc0bbf
 import warnings
 
-from .ledger import Progress
+from .books import Books
 from .report import Drop
 from ..core.errors import MediaError, check_share
 
-# %% ../../nbs/books/failures.ipynb #60bb010d
-def give_up(progress: Progress, reason: str, message: str) -> MediaError:
-    return MediaError("\n  ".join([message, *progress.report()._top_reasons()]), reason=reason)
+# %% ../../nbs/books/failures.ipynb #0107b2d1
+def give_up(books: Books, reason: str, message: str) -> MediaError:
+    return MediaError("\n  ".join([message, *books.report()._top_reasons()]), reason=reason)
 
 
 class FailureWatch:
@@ -24,21 +24,21 @@ class FailureWatch:
         check_share("max_failure_rate", limit)
         self.limit, self.warned, self.streak = limit, False, 0
 
-    def note(self, progress: Progress, drop: Drop | None) -> None:
-        "Call it for each sample, once it is in the books."
-        self.streak = 0 if drop is None else self.streak + drop.retryable
-        if drop is None or drop.outcome != "failed":
+    def note(self, books: Books, drop: Drop) -> None:
+        "Call it for each dropped sample, once it is in the books. A good one sets `streak` to 0."
+        self.streak += drop.retryable
+        if drop.outcome != "failed":
             return
         if not self.warned:
             self.warned = True
-            warnings.warn(f"skipped {drop}. loader.report() lists any more", stacklevel=5)
+            warnings.warn(f"skipped {drop}. loader.report() lists any more", stacklevel=7)
         if self.streak >= 1000 and self.limit < 1:
             self.streak = 0
-            raise give_up(progress, "too_many_failures", "1,000 samples in a row could not be reached")
-        if progress.cursor >= 100:
-            self.check(progress)
+            raise give_up(books, "too_many_failures", "1,000 samples in a row could not be reached")
+        if books.read >= 100:
+            self.check(books)
 
-    def check(self, progress: Progress) -> None:
-        if (failed := progress.count("failed")) > self.limit * progress.cursor:
-            message = f"{failed:,} of {progress.cursor:,} samples failed, which is over max_failure_rate={self.limit:g}"
-            raise give_up(progress, "too_many_failures", message)
+    def check(self, books: Books) -> None:
+        if (failed := books.count("failed")) > self.limit * books.read:
+            message = f"{failed:,} of {books.read:,} samples failed, which is over max_failure_rate={self.limit:g}"
+            raise give_up(books, "too_many_failures", message)

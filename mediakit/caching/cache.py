@@ -5,13 +5,11 @@
 # %% auto #0
 __all__ = ['cache']
 
-# %% ../../nbs/caching/cache.ipynb #5b45a506
-import hashlib
-import json
+# %% ../../nbs/caching/cache.ipynb #615c9a47
 import os
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,90 +18,23 @@ import torch
 
 from .. import __version__
 from ..batching.device import Normalize, Transfer
+from .books import CacheBooks
 from .entries import Entries
 from .filling import Filler
 from .planning import Planner
-from .plans import LAYOUT, Orphans, Plan, Plans, still_good
-from .served import Planned, Serve
+from .plans import LAYOUT, Orphans, Plan, Plans, sample_plans
+from .served import Serve, served_records
+from .slots import content_name
 from ..core.errors import MediaError, check_choice, check_count
-from ..core.identity import describe, describe_record
-from ..core.step import Sample, every_step
+from ..core.identity import describe
+from ..core.step import declared, every_step
 from ..data.dataset import Dataset
-from ..data.records import Records
 from ..encoders.encoder import Encoder
 from ..engine.survey import survey
 from ..io.storage import locked
-from ..steps.sample_media import local_file
 from ..workers.ranks import find_rank
 
-# %% ../../nbs/caching/cache.ipynb #48c3f33d
-def _digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, default=describe_record).encode()).hexdigest()[:32]
-
-
-@dataclass(frozen=True)
-class _Tasks(Records):
-    "Slots to be planned. Slot `n` is variant `n % variants` of record `n // variants`."
-
-    books: "_Books"
-    numbers: list[int]
-    seed_keys: list[str]
-
-    def __len__(self) -> int:
-        return len(self.numbers)
-
-    def key(self, index: int) -> str:
-        return str(self.numbers[index])
-
-    def record(self, index: int) -> Sample:
-        books, (place, variant) = self.books, divmod(number := self.numbers[index], self.books.variants)
-        task = {"key": str(number), "record": books.records.record(place), "variant": variant}
-        return task | {"slot": books.slots[number], "setup": books.setup, "seed_key": self.seed_keys[index]}
-
-
-@dataclass
-class _Books:
-    "Which slots have a plan that holds."
-
-    records: Records
-    variants: int
-    setup: str
-    entries: Entries
-    plans: Plans
-    found: dict[int, Plan] = field(default_factory=dict)
-
-    def __post_init__(self) -> None:
-        digests = (_digest(self.records.record(place)) for place in range(len(self.records)))
-        self.slots = [f"{digest}:{variant}" for digest in digests for variant in range(self.variants)]
-
-    def check(self, numbers: range) -> list[int]:
-        "Those of `numbers` that have none."
-        self.plans.catch_up()
-        for number in numbers:
-            plan = None if number in self.found else self.plans.by_setup.get((self.slots[number], self.setup))
-            if plan := plan and still_good(plan, self.entries):
-                self.found[number] = plan
-        return [number for number in numbers if number not in self.found]
-
-    def tasks(self, numbers: list[int], orphans: Orphans | None) -> Dataset:
-        keys = []
-        for number in numbers:
-            place, variant = divmod(number, self.variants)
-            key = orphans and self.plans.latest.get(self.slots[number], {}).get("seed_key")
-            key = key or (orphans and orphans.seed_key(local_file(self.records.record(place)), variant))
-            keys.append(key or self.records.key(place))
-        return Dataset(_Tasks(self, numbers, keys))
-
-    def done(self, log: str, numbers: dict[str, int], plans: list[Plan]) -> None:
-        self.plans.record(log, plans)
-        self.found |= {numbers[plan["slot"]]: self.plans.latest[plan["slot"]] for plan in plans}
-
-    def renewed(self, numbers: range) -> list[Plan]:
-        "The plans in use that the log does not have as the latest."
-        plans = (self.found[number] for number in numbers if number in self.found)
-        return [plan for plan in plans if "slot" in plan and plan != self.plans.latest.get(plan["slot"])]
-
-# %% ../../nbs/caching/cache.ipynb #db0cd7cf
+# %% ../../nbs/caching/cache.ipynb #7f419d5b
 @contextmanager
 def _writing(home: Path | None, log: str) -> Iterator[None]:
     with ExitStack() as stack:
@@ -114,11 +45,11 @@ def _writing(home: Path | None, log: str) -> Iterator[None]:
         yield
 
 
-def _fill(books: _Books, tasks: Dataset, filler: Filler, progress: bool, **options: Any) -> None:
+def _fill(books: CacheBooks, tasks: Dataset, filler: Filler, progress: bool, **options: Any) -> None:
     report = survey(tasks, filler.add, "caching", progress, **options)
     filler.finish()
-    for drop in report._drops:  # a crash or a network's fault, which the next run tries again
-        books.found[int(drop.key)] = {"failure": [drop.outcome, drop.reason, drop.message, drop.source]}
+    for drop in report._drops:  # the next run tries these again
+        books.lost(drop.key, [drop.outcome, drop.reason, drop.message, drop.source])
 
 
 def _check_used(plans: Collection[Plan], encoders: Mapping[str, Encoder]) -> None:
@@ -128,7 +59,7 @@ def _check_used(plans: Collection[Plan], encoders: Mapping[str, Encoder]) -> Non
     for name in encoders.keys() - {use[0] for plan in plans for use in plan.get("uses", ())}:
         raise ValueError(f"no sample has the inputs of the encoder {name!r}: {', '.join(encoders[name].inputs)}")
 
-
+# %% ../../nbs/caching/cache.ipynb #b060d74c
 def cache(
     ds: Dataset,
     folder: str | os.PathLike[str] | None,  # None keeps everything in memory alone
@@ -160,11 +91,13 @@ def cache(
     about = {n: [n, e.version, e.channels_first, e.as_uint8, transfer.statistics] for n, e in encoders.items()}
     asked = {name: [list(encoder.inputs), encoder.unconditional] for name, encoder in encoders.items()}
     steps = describe(ds._steps, strict=True)
-    setup = _digest([__version__, steps, about, asked, sorted(keep), seed, variants is None])
+    setup = content_name([__version__, steps, about, asked, sorted(keep), seed, variants is None])
 
     home = None if folder is None else Path(folder).expanduser().absolute() / LAYOUT
-    books = _Books(ds._indexed, variants or 1, setup, Entries(home, memory), Plans(home))
+    books = CacheBooks(ds._indexed, variants or 1, setup, Entries(home, memory), Plans(home))
     planner = Planner(ds._steps, encoders, about, keep, seed, may_draw=variants is not None)
+    declarations = [declared(step) for step in every_step(ds._steps)]
+    workers = 0 if any(says.where == "loader" for says in declarations) else workers
     rank, ranks = find_rank(rank, world_size) if home else (0, 1)
     # Its own share first. Another's lock is free once that rank has finished, or if it is not running.
     for share in [*range(rank, ranks), *range(rank)]:
@@ -179,7 +112,7 @@ def cache(
         if renewed := books.renewed(numbers):
             with suppress(OSError), _writing(home, log):  # a cache that cannot be written to still serves
                 books.plans.record(log, renewed)
-    _check_used(books.found.values(), encoders)
-    plans = [[books.found[place * books.variants + n] for n in range(books.variants)] for place in range(len(ds))]
-    buckets = any(getattr(step, "_buckets", False) for step in every_step(ds._steps))
-    return Dataset(Planned(books.records, plans), (Serve(books.entries, encoders, buckets),))
+    _check_used([own for plan in books.found.values() for own in sample_plans(plan).values()], encoders)
+    plans = [books.found[number] for number in range(len(books.slots))]
+    serve = Serve(books.entries, encoders, any(says.buckets for says in declarations))
+    return Dataset._of(served_records(books.records, plans, books.variants, serve))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Filler']
 
-# %% ../../nbs/caching/filling.ipynb #a71a2cb7
+# %% ../../nbs/caching/filling.ipynb #ff6cd765
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
@@ -15,7 +15,7 @@ from torch import Tensor
 from ..batching.device import Transfer
 from .entries import Entries
 from .plans import Plan
-from ..core.step import Sample, weight
+from ..core.samples import Sample, weight
 from ..encoders.encoder import Encoder, Job
 from ..io.dependencies import stamp
 

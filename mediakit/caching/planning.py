@@ -5,11 +5,11 @@
 # %% auto #0
 __all__ = ['Planner']
 
-# %% ../../nbs/caching/planning.ipynb #0f948dbe
+# %% ../../nbs/caching/planning.ipynb #57aa1b59
 import json
-import random
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
+from itertools import count
 from pathlib import PurePath
 from typing import Any
 
@@ -19,52 +19,46 @@ from torch import Tensor
 
 from .entries import entry_id
 from .plans import Plan
+from ..chain.chain import Chain, Leg
+from ..chain.job import Excluded
+from ..chain.job import Job as Outcome
+from ..chain.links import Link
+from ..chain.running import outcomes
 from ..core.audio import Audio, as_int16
 from ..core.clip import Clip
 from ..core.errors import Filtered, MediaError
+from ..core.generators import GlobalState
 from ..core.identity import describe
+from ..core.notes import Notes, stored_notes
 from ..core.padding import is_array
-from ..core.step import Branch, Chain, Sample, Step, step_name
+from ..core.samples import Sample
+from ..core.step import Step, StepFunction, Steps
 from ..encoders.encoder import Encoder, Job
 from ..io.dependencies import recording
 
-# %% ../../nbs/caching/planning.ipynb #044f180d
-_LEAVE_CAPTIONS = {"Fetch", "Quality", "Bucket", "Companions", "Decode", "Augment"}
-
-
-def _states(rng: np.random.Generator | None) -> list[Any]:
-    legacy: Any = np.random.get_state()
-    shared = random.getstate(), legacy[1].tobytes(), legacy[2:], torch.get_rng_state().numpy().tobytes()
-    return [rng and rng.bit_generator.state, *shared]
-
-
+# %% ../../nbs/caching/planning.ipynb #6ce344de
 class _Watched(Chain):
     "Refuses what a cache would freeze."
 
-    def __init__(self, steps: Iterable[Step | Branch], may_draw: bool) -> None:
+    def __init__(self, steps: Steps, may_draw: bool) -> None:
         super().__init__(steps)
         self.may_draw = may_draw
 
-    def _run(self, step: Step, sample: Sample, seeds: tuple[int | str, ...] | None) -> object:
-        name = step_name(step)
-        if "_dropout" in sample and name not in _LEAVE_CAPTIONS:
-            raise ValueError(f"caption dropout is drawn as the cache serves, so put {name} before Captions")
+    def invoke(self, link: Link, function: StepFunction, sample: Sample, given: dict[str, Any]) -> Any:
+        if Notes.of(sample).dropout and not link.says.keeps_caption:
+            raise ValueError(f"caption dropout is drawn as the cache serves, so put {link.name} before Captions")
+        sample, rng = Notes.add(sample, caching=True), given.get("rng")
+        if self.may_draw:
+            return function(sample, **given)
+        own, shared = rng and rng.bit_generator.state, None if link.says.global_rng is False else GlobalState()
+        try:
+            return function(sample, **given)
+        finally:  # a random filter draws and then raises
+            if (rng and rng.bit_generator.state) != own or (shared and shared.has_changed()):
+                advice = "pass variants=N to store N draws, of which epoch e serves number e % N"
+                raise ValueError(f"{link.name} draws random numbers, and a cache would freeze them; {advice}")
 
-        def watched(sample: Sample, **given: np.random.Generator) -> Sample:
-            before = _states(given.get("rng"))
-            try:
-                return step(sample, **given)
-            finally:  # a random filter draws and then raises
-                if _states(given.get("rng")) != before:
-                    advice = "pass variants=N to store N draws, of which epoch e serves number e % N"
-                    raise ValueError(f"{name} draws random numbers, and a cache would freeze them; {advice}")
-
-        return super()._run(step if self.may_draw else watched, sample | {"_caching": True}, seeds)
-
-# %% ../../nbs/caching/planning.ipynb #9922bf5a
-_NOTES = ("_bucket", "_frames", "_pictures", "_aligned", "_listed", "_pad_id")
-
-
+# %% ../../nbs/caching/planning.ipynb #31142702
 def _plain(value: Any) -> Any:
     if isinstance(value, PurePath | np.generic):
         return str(value) if isinstance(value, PurePath) else value.item()
@@ -73,9 +67,9 @@ def _plain(value: Any) -> Any:
 
 def _split(sample: Sample, keep: Collection[str]) -> tuple[dict[str, Any], dict[str, Tensor]]:
     "A sample's plain fields, and its arrays."
-    fields, arrays = dict[str, Any](), dict[str, Tensor]()
+    fields, arrays = stored_notes(Notes.of(sample)), dict[str, Tensor]()
     for name, value in sample.items():
-        if name == "key" or (str(name).startswith("_") and name not in _NOTES):
+        if name == "key" or str(name).startswith("_"):
             continue
         if name in ("image", "video", "audio") and ("audio" if name == "audio" else "pixels") not in keep:
             continue
@@ -92,13 +86,15 @@ def _split(sample: Sample, keep: Collection[str]) -> tuple[dict[str, Any], dict[
             fields[name] = value
     return json.loads(json.dumps(fields, default=_plain)), arrays
 
-
-class Planner:
+# %% ../../nbs/caching/planning.ipynb #87d55ef9
+class Planner(Step):
     "The step from a record to its plan, with the `jobs` and `arrays` of the entries that the plan uses."
+
+    global_rng, in_state = False, False  # its own chain seeds them
 
     def __init__(
         self,
-        steps: Iterable[Step | Branch],
+        steps: Steps,
         encoders: Mapping[str, Encoder],
         about: Mapping[str, Any],  # For each encoder, all but its inputs that decides its outputs
         keep: Collection[str],
@@ -107,6 +103,7 @@ class Planner:
     ) -> None:
         self.chain, self.about, self.keep, self.seed = _Watched(steps, may_draw), about, keep, seed
         self.encoders = {name: replace(encoder, load=dict, _loaded=[]) for name, encoder in encoders.items()}
+        self.splits = any(link.says.splits for links in self.chain.routes.values() for link in links)
 
     def _uses(self, sample: Sample, jobs: dict[str, tuple[str, Job]]) -> list[list[str]]:
         uses = []
@@ -116,29 +113,40 @@ class Planner:
                 uses.append([name, job.suffix, entry])
         return uses
 
-    def __call__(self, task: Sample) -> Sample:
-        with recording() as notes:
-            outcome = self.chain(task["record"] | {"key": task["seed_key"]}, self.seed, task["variant"])
-        plan: Plan = {name: task[name] for name in ("slot", "setup", "seed_key")} | {"notes": list(notes.values())}
+    def _planned(self, outcome: Outcome, has_files: bool) -> Sample:
         jobs, error = dict[str, tuple[str, Job]](), outcome.error
-        # A failure is remembered only if it lies in files, whose change can be seen.
         if isinstance(error, Filtered):
-            return {
-                "plan": plan | {"failure": ["filtered", str(error.reason), str(error), None]},
-                "jobs": {},
-                "arrays": {},
-            }
-        if isinstance(error, MediaError) and notes and not error.retryable and error.reason != "io":
-            failure = ["failed", error.reason, error.message, error.source]
-            return {"plan": plan | {"failure": failure}, "jobs": {}, "arrays": {}}
+            kind = "excluded" if isinstance(error, Excluded) else "filtered"
+            return {"plan": {"failure": [kind, str(error.reason), str(error), None]}, "jobs": {}, "arrays": {}}
+        if isinstance(error, MediaError):
+            # A failure is remembered only if it lies in files, whose change can be seen.
+            passing = not has_files or error.retryable or error.reason == "io"
+            failure = {"failure": ["failed", error.reason, error.message, error.source]}
+            return {"plan": failure | ({"passing": True} if passing else {}), "jobs": {}, "arrays": {}}
         sample = outcome.result()
         fields, arrays = _split(sample, self.keep)
-        plan |= {
-            "fields": fields,
-            "uses": self._uses(sample, jobs),
-            "kept": entry_id("kept", arrays) if arrays else None,
-        }
-        if "_dropout" in sample:
-            chance, bare = sample["_dropout"]
-            plan["dropout"] = [chance, bare, self._uses(sample | bare | {"caption_dropped": True}, jobs)]
+        plan: Plan = {"fields": fields, "uses": self._uses(sample, jobs)}
+        plan["kept"] = entry_id("kept", arrays) if arrays else None
+        if dropout := Notes.of(sample).dropout:
+            chance, bare = dropout
+            plan["dropout"] = [chance, bare, self._uses({**sample, **bare, "caption_dropped": True}, jobs)]
         return {"plan": plan, "jobs": jobs, "arrays": arrays}
+
+    def _parts(self, task: Sample) -> Iterator[Sample]:
+        "A plan for each sample of the record. A child's says which it is, and the last how many there are."
+        results = outcomes(self.chain, task["record"]._replace(key=task["seed_key"]), Leg(self.seed, task["variant"]))
+        head, has_files = {name: task[name] for name in ("slot", "setup", "seed_key")}, False
+        for number in count(1):
+            with recording() as notes:
+                outcome = next(results)
+            has_files, last = has_files or bool(notes), all(outcome.lasts)
+            planned = self._planned(outcome, has_files)
+            planned["plan"] = head | {"notes": list(notes.values())} | planned["plan"]
+            if outcome.numbers:
+                planned["plan"]["child"] = [list(outcome.numbers), number if last else None]
+            yield planned
+            if last:
+                return
+
+    def __call__(self, task: Sample) -> Sample | Iterator[Sample]:
+        return self._parts(task) if self.splits else next(self._parts(task))

@@ -5,15 +5,15 @@
 # %% auto #0
 __all__ = ['info', 'prune']
 
-# %% ../../nbs/cli/upkeep.ipynb #e1ba630f
+# %% ../../nbs/cli/upkeep.ipynb #67aaaf12
 import re
 import time
 from pathlib import Path
 
-from ..caching.plans import LAYOUT, Plan, Plans, line_of, still_good
+from ..caching.plans import LAYOUT, Plan, Plans, line_of, sample_plans, still_good
 from ..io.storage import locked, replacing
 
-# %% ../../nbs/cli/upkeep.ipynb #bd65f794
+# %% ../../nbs/cli/upkeep.ipynb #3a49ee32
 def _home(folder: Path) -> Path:
     if not (home := folder.expanduser() / LAYOUT).joinpath("plans").is_dir():
         raise FileNotFoundError(f"{folder} holds no cache")
@@ -36,10 +36,11 @@ def _size(files: list[Path]) -> str:
 
 def info(folder: Path) -> None:
     plans, used, unused = _survey(_home(folder))
-    first = [plan for plan in plans if plan["slot"].endswith(":0")]
+    first = [own for plan in plans if plan["slot"].endswith(":0") for own in sample_plans(plan).values()]
     failed = sum("failure" in plan for plan in first)
     print(f"samples: {len(first) - failed:,}" + f", and {failed:,} that failed or were filtered out" * bool(failed))
-    print(f"encoders: {', '.join(sorted({use[0] for plan in plans for use in plan.get('uses', ())}))}")
+    names = {use[0] for plan in plans for own in sample_plans(plan).values() for use in own.get("uses", ())}
+    print(f"encoders: {', '.join(sorted(names))}")
     print(f"in use: {_size(used)}\nunused: {_size(unused)}")
 
 

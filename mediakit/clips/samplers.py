@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['uniform', 'at_fps', 'window', 'segments', 'spread', 'on_grid']
 
-# %% ../../nbs/clips/samplers.ipynb #e295ea9f
+# %% ../../nbs/clips/samplers.ipynb #f295d5c9
 from dataclasses import KW_ONLY, dataclass
 
 import numpy as np
@@ -13,15 +13,17 @@ from numpy.random import Generator, default_rng
 
 from .timing import EPSILON, evenly, nearest, on_screen, steps_within
 from ..core.errors import MediaError, check_choice, check_count, check_positive
+from ..core.identity import built_in
 from ..core.timeline import Selection, Timeline
 
-# %% ../../nbs/clips/samplers.ipynb #425abd11
+# %% ../../nbs/clips/samplers.ipynb #f93d1d09
 def _even_rate(timeline: Timeline, count: int) -> float:
     "The real-time rate of `count` frames spaced from the first to the last."
     span = float(timeline.times[-1])
     return (count - 1) / span if count > 1 and span > 0 else count / timeline.duration
 
 
+@built_in
 @dataclass(frozen=True)
 class uniform:
     "`n` frames, evenly in time from the first to the last. A short video repeats frames."
@@ -34,7 +36,8 @@ class uniform:
     def __call__(self, timeline: Timeline, rng: Generator | None = None) -> Selection:
         return Selection(evenly(timeline, self.n), fps=_even_rate(timeline, self.n))
 
-# %% ../../nbs/clips/samplers.ipynb #dc124066
+# %% ../../nbs/clips/samplers.ipynb #e8b5cc76
+@built_in
 @dataclass(frozen=True)
 class at_fps:
     "A frame every `1 / fps` seconds, from 0 to the end."
@@ -58,7 +61,8 @@ class at_fps:
         steps = np.linspace(0, last, count).round()
         return Selection(nearest(timeline, steps / fps), fps=fps * ((count - 1) / last) if count > 1 else fps)
 
-# %% ../../nbs/clips/samplers.ipynb #90e7f26e
+# %% ../../nbs/clips/samplers.ipynb #3b5c68db
+@built_in
 @dataclass(frozen=True)
 class window:
     "`n` frames in a row, from a random start."
@@ -91,7 +95,8 @@ class window:
         start = timeline.times[default_rng(rng).integers(max(starts, 1))]
         return Selection(nearest(timeline, start + offsets), fps=fps)
 
-# %% ../../nbs/clips/samplers.ipynb #64de9097
+# %% ../../nbs/clips/samplers.ipynb #61c061ff
+@built_in
 @dataclass(frozen=True)
 class segments:
     "One frame from each of `n` parts of equal duration."
@@ -118,7 +123,8 @@ class segments:
                 indices[part] = keys[np.abs(keys - indices[part]).argmin()] if len(keys) else first
         return Selection(indices, fps=1 / length)
 
-# %% ../../nbs/clips/samplers.ipynb #d8087dae
+# %% ../../nbs/clips/samplers.ipynb #c9a55b39
+@built_in
 @dataclass(frozen=True)
 class spread:
     "SmolVLM2's rule: whole clips at `fps` if `max_clips` of them cover the video, else spread over all of it."
@@ -141,7 +147,8 @@ class spread:
             count = size  # too short for one clip at `fps`
         return Selection(evenly(timeline, count), fps=_even_rate(timeline, count), frames_per_clip=size)
 
-# %% ../../nbs/clips/samplers.ipynb #b194a09b
+# %% ../../nbs/clips/samplers.ipynb #aa1ff2f3
+@built_in
 @dataclass(frozen=True)
 class on_grid:
     "As many frames at `fps` as a video VAE accepts: a whole number of `multiple`, plus `offset`."

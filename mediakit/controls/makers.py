@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['edges', 'depth', 'paint_segments', 'segmentation']
 
-# %% ../../nbs/controls/makers.ipynb #a4db419a
+# %% ../../nbs/controls/makers.ipynb #feae6520
 import os
 import zlib
 from collections.abc import Collection, Mapping
@@ -17,8 +17,10 @@ import numpy as np
 from PIL import Image, ImageFilter
 
 from ..core.errors import check_choice, check_share
+from ..core.identity import built_in
 
-# %% ../../nbs/controls/makers.ipynb #cf0ea4ad
+# %% ../../nbs/controls/makers.ipynb #3106e4b3
+@built_in
 @dataclass(frozen=True, kw_only=True)
 class edges:
     "White lines, one pixel wide, where the colour changes fastest. It needs no model."
@@ -40,7 +42,7 @@ class edges:
         after = np.where(upright, strength[1:-1, 2:], strength[2:, 1:-1])
         return Image.fromarray((middle > self.threshold) & (middle > before) & (middle >= after)).convert("L")
 
-# %% ../../nbs/controls/makers.ipynb #65efd7b2
+# %% ../../nbs/controls/makers.ipynb #91c90a26
 @dataclass(frozen=True)
 class _Preset:
     model: str | os.PathLike[str]  # A hub name or a folder
@@ -56,6 +58,7 @@ class _Preset:
         return pipeline(self.task, os.fspath(self.model), device=self.device)
 
 
+@built_in
 @dataclass(frozen=True)
 class depth(_Preset):
     "A depth map in grey levels, from a depth-estimation model that loads on first use."
@@ -76,6 +79,7 @@ def paint_segments(segments: Collection[Mapping[str, Any]], size: tuple[int, int
     return canvas
 
 
+@built_in
 @dataclass(frozen=True)
 class segmentation(_Preset):
     "A map of the parts that an image-segmentation model finds, or a mask or an inpaint image of them."

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Maker', 'generate']
 
-# %% ../../nbs/controls/stored.ipynb #7fc16908
+# %% ../../nbs/controls/stored.ipynb #000cef72
 import json
 import os
 from collections.abc import Callable, Mapping
@@ -24,8 +24,11 @@ from ..books.report import Report
 from .makers import paint_segments
 from ..core.errors import MediaError
 from ..core.geometry import Fit
+from ..core.identity import is_built_in
 from ..core.limits import Limits
-from ..core.step import Sample, step_name
+from ..core.notes import Notes
+from ..core.samples import Sample
+from ..core.step import step_name
 from ..data.dataset import Dataset
 from ..decode.image import read_image
 from ..decode.video import Video
@@ -74,7 +77,7 @@ def _write_video(file: IO[bytes], video: Video, maker: Maker) -> None:
                 container.mux(packet)
         container.mux(stream.encode())
 
-# %% ../../nbs/controls/stored.ipynb #a123bbec
+# %% ../../nbs/controls/stored.ipynb #cb5af2cf
 @dataclass(frozen=True)
 class _Generate:
     folder: Path
@@ -85,7 +88,7 @@ class _Generate:
         (kind, source), file = main_media(sample, "generate"), local_file(sample)
         if kind == "audio" or file is None:
             raise MediaError("controls are made for image and video files", reason="unsupported")
-        name = os.path.relpath(file, sample.get("_root") or os.path.dirname(file))
+        name = os.path.relpath(file, Notes.of(sample).root or os.path.dirname(file))
         path = self.folder / f"{name}.{'mkv' if kind == 'video' else 'png'}"
         books = path.with_name(f".{path.name}.json")
         if path.exists() and not books.exists():
@@ -115,7 +118,7 @@ class _Generate:
 def _version_of(maker: Any) -> str:
     if hasattr(maker, "version"):
         return str(maker.version)
-    if type(maker).__module__ == paint_segments.__module__:
+    if is_built_in(maker):
         return repr(replace(maker, device=None) if hasattr(maker, "device") else maker)
     if name := getattr(getattr(maker, "model", None), "name_or_path", None):
         return f"{getattr(maker, 'task', '')} {name}"

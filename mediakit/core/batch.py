@@ -30,7 +30,7 @@ def map_tensors(fn: Callable[[Tensor], Any], value: Any) -> Any:
         return value._make(items) if hasattr(value, "_make") else type(value)(items)
     return value
 
-# %% ../../nbs/core/batch.ipynb #ac1dd8f7
+# %% ../../nbs/core/batch.ipynb #f4345650
 MODALITY_IDS = ("token_type_ids", "mm_token_type_ids")
 PER_TOKEN = ("input_ids", "attention_mask", "labels", *MODALITY_IDS)  # A model's inputs with a value for each token
 SIDES = ("", "chosen_", "rejected_")  # Prefixes of the token fields
@@ -62,6 +62,7 @@ def _has_rows(value: Any) -> bool:
 class Batch(dict[str, Any], Visible):
     "Collated samples. Unless they are packed, row `i` belongs to `batch['key'][i]`."
 
+    ticket: dict[str, Any] | None = None  # From a `Loader`, whose `replay` makes this batch again from it
     # The mean and std that `Loader(normalize=)` applied, so that a picture can undo them.
     _normalized: tuple[tuple[float, ...], tuple[float, ...]] | None = None
     _pictures: tuple[str, ...] = ()  # Companions that are pixels

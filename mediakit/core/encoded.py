@@ -14,7 +14,7 @@ from torch import Tensor
 
 from .geometry import Pixels
 
-# %% ../../nbs/core/encoded.ipynb #35c141c1
+# %% ../../nbs/core/encoded.ipynb #16989f03
 class Block(NamedTuple):
     "The tokens that one placeholder became."
 
@@ -25,7 +25,7 @@ class Block(NamedTuple):
 
 
 class Reading(NamedTuple):
-    "An encoded chat as a person reads it. In a sample it is the field `_reading`."
+    "An encoded chat as a person reads it. A sample has it in its notes."
 
     words: list[str]  # The text of each token
     blocks: list[Block]

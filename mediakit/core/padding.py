@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['is_array', 'to_tensors', 'new_tensor', 'stack_padded', 'concat_padded', 'real_mask', 'next_bucket']
 
-# %% ../../nbs/core/padding.ipynb #faff86d7
+# %% ../../nbs/core/padding.ipynb #457c47d7
 from collections.abc import Sequence
 from math import prod
 from typing import Any
@@ -13,6 +13,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+
+from .memory import joined_rows
 
 # %% ../../nbs/core/padding.ipynb #b9390303
 def is_array(value: object) -> bool:
@@ -31,7 +33,7 @@ def to_tensors(name: str, values: Sequence[Any]) -> list[Tensor]:
     dtype, rank = kinds.pop()
     return [torch.zeros([0] * rank, dtype=dtype) if row is None else row for row in rows]
 
-# %% ../../nbs/core/padding.ipynb #4734498d
+# %% ../../nbs/core/padding.ipynb #a29cebf0
 def new_tensor(like: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     "An unfilled tensor on the device of `like`."
     size = prod(shape) * dtype.itemsize
@@ -45,13 +47,16 @@ def stack_padded(rows: Sequence[Tensor], *, fill: int = 0, length: int = 0, left
     "Stack `rows`, each axis padded to the longest, and the first to at least `length`."
     shape = [max(sizes) for sizes in zip(*(row.shape for row in rows), strict=True)]
     shape[:1] = [max(size, length) for size in shape[:1]]
-    if rows[0].numel() < 2**12 and all(list(row.shape) == shape for row in rows):
-        return torch.stack(list(rows))
+    if same := all(list(row.shape) == shape for row in rows):
+        if rows[0].numel() < 2**12:
+            return torch.stack(list(rows))
+        if (memory := joined_rows(rows)) is not None:
+            return torch.from_numpy(memory).view(rows[0].dtype).view(len(rows), *shape)
     stacked = new_tensor(rows[0], (len(rows), *shape), rows[0].dtype)
     # NumPy copies on this thread alone. torch would wake its pool for each row, on the cores that the workers need.
     plain = stacked.is_cpu and stacked.dtype != torch.bfloat16 and not any(row.requires_grad for row in rows)
     target: Any = stacked.numpy() if plain else stacked
-    if any(list(row.shape) != shape for row in rows):
+    if not same:
         target[...] = fill
     for place, row in enumerate(rows):
         corner = (slice(full - n, None) if left else slice(n) for n, full in zip(row.shape, shape, strict=True))

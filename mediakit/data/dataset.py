@@ -5,56 +5,70 @@
 # %% auto #0
 __all__ = ['Dataset']
 
-# %% ../../nbs/data/dataset.ipynb #a4664ef6
+# %% ../../nbs/data/dataset.ipynb #8f8ea321
 import operator
 import os
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ..books.report import Report
+from ..chain.chain import Chain, Leg
+from ..chain.job import Job, Record
+from ..chain.running import outcomes
 from ..core.display import Visible
 from ..core.errors import Filtered, check_count
-from ..core.step import Branch, Chain, Outcome, Sample, Step, step_name, takes_rng
-from .records import Chosen, Records, Share, Stream
+from ..core.samples import Sample
+from ..core.step import StepFunction, Steps, declared, every_step, step_name
+from .records import Chosen, LeftOut, Records, Share, Stream
 from .selection import choose
 from .streams import Laps, Sifted, Taken
+from .wrappers import Filter, FlatMap
 
 if TYPE_CHECKING:
     from mediakit.data.torch_dataset import TorchDataset, TorchStream
 
-# %% ../../nbs/data/dataset.ipynb #ed54f51f
-def _filter_step(keep: Callable[..., object], reason: str) -> Step:
-    def plain(sample: Sample, **options: np.random.Generator) -> Sample:
-        if not keep(sample, **options):
-            raise Filtered(reason)
-        return sample
+# %% ../../nbs/data/dataset.ipynb #3bba2f45
+def _check_callable(function: object, what: str) -> None:
+    if isinstance(function, type) or not callable(function):
+        hint = f"; did you mean {function.__name__}()?" if isinstance(function, type) else ""
+        raise TypeError(f"{what} is a function or a callable object, not {function!r}{hint}")
 
-    def random(sample: Sample, rng: np.random.Generator) -> Sample:
-        return plain(sample, rng=rng)
 
-    step: Step = random if takes_rng(keep) else plain
-    step.__name__ = "filter"
-    vars(step)["keep"] = keep, reason  # for a cache, which must know what decides
-    return step
+def _ancestors(key: str) -> Iterator[tuple[str, str]]:
+    "Each key that `key` may be a child of, with the rest: of `a@1@2`, `a@1` and then `a`."
+    parent = key
+    while (parts := parent.rpartition("@"))[1] and parts[2].isdecimal():
+        parent = parts[0]
+        yield parent, key[len(parent) :]
 
-# %% ../../nbs/data/dataset.ipynb #d51faa9b
+
+def _by_parent(keys: Iterable[str]) -> LeftOut:
+    found: dict[str, set[str]] = {}
+    for parent, rest in (pair for key in keys for pair in _ancestors(key)):
+        found.setdefault(parent, set()).add(rest)
+    return {parent: frozenset(names) for parent, names in found.items()}
+
+# %% ../../nbs/data/dataset.ipynb #f34e9dbe
 @dataclass(frozen=True, eq=False, repr=False)
 class Dataset(Visible):
     "Made by `mk.from_folder` and its kin, and read by a `Loader`."
 
     _records: Stream
-    _steps: tuple[Step | Branch, ...] = ()
+    _steps: Steps = ()
 
-    def map(self, *steps: Step) -> "Dataset":
+    @classmethod
+    def _of(cls, source: Stream) -> "Dataset":
+        return cls(source, source.opening)
+
+    def map(self, *steps: StepFunction) -> "Dataset":
         "Add steps, each a function from a sample to a sample."
         for step in steps:
-            if isinstance(step, type) or not callable(step):
-                hint = f"; did you mean {step.__name__}()?" if isinstance(step, type) else ""
-                raise TypeError(f"a step is a function or a callable object, not {step!r}{hint}")
+            _check_callable(step, "a step")
         return replace(self, _steps=(*self._steps, *steps))
 
     def filter(
@@ -66,10 +80,18 @@ class Dataset(Visible):
         "Drop the samples that `keep` refuses. They still count in `len`, since nothing has run yet."
         if not callable(keep):
             raise TypeError(f"filter takes a function, not {keep!r}")
-        return self.map(_filter_step(keep, reason or step_name(keep).replace("<lambda>", "filtered")))
+        return self.map(Filter(keep, reason or step_name(keep).replace("<lambda>", "filtered")))
+
+    def flat_map(
+        self,
+        function: Callable[..., Iterable[Sample]],  # It may take `rng`, as a step does
+    ) -> "Dataset":
+        "Make any number of samples of each one. Child `n` of `key` is `key@n`, with its own random draws."
+        _check_callable(function, "what flat_map takes")
+        return self.map(FlatMap(function))
 
     def take(self, count: int) -> "Dataset":
-        "The first `count` records, counted before any filter."
+        "The first `count` records, counted before any filter or `flat_map`."
         check_count("count", count, 0)
         if isinstance(self._records, Records):
             return self.subset(f"first:{count}")
@@ -82,32 +104,54 @@ class Dataset(Visible):
         seed: int = 0,
     ) -> "Dataset":
         "Some of the records, in their order. A share is rounded up."
-        return replace(self, _records=Chosen(self._indexed, choose(rule, len(self), seed)))
+        return replace(self, _records=Chosen(self._indexed, choose(rule, len(self._indexed), seed)))
 
     def repeat(self, times: int | None = None) -> "Dataset":
         "Every record `times` times, or without end and in a new order each lap. Copies get keys `key#n`."
         if times is not None:
             check_count("times", times)
             if isinstance(self._records, Records):
-                return replace(self, _records=Chosen(self._records, range(times * len(self)), copies=True))
+                return replace(self, _records=Chosen(self._records, range(times * len(self._records)), copies=True))
         return replace(self, _records=Laps(self._records, times))
 
     def exclude(self, keys: Iterable[str] | Report | str | os.PathLike[str]) -> "Dataset":
-        "Without the records that have these keys, or that failed or were filtered out in this report or saved report."
+        "Without the samples that have these keys, or that failed or were filtered out in this report or saved report."
         if isinstance(keys, str | os.PathLike):
             if not os.fspath(keys).lower().endswith((".csv", ".parquet")):
                 raise TypeError("exclude takes a list of keys, a report or its .csv or .parquet file, not one key")
             from mediakit.books.report_files import failed_keys  # it needs pandas
 
             keys = failed_keys(keys)
-        return self._sift(keys.failures["key"] if isinstance(keys, Report) else keys, keep=False)
+        named = frozenset(map(str, keys.failures["key"] if isinstance(keys, Report) else keys))
+        return self._sift(named, keep=False, left_out=_by_parent(named) if self._splits else {})
 
-    def _sift(self, keys: Iterable[str], keep: bool) -> "Dataset":
-        named, records = frozenset(map(str, keys)), self._records
-        if not isinstance(records, Records):
-            return replace(self, _records=Sifted(records, lambda key: (key in named) == keep, sorted(named)))
+    def _only(self, keys: Iterable[str], settled: Iterable[str]) -> "Dataset":
+        "The records that have these keys, or children with them, less their children that are `settled`."
+        named = frozenset(keys)
+        if not self._splits:
+            return self._sift(named, keep=True, left_out={})
+        named = named.union(_by_parent(named))
+        own = (key for key in settled if any(parent in named for parent, _ in _ancestors(key)))
+        return self._sift(named, keep=True, left_out=_by_parent(own))
+
+    def _sift(self, named: frozenset[str], keep: bool, left_out: LeftOut) -> "Dataset":
+        if not isinstance(records := self._records, Records):
+            return replace(self, _records=Sifted(records, lambda key: (key in named) == keep, sorted(named), left_out))
         kept = np.fromiter(((records.key(index) in named) == keep for index in range(len(records))), bool)
-        return replace(self, _records=Chosen(records, np.flatnonzero(kept)))
+        return replace(self, _records=Chosen(records, np.flatnonzero(kept), left_out=left_out))
+
+    @cached_property
+    def _chain(self) -> Chain:
+        return Chain(self._steps)
+
+    @cached_property
+    def _splits(self) -> bool:
+        return any(declared(step).splits for step in every_step(self._steps))
+
+    @property
+    def _size(self) -> int | None:
+        "The number of samples, if that is known before the steps run."
+        return len(self._records) if isinstance(self._records, Records) and not self._splits else None
 
     @property
     def _indexed(self) -> Records:
@@ -116,24 +160,26 @@ class Dataset(Visible):
         return self._records
 
     def __len__(self) -> int:
+        if self._splits:
+            raise TypeError("after flat_map, a dataset has no length and no random access; iterate over it")
         return len(self._indexed)
 
     def __bool__(self) -> bool:
-        return not isinstance(self._records, Records) or len(self) > 0
+        return not isinstance(self._records, Records) or len(self._records) > 0
 
     def __getitem__(self, index: int) -> Sample:
         "Run the steps on one record at seed 0 and epoch 0, raising what they raise."
-        return Chain(self._steps)(self._record(index), seed=0, epoch=0).result()
+        return next(outcomes(self._chain, self._record(index), Leg())).result()
 
-    def _record(self, index: int) -> Sample:
+    def _record(self, index: int) -> Record:
         if not -len(self) <= operator.index(index) < len(self):
             raise IndexError(f"record {index} is out of range for a dataset of {len(self)}")
         return self._indexed.record(operator.index(index) % len(self))
 
-    def _outcomes(self, share: Share, seed: int = 0, epoch: int = 0) -> Generator[Outcome, None, None]:
-        chain = Chain(self._steps)
+    def _outcomes(self, share: Share, leg: Leg | None = None) -> Generator[Job, None, None]:
         with closing(self._records.read(share)) as records:
-            yield from (chain(record, seed, epoch) for record, _ in records)
+            for record, _ in records:
+                yield from outcomes(self._chain, record, leg or Leg())
 
     def __iter__(self) -> Iterator[Sample]:
         "Each sample that is not filtered out. A bad one raises; a `Loader` reports it and goes on."
@@ -148,15 +194,15 @@ class Dataset(Visible):
         rank: int | None = None,
         world_size: int | None = None,
     ) -> "TorchDataset | TorchStream":
-        "A dataset for torch's own `DataLoader`: map-style, or iterable for a stream."
+        "A dataset for torch's own `DataLoader`: map-style, or iterable for a stream or a `flat_map`."
         from mediakit.data.torch_dataset import TorchDataset, TorchStream
 
-        if not isinstance(self._records, Records):
+        if self._size is None:
             return TorchStream(self, seed, on_error, shuffle, rank, world_size)
         if shuffle or rank is not None or world_size is not None:
             raise ValueError("this dataset has random access, so the DataLoader's sampler shuffles and splits it")
         return TorchDataset(self, seed, on_error)
 
     def __repr__(self) -> str:
-        source = f"{len(self):,} records" if isinstance(self._records, Records) else "a stream"
+        source = f"{len(self._records):,} records" if isinstance(self._records, Records) else "a stream"
         return f"Dataset({' > '.join([source, *map(step_name, self._steps)])})"

@@ -5,23 +5,25 @@
 # %% auto #0
 __all__ = ['mix']
 
-# %% ../../nbs/data/mixing.ipynb #344a4b69
+# %% ../../nbs/data/mixing.ipynb #85601110
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 
 import numpy as np
 
+from ..chain.job import Record
 from ..core.errors import check_positive
-from ..core.step import Branch, Sample
+from ..core.identity import digest
+from ..core.step import Branch
 from ..core.timeline import Indices
 from .dataset import Dataset
-from .records import Mark, Marked, Records, Share, Stream, digest
+from .records import Mark, Marked, Records, Share, Stream
 from .streams import Laps
 
-# %% ../../nbs/data/mixing.ipynb #02a51264
-def _routed(record: Sample, key: str, part: int) -> Sample:
-    return record | {"key": key, "_route": (part, *record.get("_route", ()))}
+# %% ../../nbs/data/mixing.ipynb #99d35acb
+def _routed(record: Record, part: int, key: str, own_key: str) -> Record:
+    return record._replace(key=key, route=(part, *record.route), inner_keys=(own_key, *record.inner_keys))
 
 
 @dataclass(frozen=True)
@@ -47,9 +49,10 @@ class _Mixed(Records):
         part, copy, place = self._find(index)
         return self.parts[part].copy_key(f"{self.names[part]}/{self.parts[part].key(place)}", copy)
 
-    def record(self, index: int) -> Sample:
-        part, _, place = self._find(index)
-        return _routed(self.parts[part].record(place), self.key(index), part)
+    def record(self, index: int) -> Record:
+        part, copy, place = self._find(index)
+        record = self.parts[part].record(place)
+        return _routed(record, part, self.parts[part].copy_key(f"{self.names[part]}/{record.key}", copy), record.key)
 
     def arrange(self, indices: Indices) -> Indices:
         order, owners = np.arange(len(indices)), self.part[indices]
@@ -62,7 +65,7 @@ class _Mixed(Records):
     def fingerprint(self) -> str:
         return digest([*self.names, *(part.fingerprint() for part in self.parts), self.part, self.place])
 
-# %% ../../nbs/data/mixing.ipynb #53af017c
+# %% ../../nbs/data/mixing.ipynb #6c0c3083
 @dataclass(frozen=True)
 class _Interleaved(Stream):
     "Marks hold, for each set, how many it has given and its own mark."
@@ -98,7 +101,9 @@ class _Interleaved(Stream):
                 places[part] = [places[part][0] + 1, item[1]]
                 if all(places[other][1] and places[other][1][0] for other in live):  # each is past its first lap
                     return
-                yield _routed(item[0], f"{self.names[part]}/{item[0]['key']}", part), list(places)
+                record, (lap, _) = item
+                own_key = record.key.removesuffix(self.parts[part].copy_key("", lap))
+                yield _routed(record, part, f"{self.names[part]}/{record.key}", own_key), list(places)
 
     def fingerprint(self) -> str:
         return digest([*self.names, *(part.fingerprint() for part in self.parts), self.weights])

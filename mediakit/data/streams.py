@@ -5,23 +5,26 @@
 # %% auto #0
 __all__ = ['read_ahead', 'Parts', 'Taken', 'lap_share', 'Laps', 'Sifted']
 
-# %% ../../nbs/data/streams.ipynb #86c2322d
+# %% ../../nbs/data/streams.ipynb #af7f362a
 import threading
 from abc import abstractmethod
 from collections import deque
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import count, islice
 
+from ..chain.job import Record
+from ..core.identity import digest
+from ..core.samples import weight
 from ..core.seeding import shuffled
-from ..core.step import Sample, weight
-from .records import Mark, Marked, Share, Stream, digest
+from ..core.stopping import PATIENCE, check_stop
+from .records import LeftOut, Mark, Marked, Share, Stream, listed, without
 
-# %% ../../nbs/data/streams.ipynb #366c58e4
+# %% ../../nbs/data/streams.ipynb #37707acd
 def read_ahead(source: Marked, most: int, most_bytes: int) -> Marked:
     "The same records, read by a thread that stays up to `most` records or `most_bytes` ahead."
-    waiting: deque[tuple[tuple[Sample, Mark], int]] = deque()
+    waiting: deque[tuple[tuple[Record, Mark], int]] = deque()
     errors: list[BaseException] = []
     turn, held, stopped, ended = threading.Condition(), 0, False, False
 
@@ -33,7 +36,7 @@ def read_ahead(source: Marked, most: int, most_bytes: int) -> Marked:
         try:
             with closing(source):
                 for item in source:
-                    size = weight(item[0])
+                    size = weight(item[0].flat())
                     with turn:
                         waiting.append((item, size))
                         held += size
@@ -52,7 +55,9 @@ def read_ahead(source: Marked, most: int, most_bytes: int) -> Marked:
     try:
         while True:
             with turn:
-                turn.wait_for(lambda: waiting or ended)
+                check_stop()
+                while not turn.wait_for(lambda: waiting or ended, PATIENCE):
+                    check_stop()
                 if not waiting:
                     break
                 item, size = waiting.popleft()
@@ -69,14 +74,14 @@ def read_ahead(source: Marked, most: int, most_bytes: int) -> Marked:
         if thread is not threading.current_thread():
             thread.join(2)  # if it is waiting for a silent server, it ends when that wait does
 
-# %% ../../nbs/data/streams.ipynb #2db4ed44
+# %% ../../nbs/data/streams.ipynb #d6f45d2d
 def _shuffle_blocks(source: Marked, share: Share, start: Mark, number: int, skip: int) -> Marked:
     "Marks are `[where the block starts, its number, how many of it were given]`."
     while True:
         block, size, end = [], 0, start
         for record, end in source:  # noqa: B007
             block.append(record)
-            if (size := size + weight(record)) >= share.buffer_bytes // 2 or len(block) == share.buffer:
+            if (size := size + weight(record.flat())) >= share.buffer_bytes // 2 or len(block) == share.buffer:
                 break
         if not block:
             return
@@ -86,7 +91,7 @@ def _shuffle_blocks(source: Marked, share: Share, start: Mark, number: int, skip
             yield block.pop(), [start, number, skip] if block else [end, number + 1, 0]
         start, number, skip = end, number + 1, 0
 
-
+# %% ../../nbs/data/streams.ipynb #49b7b944
 class Parts(Stream):
     "A stream of parts, each of which is read from its start."
 
@@ -97,7 +102,7 @@ class Parts(Stream):
     def parts(self) -> int: ...
 
     @abstractmethod
-    def part(self, number: int) -> Generator[Sample, None, None]: ...
+    def part(self, number: int) -> Generator[Record, None, None]: ...
 
     def _dealt(self, share: Share, mark: Mark) -> Marked:
         order = shuffled(self.parts, *share.seeds, "parts").tolist() if share.shuffle else range(self.parts)
@@ -117,7 +122,7 @@ class Parts(Stream):
         with closing(read_ahead(self._dealt(share, start), ahead, max(share.buffer_bytes // 2, 1))) as source:
             yield from _shuffle_blocks(source, share, start, *block) if share.shuffle else source
 
-# %% ../../nbs/data/streams.ipynb #ffc99def
+# %% ../../nbs/data/streams.ipynb #827a349c
 @dataclass(frozen=True)
 class Taken(Parts):
     stream: Stream
@@ -131,14 +136,14 @@ class Taken(Parts):
     def parts(self) -> int:
         return 1
 
-    def part(self, number: int) -> Generator[Sample, None, None]:
+    def part(self, number: int) -> Generator[Record, None, None]:
         with closing(self.stream.read(Share(buffer_bytes=2**24))) as records:
             yield from (record for record, _ in islice(records, self.count))
 
     def fingerprint(self) -> str:
         return digest([self.stream.fingerprint(), self.count])
 
-
+# %% ../../nbs/data/streams.ipynb #04ffd428
 def lap_share(share: Share, lap: int) -> Share:
     return share._replace(seeds=(*share.seeds, "lap", lap)) if lap else share
 
@@ -159,7 +164,7 @@ class Laps(Stream):
         for lap in count(first) if self.laps is None else range(first, self.laps):
             with closing(self.stream.read(lap_share(share, lap), inner)) as records:
                 for record, inner in records:
-                    yield record | {"key": self.stream.copy_key(record["key"], lap)}, [lap, inner]
+                    yield record._replace(key=self.stream.copy_key(record.key, lap)), [lap, inner]
             if inner is None:  # it is empty
                 return
             inner = None
@@ -167,12 +172,13 @@ class Laps(Stream):
     def fingerprint(self) -> str:
         return digest([self.stream.fingerprint(), "laps", self.laps])
 
-
+# %% ../../nbs/data/streams.ipynb #2c627ba4
 @dataclass(frozen=True)
 class Sifted(Stream):
     stream: Stream
     keep: Callable[[str], bool]  # By key
     about: Sequence[str]  # What `keep` depends on
+    left_out: LeftOut = field(default_factory=dict)
 
     @property
     def depth(self) -> int:
@@ -180,7 +186,7 @@ class Sifted(Stream):
 
     def read(self, share: Share, mark: Mark = None) -> Marked:
         with closing(self.stream.read(share, mark)) as records:
-            yield from (item for item in records if self.keep(item[0]["key"]))
+            yield from ((without(record, self.left_out), mark) for record, mark in records if self.keep(record.key))
 
     def fingerprint(self) -> str:
-        return digest([self.stream.fingerprint(), *self.about])
+        return digest([self.stream.fingerprint(), *self.about, *listed(self.left_out)])

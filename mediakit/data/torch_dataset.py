@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['TorchDataset', 'TorchStream']
 
-# %% ../../nbs/data/torch_dataset.ipynb #57836d6b
+# %% ../../nbs/data/torch_dataset.ipynb #4cf7809f
 import logging
 from collections.abc import Iterator
 from typing import Any
@@ -14,14 +14,16 @@ import cloudpickle
 import torch
 from torch.utils import data
 
+from ..chain.chain import Leg
+from ..chain.running import outcomes
 from ..core.errors import Filtered, MediaError, check_choice, check_count
+from ..core.samples import Sample
 from ..core.seeding import derive_rng
-from ..core.step import Chain, Sample
 from .dataset import Dataset
 from .records import Share
 from ..workers.ranks import find_rank
 
-# %% ../../nbs/data/torch_dataset.ipynb #beba61b8
+# %% ../../nbs/data/torch_dataset.ipynb #5daf8c8c
 _TRIES = 1000
 
 
@@ -31,7 +33,12 @@ class _Wrapped:
         check_choice("on_error", on_error, ("raise", "replace"))
         self._ds, self._seed, self._on_error = ds, seed, on_error
         # Shared, so that persistent workers see it change.
-        self._epoch = torch.zeros((), dtype=torch.int64).share_memory_()  # type: ignore[no-untyped-call]
+        self._epoch = torch.full((), -1).share_memory_()  # type: ignore[no-untyped-call]
+
+    def _leg(self) -> Leg:
+        "Seeding the global generators with no `set_epoch` would give a transform the same draws in every epoch."
+        epoch = int(self._epoch)
+        return Leg(self._seed, max(epoch, 0), seeding=epoch >= 0)
 
     def set_epoch(self, epoch: int) -> None:
         "Call it before each epoch, for new random clips and crops."
@@ -53,11 +60,11 @@ class TorchDataset(_Wrapped, data.Dataset[Sample]):
         return len(self._ds)
 
     def __getitem__(self, index: int) -> Sample:
-        chain, record, epoch = Chain(self._ds._steps), self._ds._record, int(self._epoch)
-        first = outcome = chain(record(index), self._seed, epoch)
+        chain, record, leg = self._ds._chain, self._ds._record, self._leg()
+        first = outcome = next(outcomes(chain, record(index), leg))
         if outcome.dropped and self._on_error == "replace":
-            for other in derive_rng(self._seed, epoch, first.key).choice(len(self), min(len(self), _TRIES), False):
-                if not (outcome := chain(record(other), self._seed, epoch)).dropped:
+            for other in derive_rng(self._seed, leg.epoch, first.key).choice(len(self), min(len(self), _TRIES), False):
+                if not (outcome := next(outcomes(chain, record(other), leg))).dropped:
                     logging.getLogger("mediakit").warning("%s replaces %s: %s", outcome.key, first.key, first.error)
                     break
             else:
@@ -68,7 +75,7 @@ class TorchDataset(_Wrapped, data.Dataset[Sample]):
             outcome.error.add_note(f"Sample {outcome.key!r} was filtered out, and {advice}.")
         return outcome.result()
 
-# %% ../../nbs/data/torch_dataset.ipynb #6c302c31
+# %% ../../nbs/data/torch_dataset.ipynb #a6b29491
 class TorchStream(_Wrapped, data.IterableDataset[Sample]):
     "A streaming `Dataset` behind torch's interface."
 
@@ -79,10 +86,10 @@ class TorchStream(_Wrapped, data.IterableDataset[Sample]):
         self._shuffle, self._place = shuffle, find_rank(rank, world_size)
 
     def __iter__(self) -> Iterator[Sample]:
-        (rank, ranks), epoch, worker = self._place, int(self._epoch), data.get_worker_info()
+        (rank, ranks), leg, worker = self._place, self._leg(), data.get_worker_info()
         number, workers = (worker.id, worker.num_workers) if worker else (0, 1)
-        share = Share(self._shuffle, (self._seed, epoch), rank * workers + number, ranks * workers)
-        for outcome in self._ds._outcomes(share, self._seed, epoch):
+        share = Share(self._shuffle, (self._seed, leg.epoch), rank * workers + number, ranks * workers)
+        for outcome in self._ds._outcomes(share, leg):
             if isinstance(outcome.error, MediaError) and self._on_error == "replace":
                 logging.getLogger("mediakit").warning("skipped %s: %s", outcome.key, outcome.error)
             elif not isinstance(outcome.error, Filtered):

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Outputs', 'Job', 'to_uint8', 'from_uint8', 'Encoder']
 
-# %% ../../nbs/encoders/encoder.ipynb #ae7c9078
+# %% ../../nbs/encoders/encoder.ipynb #196b7cbb
 from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from dataclasses import KW_ONLY, dataclass, field
@@ -20,7 +20,7 @@ from ..core.audio import Audio
 from ..core.batch import MADE_BY_COLLATE, Batch
 from ..core.clip import Clip
 from ..core.errors import check_choice
-from ..core.step import Sample
+from ..core.samples import Sample
 from .frozen_models import call_model
 
 # %% ../../nbs/encoders/encoder.ipynb #b77f7dea

@@ -5,14 +5,11 @@
 # %% auto #0
 __all__ = ['Loader']
 
-# %% ../../nbs/engine/loader.ipynb #35892b8b
+# %% ../../nbs/engine/loader.ipynb #063fd23c
 import weakref
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from copy import copy, deepcopy
-from functools import cached_property
 from inspect import GEN_CLOSED, getgeneratorstate
-from time import perf_counter
 from typing import Any, Self, cast
 
 import torch
@@ -20,22 +17,23 @@ import torch
 from ..batching.budget import Budget
 from ..batching.collate import Collate
 from ..batching.device import Normalize, Transfer
+from ..books.books import Books, joined_report
 from ..books.failures import FailureWatch
-from ..books.ledger import Progress, joined_report
 from ..books.report import Report
-from ..books.state import State, load_state, load_states, save_state
+from ..books.resharding import load_states
+from ..books.state import State, load_state, save_state
 from ..core.errors import MediaError, check_choice, check_count
-from ..core.identity import step_options
-from ..core.step import Sample, every_step
+from ..core.step import declared, every_step
 from ..data.dataset import Dataset
 from ..data.records import Records, Share
-from ..data.streams import Laps
-from .epoch import close_books, next_batch
-from .indexed_order import indexed, order_of
-from .order import Order
-from .plan import Stages, default_workers
-from ..stages.batcher import Event, batch_events, one_batch_ahead
-from ..workers.ranks import all_agree, find_rank, gathered
+from .epoch import Epoch
+from .indexed_order import indexed
+from .pipeline import Pipeline, default_workers
+from .plan import Plan, plan_of
+from .setup import Setup, check_counts
+from .tickets import Tickets
+from ..stages.assembly import Assembly
+from ..workers.ranks import find_rank, gathered
 
 # %% ../../nbs/engine/loader.ipynb #fdb3b700
 class _Batches(Iterator[Any]):
@@ -53,7 +51,7 @@ class _Batches(Iterator[Any]):
         self.ended = getgeneratorstate(self.batches) != GEN_CLOSED or self.ended
         self.batches.close()
 
-# %% ../../nbs/engine/loader.ipynb #a7db8351
+# %% ../../nbs/engine/loader.ipynb #d6eb226e
 class Loader:
     "Iterates over a dataset in batches. A context manager."
 
@@ -81,71 +79,69 @@ class Loader:
         prefetch_bytes: int = 2**29,  # About how much downloaded data, and as much decoded, may wait
         rank: int | None = None,  # Both default to `torch.distributed`, then to the environment
         world_size: int | None = None,
+        lanes: int
+        | None = None,  # Fix this many streams of batches, for the same ones on any world size that divides it
         uneven: str = "stop",  # In a process group, all ranks "stop" with the first, or each may "keep" going
-        collate: Callable[[list[Sample]], Any] | None = None,  # `Collate()` by default
+        collate: Callable[..., Any] | None = None,  # From a list of samples to a batch; `Collate()` by default
         device: torch.device | str | int | None = None,
         normalize: Normalize | None = None,  # "imagenet", "clip", "signed", or `(mean, std)`
-        after: Iterable[Callable[[Any], Any]] = (),  # Functions from batch to batch, run last
+        after: Iterable[Callable[..., Any]] = (),  # Functions from batch to batch, run last. They may take `rng`
         on_error: str = "skip",  # Or "raise" each `MediaError`
         max_failure_rate: float = 0.8,
     ) -> None:
         if not isinstance(ds, Dataset):
             raise TypeError(f"Loader takes a mediakit Dataset, not {type(ds).__name__}; see mk.from_items")
         limits = {"batch_size": batch_size, "batch_frames": batch_frames, "batch_tokens": batch_tokens}
-        others = {"steps": steps, "max_samples": max_samples, "group_window": group_window}
-        for name, count in (limits | others | {"shuffle_buffer": shuffle_buffer, "buffer_bytes": buffer_bytes}).items():
-            if count is not None or "buffer" in name:
-                check_count(name, count)
+        check_counts(
+            limits | {"steps": steps, "max_samples": max_samples, "group_window": group_window, "lanes": lanes}
+        )
+        check_counts({"shuffle_buffer": shuffle_buffer, "buffer_bytes": buffer_bytes}, optional=False)
         check_count("seed", seed, 0)
         check_choice("uneven", uneven, ("stop", "keep"))
         check_choice("on_error", on_error, ("skip", "raise"))
-        if steps and max_samples:
-            raise ValueError("steps and max_samples each set the length of an epoch; give one of them")
-        if fill_batches and drop_last:
-            raise ValueError("a short batch is either dropped or filled; give one of drop_last and fill_batches")
-        self._ds, self._collate, self._fill = ds, collate or Collate(), bool(fill_batches)
-        buckets = any(getattr(step, "_buckets", False) for step in every_step(ds._steps))
-        self._budget = budget = Budget.of(limits, self._collate, buckets)
-        self._drop_last, self._skip = bool(drop_last), on_error == "skip"
-        self._steps, self._max_samples = steps and int(steps), max_samples and int(max_samples)
         rank, world_size = find_rank(rank, world_size)
-        self._share = Share(bool(shuffle), (int(seed),), rank, world_size, int(shuffle_buffer), int(buffer_bytes))
-        self._size = len(range(rank, len(ds), world_size)) if isinstance(ds._records, Records) else None
+        collate, buckets = collate or Collate(), any(declared(step).buckets for step in every_step(ds._steps))
+        budget = Budget.of(limits, collate, buckets)
         groups = budget.batch_frames or (budget.batch_tokens and not budget.pack and (shuffle or group_window))
         window = int(group_window or (16384 if buckets else 1024)), int(buffer_bytes)
-        self._stages = Stages(
-            ds._steps,
+        self._setup = Setup(
+            ds,
+            Share(bool(shuffle), (int(seed),), rank, world_size, int(shuffle_buffer), int(buffer_bytes)),
             budget,
+            window=window if buckets or (groups and group_window != 1) else None,
+            lanes=lanes and int(lanes),
+            steps=steps and int(steps),
+            max_samples=max_samples and int(max_samples),
+            drop_last=bool(drop_last),
+            fill=bool(fill_batches),
+            skip=on_error == "skip",
+            together=uneven == "stop",
+        )
+        self._pipeline = Pipeline(
+            self._setup,
+            Assembly(collate, budget, bool(fill_batches), Transfer(device, normalize), after),
             workers=default_workers(executor, world_size) if workers is None else workers,
             executor=executor,
             timeout=timeout,
             prefetch_bytes=prefetch_bytes,
             ordered=bool(ordered),
-            window=window if buckets or (groups and group_window != 1) else None,
         )
-        self._voters, self._watch = world_size if uneven == "stop" else 1, FailureWatch(max_failure_rate)
-        self._transfer, self._after, self._progress = Transfer(device, normalize), tuple(after), Progress()
-        self._next: Progress | None = self._progress  # where the next `iter()` starts, if not at the next epoch
+        self._watch, self._tickets = FailureWatch(max_failure_rate), Tickets(self._setup)
+        self._books = Books.fresh(0, self._setup.own_lanes)
+        self._next: Books | None = self._books  # where the next `iter()` starts, if not at the next epoch
         self._running: Callable[[], _Batches | None] = lambda: None
 
     def __len__(self) -> int:
         "`steps`, or the most batches that an epoch can have; dropped samples make it fewer."
-        if self._steps:
-            return self._steps
-        if self._size is None or self._budget.batch_tokens or self._budget.batch_frames or self._budget.buckets:
-            raise TypeError(
-                "with a stream, buckets, batch_frames= or batch_tokens=, the number of batches needs steps="
-            )
-        count, size = min(self._size, self._max_samples or self._size), self._budget.batch_size or 1
-        return count // size if self._drop_last else -(-count // size)
+        return self._setup.most_batches()
 
     def __bool__(self) -> bool:
         return True
 
     def __iter__(self) -> Iterator[Any]:
         self._end_epoch()
-        self._progress, self._next = self._next or Progress(self._progress.epoch + 1), None
-        batches = _Batches(self._epoch(self._progress))
+        self._books, self._next = self._next or Books.fresh(self._books.epoch + 1, self._setup.own_lanes), None
+        batches = _Batches(Epoch(self._pipeline, self._books, self._watch, self._tickets).batches())
         self._running = weakref.ref(batches)  # weak, so that a `break` ends the generator at once
         return batches
 
@@ -153,31 +149,45 @@ class Loader:
         "Choose the epoch that the next `iter()` runs. A loaded state in that epoch still resumes."
         check_count("epoch", epoch, 0)
         if self._next is None or self._next.epoch != epoch:
-            self._next = Progress(int(epoch))
+            self._next = Books.fresh(int(epoch), self._setup.own_lanes)
+
+    def plan(self) -> Plan:
+        "The stages, where each runs and what it buffers. It prints, and draws itself in a notebook."
+        return plan_of(self._pipeline)
+
+    @property
+    def ticket(self) -> dict[str, Any] | None:
+        "That of the last batch handed over, for batches that are no `mk.Batch` and so carry none."
+        return self._tickets.last
+
+    def replay(self, ticket: Mapping[str, Any]) -> Any:
+        "The batch that had this ticket, from any loader built alike. The epoch and the report are not disturbed."
+        return self._tickets.replay(ticket, self._pipeline)
 
     def report(self, *, gather: bool = False) -> Report:
         "The account of the current or last epoch. With `gather`, that of all ranks, which must all call it."
-        return joined_report(gathered(self._progress, self._share.world_size)) if gather else self._progress.report()
+        return joined_report(gathered(self._books, self._setup.share.world_size)) if gather else self._books.report()
 
     def state_dict(self, *, gather: bool = False) -> Any:
         "Where the loader is, as of the last batch handed over: a JSON-safe dict, or with `gather` all ranks' list."
-        state = save_state(self._next or self._progress, self._settings)
-        return gathered(state, self._share.world_size) if gather else state
+        state = save_state(self._next or self._books, self._setup.settings)
+        return gathered(state, self._setup.share.world_size) if gather else state
 
     def load_state_dict(self, state: State | Sequence[State]) -> None:
         "Make the next `iter()` give the batches that were still to come. A list may be from another number of ranks."
-        records = None if self._steps or self._size is None else len(self._ds)
+        setup = self._setup
+        records = len(setup.ds._records) if isinstance(setup.ds._records, Records) and not setup.steps else None
         if isinstance(state, list | tuple):
-            progress = load_states(state, self._settings, records, indexed(self._ds._records) is not None)
+            books = load_states(state, setup.settings, records, indexed(setup.ds._records) is not None)
         else:
-            progress = load_state(cast(State, state), self._settings, records)
+            books = load_state(cast(State, state), setup.settings, records)
         self._end_epoch()
-        self._progress, self._next = progress, None if progress.finished else progress
+        self._books, self._next = books, None if books.finished else books
 
     def close(self) -> None:
         "End the running epoch and the workers. A later `iter()` starts new ones."
         self._end_epoch()
-        self._stages.close()
+        self._pipeline.close()
 
     def __enter__(self) -> Self:
         return self
@@ -186,31 +196,15 @@ class Loader:
         self.close()
 
     def __repr__(self) -> str:
-        return f"Loader({self._ds!r}, workers={self._stages.workers})"
-
-    @cached_property
-    def _settings(self) -> dict[str, Any]:
-        share, budget, sized = self._share, self._budget, self._size is not None
-        settings = {"records": len(self._ds) if sized else None, "keys": self._ds._records.fingerprint()}
-        settings |= {"seed": share.seeds[0], "shuffle": share.shuffle, "drop_last": self._drop_last}
-        settings |= {"rank": share.rank, "world_size": share.world_size, **vars(budget)}
-        buffers = {
-            "shuffle_buffer": None if sized or not share.shuffle else [share.buffer, share.buffer_bytes],
-            "group_window": self._stages.window and list(self._stages.window),
-            "buckets": budget.buckets or None,
-            "frame_buckets": list(budget.frame_buckets) or None,
-        }
-        lengths = {"steps": self._steps, "max_samples": self._max_samples}
-        return settings | buffers | lengths | step_options(self._ds._steps)
+        return f"Loader({self._setup.ds!r}, workers={self._pipeline.workers})"
 
     def _twin(self) -> Self:
         "A copy at the same place, which runs in the caller and shares nothing that changes."
         twin = copy(self)
-        twin._stages = copy(self._stages)
-        twin._stages.workers, twin._stages.pool, twin._running = 0, None, lambda: None
-        twin._voters, twin._watch = 1, FailureWatch(self._watch.limit)
-        twin._progress = progress = deepcopy(self._next or self._progress)
-        twin._next = None if progress.finished else progress
+        twin._pipeline, twin._running = self._pipeline.in_caller(), lambda: None
+        twin._watch, twin._tickets = FailureWatch(self._watch.limit), Tickets(self._setup)
+        twin._books = deepcopy(self._next or self._books)
+        twin._next = None if twin._books.finished else twin._books
         return twin
 
     def _even_if_empty(self) -> Iterator[Any]:
@@ -224,50 +218,3 @@ class Loader:
     def _end_epoch(self) -> None:
         if (batches := self._running()) is not None:
             batches.close()
-
-    def _events(self, order: Order, progress: Progress, stack: ExitStack) -> Iterator[Event]:
-        jobs = stack.enter_context(closing(order.work()))
-        events = batch_events(
-            self._stages.run(jobs, int(self._share.seeds[0]), progress, stack),
-            self._collate,
-            self._transfer.send,
-            budget=self._budget,
-            drop_last=self._drop_last,
-            fill=self._fill,
-            skip=self._skip,
-            most=self._max_samples and self._max_samples - progress.delivered,
-        )
-        most = 1024 + (self._budget.batch_size or 0)
-        return events if self._transfer.device is None else one_batch_ahead(events, most)
-
-    def _epoch(self, progress: Progress) -> Generator[Any, None, None]:
-        source = Laps(self._ds._records, None) if self._steps else self._ds._records
-        order = order_of(source, self._share._replace(seeds=(*self._share.seeds, progress.epoch)), progress)
-        try:
-            with ExitStack() as stack:
-                events, ready = self._events(order, progress, stack), None
-                while progress.batches != self._steps:
-                    began = perf_counter()
-                    ready = next_batch(events, order, self._watch)
-                    progress.note_time({"waiting": perf_counter() - began})
-                    if not all_agree(ready is not None, self._voters) or ready is None:
-                        break
-                    batch = self._transfer.receive(ready.batch)
-                    for step in self._after:
-                        batch = step(batch)
-                    progress.note_batch(ready.positions, ready.padding)
-                    progress.shapes.update(ready.shapes)
-                    order.advance()
-                    ready = None
-                    try:
-                        yield batch
-                    except GeneratorExit:  # trainers stop at `len(loader)`, and never ask for the end
-                        if progress.batches != self._steps:
-                            raise
-            close_books(order, outvoted=ready is not None, steps=self._steps, max_samples=self._max_samples)
-            self._watch.check(progress)
-        except BaseException:
-            self._stages.close()
-            raise
-        finally:
-            events = ready = None  # type: ignore[assignment]

@@ -5,27 +5,27 @@
 # %% auto #0
 __all__ = ['survey']
 
-# %% ../../nbs/engine/survey.ipynb #3539acb6
+# %% ../../nbs/engine/survey.ipynb #7c487b06
 from collections.abc import Callable
 from typing import Any
 
 from tqdm.auto import tqdm
 
 from ..books.report import Report
-from ..core.step import Sample
+from ..core.samples import Sample
 from ..data.dataset import Dataset
 from .loader import Loader
 
-# %% ../../nbs/engine/survey.ipynb #3d9d2ca2
+# %% ../../nbs/engine/survey.ipynb #3f617a5c
 def survey(ds: Dataset, take: Callable[[Sample], object], title: str, progress: bool, **options: Any) -> Report:
     "Give each good sample to `take`. The options are those of `Loader`."
     with (
         Loader(ds, collate=list, rank=0, world_size=1, max_failure_rate=1, **options) as loader,
-        tqdm(total=loader._size, desc=title, unit="sample", disable=not progress) as bar,
+        tqdm(total=ds._size, desc=title, unit="sample", disable=not progress) as bar,
     ):
         loader._watch.warned = True
         for (sample,) in loader._even_if_empty():
             take(sample)
-            bar.update(loader._progress.cursor - bar.n)
-        bar.update(loader._progress.cursor - bar.n)
+            bar.update(loader._books.read - bar.n)
+        bar.update(loader._books.read - bar.n)
     return loader.report()

@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ['MODALITIES', 'modality_of', 'chat_sample']
 
-# %% ../../nbs/sources/chat_formats.ipynb #bd940916
+# %% ../../nbs/sources/chat_formats.ipynb #f0049b78
 import base64
 import os
 from typing import Any
 
 from ..core.errors import MediaError
-from ..core.step import Sample
+from ..core.notes import Notes
+from ..core.samples import Sample
 from ..decode.formats import IMAGE_SUFFIXES
 from ..io.guard import Untrusted
 from ..tokens.messages import MEDIA, Message, bad_chat, media_parts, parts_of, with_slots
@@ -56,7 +57,7 @@ def _files(record: Sample, messages: list[Message], modality: str | None) -> dic
         raise MediaError("a video is a file or a folder of frames, not a list of frames", reason="unsupported")
     return files
 
-# %% ../../nbs/sources/chat_formats.ipynb #8ee83603
+# %% ../../nbs/sources/chat_formats.ipynb #fd39ef18
 def chat_sample(record: Any, *, root: str, modality: str | None, system: str | None, reply: int | None) -> Sample:
     "The sample of a record; with `reply`, of the chat through that one of its replies."
     answers = {}
@@ -102,6 +103,4 @@ def chat_sample(record: Any, *, root: str, modality: str | None, system: str | N
             sample[kind] = found[0] if count == 1 else found
     if record.get("tools"):
         sample["tools"] = unquoted(record["tools"])
-    if reply is not None or in_prompt:
-        sample["_last_reply_only"] = True
-    return sample
+    return Notes.add(sample, last_reply_only=True) if reply is not None or in_prompt else sample

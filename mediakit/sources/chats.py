@@ -5,15 +5,18 @@
 # %% auto #0
 __all__ = ['ReadChat', 'from_chats']
 
-# %% ../../nbs/sources/chats.ipynb #8fab23c1
+# %% ../../nbs/sources/chats.ipynb #cbe1fb4f
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from ..chain.job import Record
 from ..core.errors import MediaError, check_choice, check_positive
-from ..core.step import Sample
+from ..core.identity import built_in
+from ..core.samples import Sample
+from ..core.step import Step, Steps
 from ..core.timeline import Indices
 from ..data.dataset import Dataset
 from ..data.records import Records
@@ -24,12 +27,17 @@ from .chat_formats import MODALITIES, chat_sample, modality_of
 from ..tokens.pairs import is_pair
 from ..tokens.turns import read_turns
 
-# %% ../../nbs/sources/chats.ipynb #1fdf82b6
+# %% ../../nbs/sources/chats.ipynb #960f46f5
 @dataclass(frozen=True)
 class _Chats(Records):
+    reader: "ReadChat"
     lines: JsonLines
     rows: Sequence[int] | Indices  # The line of each record
     replies: Indices | None = None  # The reply of each record, where turns are split; -1 for a line that has none
+
+    @property
+    def opening(self) -> Steps:
+        return (self.reader,)
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -41,8 +49,8 @@ class _Chats(Records):
         key, reply = f"{os.path.basename(self.lines.name)}:{self.lines.numbers[self.rows[index]]}", self._reply(index)
         return key if reply is None else f"{key}#{reply}"
 
-    def record(self, index: int) -> Sample:
-        return {"key": self.key(index), "_line": self.lines[self.rows[index]], "_reply": self._reply(index)}
+    def record(self, index: int) -> Record:
+        return Record.of({"key": self.key(index), "_line": self.lines[self.rows[index]], "_reply": self._reply(index)})
 
 
 def _count_replies(lines: JsonLines, row: int) -> int:
@@ -53,21 +61,23 @@ def _count_replies(lines: JsonLines, row: int) -> int:
     return sum(message["role"] == "assistant" for message in messages[prompt:])
 
 
-def _split(lines: JsonLines, rows: Sequence[int] | Indices) -> _Chats:
+def _split(reader: "ReadChat", lines: JsonLines, rows: Sequence[int] | Indices) -> _Chats:
     counts = np.fromiter((_count_replies(lines, row) for row in rows), np.int64)
     copies = np.maximum(counts, 1)
     replies = np.arange(copies.sum()) - np.repeat(copies.cumsum() - counts, copies)
-    return _Chats(lines, np.repeat(rows, copies), replies)
+    return _Chats(reader, lines, np.repeat(rows, copies), replies)
 
-# %% ../../nbs/sources/chats.ipynb #12b935cb
+# %% ../../nbs/sources/chats.ipynb #88ba2e97
+@built_in
 @dataclass(frozen=True)
-class ReadChat:
+class ReadChat(Step):
     "The step that reads and parses a record."
 
     root: str
     modality: str | None
     system: str | None
     source_fps: float | None
+    opens, global_rng, in_state = True, False, False
 
     def __call__(self, sample: Sample) -> Sample:
         with reading(sample["_line"].where):
@@ -100,4 +110,4 @@ def from_chats(
     rows = choose(subset, len(lines), seed)
     folder = os.path.abspath(os.path.dirname(lines.name) if root is None else os.path.expanduser(root))
     step = ReadChat(folder, modality_of(modality), system, source_fps)
-    return Dataset(_split(lines, rows) if split_turns else _Chats(lines, rows), (step,))
+    return Dataset._of(_split(step, lines, rows) if split_turns else _Chats(step, lines, rows))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['from_folder']
 
-# %% ../../nbs/sources/folder.ipynb #3d8facd8
+# %% ../../nbs/sources/folder.ipynb #1aa432d4
 import os
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
@@ -13,15 +13,16 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import PurePath
 
+from ..chain.job import Record
 from ..core.errors import check_choice
-from ..core.step import Sample
+from ..core.step import Steps
 from ..data.dataset import Dataset
 from ..data.records import Records
 from ..decode.formats import SUFFIXES
 from ..io.listing import walk
-from .files import file_record, identify
+from .files import Identify, file_record
 
-# %% ../../nbs/sources/folder.ipynb #d427393f
+# %% ../../nbs/sources/folder.ipynb #676c86d4
 def _media_files(root: str, kinds: Iterable[str], skip: tuple[str, ...]) -> Iterator[tuple[str, str | None]]:
     "The path of each media file and of its caption file, from `root`."
     suffixes = {suffix for kind in kinds for suffix in SUFFIXES[kind]}
@@ -48,6 +49,10 @@ class _Folder(Records):
     root: str
     files: list[tuple[str, str | None]]
 
+    @property
+    def opening(self) -> Steps:
+        return (Identify(),)
+
     def __len__(self) -> int:
         return len(self.files)
 
@@ -60,12 +65,13 @@ class _Folder(Records):
         counts = Counter(stem for _, stem in {_folder_and_stem(key) for key, _ in self.files})
         return {stem for stem, count in counts.items() if count > 1}
 
-    def record(self, index: int) -> Sample:
+    def record(self, index: int) -> Record:
         key, caption = self.files[index]
         record = file_record(key, os.path.join(self.root, key), caption and os.path.join(self.root, caption))
-        return record | {"caption": "", "_root": self.root, "_namesakes": _folder_and_stem(key)[1] in self._namesakes}
+        shared = bool(self._namesakes) and _folder_and_stem(key)[1] in self._namesakes
+        return Record(key, record | {"caption": "", "_root": self.root, "_namesakes": shared})
 
-# %% ../../nbs/sources/folder.ipynb #fa8e74f1
+# %% ../../nbs/sources/folder.ipynb #c7650678
 def from_folder(
     folder: str | os.PathLike[str],
     *,
@@ -83,6 +89,6 @@ def from_folder(
     skipped = tuple(os.path.join(path, "") for path in inner if path.startswith(os.path.join(root, "")))
     for kinds in [media] if media else [("image", "video"), ("audio",)]:
         if files := list(_media_files(root, kinds, skipped)):
-            return Dataset(_Folder(root, files), (identify,))
+            return Dataset._of(_Folder(root, files))
     wanted = " or ".join(f"{kind} files" for kind in media) if media else "images or videos, and no sound files,"
     raise FileNotFoundError(f"{os.fspath(folder)}: no {wanted} in this folder or under it")

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['from_items']
 
-# %% ../../nbs/sources/items.ipynb #19693319
+# %% ../../nbs/sources/items.ipynb #e90f3dd3
 import os
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -13,18 +13,29 @@ from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
 
+from ..chain.job import Record
 from ..core.errors import redact
+from ..core.identity import digest
 from ..core.limits import Limits
-from ..core.step import Sample
+from ..core.samples import Sample
+from ..core.step import Steps
 from ..data.dataset import Dataset
-from ..data.records import Records, digest
+from ..data.records import Records
 from ..io.location import locate
-from .files import file_record, identify
+from .files import Identify, file_record
 
-# %% ../../nbs/sources/items.ipynb #c69d9407
+# %% ../../nbs/sources/items.ipynb #8ffa179f
+_FIXED = frozenset({str, bytes, int, float, bool, type(None)})
+
+
 @dataclass(frozen=True)
 class _Items(Records):
     items: list[Sample]
+    has_paths: bool
+
+    @property
+    def opening(self) -> Steps:
+        return (Identify(),) if self.has_paths else ()
 
     def __len__(self) -> int:
         return len(self.items)
@@ -32,9 +43,10 @@ class _Items(Records):
     def key(self, index: int) -> str:
         return str(self.items[index]["key"])
 
-    def record(self, index: int) -> Sample:
+    def record(self, index: int) -> Record:
         # A step that changes a list in place must not change the next epoch, as it could not from a process.
-        return deepcopy(self.items[index])
+        item = self.items[index]
+        return Record(item["key"], dict(item) if _FIXED.issuperset(map(type, item.values())) else deepcopy(item))
 
 
 def _sample(index: int, item: object) -> Sample:
@@ -50,7 +62,7 @@ def _sample(index: int, item: object) -> Sample:
             sample[name] = locate(sample[name], Limits()).content
     return sample
 
-# %% ../../nbs/sources/items.ipynb #504f9bab
+# %% ../../nbs/sources/items.ipynb #0643dba2
 def from_items(
     items: Iterable[Mapping[str, Any] | str | os.PathLike[str]],  # Samples, or paths of media files
 ) -> Dataset:
@@ -62,4 +74,4 @@ def from_items(
     for key, count in Counter(sample["key"] for sample in samples).most_common(1):
         if count > 1:
             raise ValueError(f"keys must be unique, and {key!r} is used {count} times")
-    return Dataset(_Items(samples), () if all(isinstance(item, Mapping) for item in items) else (identify,))
+    return Dataset._of(_Items(samples, not all(isinstance(item, Mapping) for item in items)))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['VERSION', 'ShardIndex']
 
-# %% ../../nbs/sources/shard_index.ipynb #5117811b
+# %% ../../nbs/sources/shard_index.ipynb #d3caa4bb
 import io
 import json
 import os
@@ -15,7 +15,7 @@ from itertools import accumulate
 from pathlib import Path
 from typing import IO
 
-from ..data.records import digest
+from ..core.identity import digest
 from ..formats.tar import members_in_place
 from ..io.location import reading
 from ..io.storage import replacing

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ReadShard']
 
-# %% ../../nbs/sources/shard_layouts.ipynb #e9af76f1
+# %% ../../nbs/sources/shard_layouts.ipynb #3c348a64
 import io
 import re
 from contextlib import suppress
@@ -16,7 +16,9 @@ import numpy as np
 
 from ..core.batch import MADE_BY_COLLATE
 from ..core.errors import MediaError
-from ..core.step import Sample
+from ..core.identity import built_in
+from ..core.samples import Sample
+from ..core.step import Step
 from ..decode.formats import AUDIO_SUFFIXES, IMAGE_SUFFIXES, VIDEO_SUFFIXES
 from ..decode.sequences import media_kind
 from ..formats.json_lines import parse_json
@@ -82,12 +84,14 @@ def _other(extension: str, member: Location) -> tuple[str, Any]:
             return extension.removesuffix(".npy"), np.load(io.BytesIO(data), allow_pickle=False)
     return extension, data
 
-# %% ../../nbs/sources/shard_layouts.ipynb #2d80abb4
+# %% ../../nbs/sources/shard_layouts.ipynb #0569afe4
+@built_in
 @dataclass(frozen=True)
-class ReadShard:
+class ReadShard(Step):
     "The step that reads a record's members."
 
     source_fps: float | None = None
+    opens, global_rng, in_state = True, False, False
 
     def __call__(self, sample: Sample) -> Sample:
         if problem := sample.pop("_problem"):

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['from_shards']
 
-# %% ../../nbs/sources/shards.ipynb #c08303c3
+# %% ../../nbs/sources/shards.ipynb #59646704
 import os
 from bisect import bisect_right
 from collections.abc import Generator, Iterable, Mapping
@@ -17,10 +17,12 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
+from ..chain.job import Record
 from ..core.errors import check_positive, redact
-from ..core.step import Sample
+from ..core.identity import digest
+from ..core.step import Steps
 from ..data.dataset import Dataset
-from ..data.records import Records, Stream, digest
+from ..data.records import Records
 from ..data.streams import Parts
 from ..formats.tar import members_of_stream
 from ..formats.text import decompressor
@@ -34,32 +36,37 @@ from .shard_bundles import Bundle, bundles
 from .shard_index import ShardIndex
 from .shard_layouts import ReadShard
 
-# %% ../../nbs/sources/shards.ipynb #80a643ab
-def _record(name: str, file: str, bundle: Bundle) -> Sample:
+# %% ../../nbs/sources/shards.ipynb #616eb405
+def _record(name: str, file: str, bundle: Bundle) -> Record:
     where = {"key": f"{name}/{bundle.key}" if bundle.key else name, "__key__": bundle.key, "__url__": redact(file)}
-    return where | {"_members": bundle.members, "_problem": bundle.problem}
+    return Record.of(where | {"_members": bundle.members, "_problem": bundle.problem})
 
 
 class _Indexed(Records):
-    def __init__(self, files: list[str], folder: Path) -> None:
+    def __init__(self, files: list[str], folder: Path, reader: ReadShard) -> None:
+        self.reader = reader
         bar = tqdm(files, "indexing", unit="shard", delay=3, leave=False)
         self.names, self.indexes = short_names(files), [ShardIndex(file, folder) for file in bar]
         self.starts = [0, *accumulate(index.count for index in self.indexes)]
+
+    @property
+    def opening(self) -> Steps:
+        return (self.reader,)
 
     def __len__(self) -> int:
         return self.starts[-1]
 
     def key(self, index: int) -> str:
-        return str(self.record(index)["key"])
+        return self.record(index).key
 
-    def record(self, index: int) -> Sample:
+    def record(self, index: int) -> Record:
         shard = bisect_right(self.starts, index) - 1
         return _record(self.names[shard], self.indexes[shard].path, self.indexes[shard][index - self.starts[shard]])
 
     def fingerprint(self) -> str:
         return digest([*self.names, *(index.digest for index in self.indexes)])
 
-# %% ../../nbs/sources/shards.ipynb #8953145a
+# %% ../../nbs/sources/shards.ipynb #f89dda8c
 def _pieces(path: str) -> Generator[bytes, None, None]:
     with open(path, "rb") as file:
         yield from iter(lambda: file.read(2**20), b"")
@@ -71,13 +78,18 @@ class _Streamed(Parts):
     names: list[str]
     options: FetchOptions
 
+    reader: ReadShard
     holds_media = True
+
+    @property
+    def opening(self) -> Steps:
+        return (self.reader,)
 
     @property
     def parts(self) -> int:
         return len(self.files)
 
-    def part(self, number: int) -> Generator[Sample, None, None]:
+    def part(self, number: int) -> Generator[Record, None, None]:
         file = self.files[number]
         with (
             reading(redact(file)),
@@ -89,7 +101,7 @@ class _Streamed(Parts):
     def fingerprint(self) -> str:
         return digest(["stream", *self.names])
 
-# %% ../../nbs/sources/shards.ipynb #cce2d232
+# %% ../../nbs/sources/shards.ipynb #24ae83ca
 def _is_plain(file: str) -> bool:
     if scheme_of(file):
         return False
@@ -111,7 +123,6 @@ def from_shards(
     options = trusted(storage_options)
     files = expand(shards, (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz"), options)
     if stream or not all(map(_is_plain, files)):
-        records: Stream = _Streamed(files, short_names(files), options)
-    else:
-        records = _Indexed(files, Path(index_folder or cache_folder() / "shards").expanduser().absolute())
-    return Dataset(records, (ReadShard(source_fps),))
+        return Dataset._of(_Streamed(files, short_names(files), options, ReadShard(source_fps)))
+    folder = Path(index_folder or cache_folder() / "shards").expanduser().absolute()
+    return Dataset._of(_Indexed(files, folder, ReadShard(source_fps)))

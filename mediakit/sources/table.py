@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['from_table']
 
-# %% ../../nbs/sources/table.ipynb #07280f22
+# %% ../../nbs/sources/table.ipynb #2a7c4b35
 import os
 from bisect import bisect_right
 from collections.abc import Generator, Mapping, Sequence
@@ -16,30 +16,33 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..chain.job import Record
 from ..core.errors import MediaError, check_choice
-from ..core.step import Sample
+from ..core.identity import digest
+from ..core.samples import Sample
+from ..core.step import Steps
 from ..core.timeline import Indices
 from ..data.dataset import Dataset
-from ..data.records import Records, digest
+from ..data.records import Records
 from ..data.streams import Parts
 from ..io.http import trusted
-from .table_columns import PATH_NAMES, URL_NAMES, Columns, read_row
+from .table_columns import PATH_NAMES, URL_NAMES, Columns, ReadRow
 from .table_files import Opener
 from .table_rows import MIXED_BYTES, HubStream, ParquetRows, Rows
 
-# %% ../../nbs/sources/table.ipynb #fba59a99
+# %% ../../nbs/sources/table.ipynb #24b9440e
 class _Table(NamedTuple):
     prefix: str  # Of its keys
     rows: Any
     columns: Columns
 
-    def record(self, index: int) -> Sample:
+    def record(self, index: int) -> Record:
         try:
-            return self.columns.record(f"{self.prefix}{index}", self.rows[index])
+            return Record.of(self.columns.record(f"{self.prefix}{index}", self.rows[index]))
         except MediaError as error:
             if error.reason not in ("bad_row", "bad_json", "corrupt"):  # the table is at fault, not this row
                 raise
-            return {"key": f"{self.prefix}{index}", "_problem": (error.reason, error.message, error.source)}
+            return Record.of({"key": f"{self.prefix}{index}", "_problem": (error.reason, error.message, error.source)})
 
     def blocks(self) -> list[tuple[int, int, int]]:
         "Runs of rows that are best read together, each with the bytes that this holds in memory."
@@ -56,6 +59,10 @@ class _Indexed(Records):
     def __init__(self, tables: list[_Table]) -> None:
         self.tables, self.starts = tables, [0, *accumulate(len(table.rows) for table in tables)]
 
+    @property
+    def opening(self) -> Steps:
+        return (ReadRow(),)
+
     def __len__(self) -> int:
         return self.starts[-1]
 
@@ -67,7 +74,7 @@ class _Indexed(Records):
         table, row = self._find(index)
         return f"{table.prefix}{row}"
 
-    def record(self, index: int) -> Sample:
+    def record(self, index: int) -> Record:
         table, row = self._find(index)
         return table.record(row)
 
@@ -99,21 +106,26 @@ class _Streamed(Parts):
             self.pieces += [(table, place) for place in places]
 
     @property
+    def opening(self) -> Steps:
+        return (ReadRow(),)
+
+    @property
     def parts(self) -> int:
         return len(self.pieces)
 
-    def part(self, number: int) -> Generator[Sample, None, None]:
+    def part(self, number: int) -> Generator[Record, None, None]:
         table, place = self.pieces[number]
         if not isinstance(table.rows, HubStream):
             yield from map(table.record, range(*place[:2]))
             return
         prefix = table.prefix + f"{place}:" * (table.rows.parts > 1)
-        yield from (table.columns.record(f"{prefix}{n}", row) for n, row in enumerate(table.rows.part(place)))
+        for number, row in enumerate(table.rows.part(place)):
+            yield Record.of(table.columns.record(f"{prefix}{number}", row))
 
     def fingerprint(self) -> str:
         return digest(["stream", _fingerprint(self.tables)])
 
-# %% ../../nbs/sources/table.ipynb #1a51ef1b
+# %% ../../nbs/sources/table.ipynb #f629ac9e
 def _first_row(rows: Rows | HubStream) -> Sample:
     "Enough of the first row to see which columns hold media."
     if isinstance(rows, HubStream | ParquetRows):
@@ -153,4 +165,4 @@ def from_table(
         columns = replace(columns, roots=(*own, *given), repositories=repositories)
         tables.append(_Table(f"{name}:" if len(opened) > 1 else "", rows, columns))
     streams = stream or any(isinstance(table.rows, HubStream) for table in tables)
-    return Dataset(_Streamed(tables) if streams else _Indexed(tables), (read_row,))
+    return Dataset._of(_Streamed(tables) if streams else _Indexed(tables))

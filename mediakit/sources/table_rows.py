@@ -76,7 +76,7 @@ class ArrowRows:
     def fingerprint(self) -> object:
         return _sampled(self)
 
-# %% ../../nbs/sources/table_rows.ipynb #84abbae4
+# %% ../../nbs/sources/table_rows.ipynb #00b36255
 MIXED_BYTES = 2**27
 
 
@@ -85,7 +85,8 @@ class GroupCache(OrderedDict[tuple[str, int], tuple[Any, int]]):
 
     def table(self, key: tuple[str, int], size: int, read: Callable[[], Any]) -> Any:
         if (found := self.get(key)) is None:
-            while self and size + sum(held for _, held in self.values()) > MIXED_BYTES:
+            # A loader's driver and the training thread may both be here, hence the list.
+            while self and size + sum(held for _, held in list(self.values())) > MIXED_BYTES:
                 self.popitem(last=False)
             found = self[key] = read(), size
         return found[0]

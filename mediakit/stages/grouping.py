@@ -5,31 +5,35 @@
 # %% auto #0
 __all__ = ['Planned', 'grouped']
 
-# %% ../../nbs/stages/grouping.ipynb #c2229659
+# %% ../../nbs/stages/grouping.ipynb #8641d159
 from collections.abc import Collection, Generator, Iterable
 from itertools import chain
 from typing import NamedTuple
 
 from ..batching.budget import Budget, Extent
 from ..batching.similar import choose_batch
+from ..chain.family import Path
+from ..chain.job import Job, Place, job_weight, path_of
 from ..core.errors import MediaError
-from ..core.step import Outcome, Sample, weight
+from ..core.notes import Notes
+from ..core.samples import Sample
 
-# %% ../../nbs/stages/grouping.ipynb #e6ac98a8
+# %% ../../nbs/stages/grouping.ipynb #362c334d
 class Planned(NamedTuple):
-    "The samples at `positions` come next and belong together."
+    "The samples at `paths` come next and belong together."
 
-    positions: list[int]
-    cursor: int  # Everything before it has been read
+    paths: list[Path]
+    read: list[Place]  # Those that have entered the window since the last group
     last: bool
 
 
 class _Waiting(NamedTuple):
-    outcome: Outcome
+    job: Job
+    path: Path
     extent: Extent
     nbytes: int
 
-
+# %% ../../nbs/stages/grouping.ipynb #9c8e4f74
 class _Window:
     "The samples that wait, oldest first, in their buckets. Without `Bucket` there is just one."
 
@@ -42,21 +46,22 @@ class _Window:
         if self.budget.buckets and not self.budget.has_room([item.extent for item in self.buckets[name]]):
             self.full[name] = None
 
-    def add(self, outcome: Outcome, sample: Sample) -> None:
-        item = _Waiting(outcome, self.budget.measure(sample, outcome.paused), weight(sample))
-        name = (sample.get("_bucket"), sample.get("_frames")) if self.budget.buckets else None
+    def add(self, job: Job, sample: Sample) -> None:
+        item, notes = (
+            _Waiting(job, path_of(job.place), self.budget.measure(sample, job.planned), job_weight(job)),
+            Notes.of(sample),
+        )
+        name = (notes.bucket, notes.frames) if self.budget.buckets else None
         self.buckets.setdefault(name, []).append(item)
         self.count, self.nbytes = self.count + 1, self.nbytes + item.nbytes
         self._note_if_full(name)
 
-    def take(self, begun: Collection[int]) -> list[Outcome]:
+    def take(self, begun: Collection[Path]) -> list[Job]:
         "The rest of a group that was begun, else a full bucket, else the oldest sample and its company."
-        holding = [
-            name for name, items in self.buckets.items() if begun and any(i.outcome.position in begun for i in items)
-        ]
-        name = min(holding or self.full or self.buckets, key=lambda name: self.buckets[name][0].outcome.position)
+        holding = [name for name, items in self.buckets.items() if begun and any(i.path in begun for i in items)]
+        name = min(holding or self.full or self.buckets, key=lambda name: self.buckets[name][0].path)
         items = self.buckets[name]
-        rest = [n for n, item in enumerate(items) if item.outcome.position in begun] if holding else []
+        rest = [n for n, item in enumerate(items) if item.path in begun] if holding else []
         group = [items.pop(n) for n in reversed(rest or choose_batch([item.extent for item in items], self.budget))]
         self.count, self.nbytes = self.count - len(group), self.nbytes - sum(item.nbytes for item in group)
         self.full.pop(name, None)
@@ -64,43 +69,46 @@ class _Window:
             self._note_if_full(name)
         else:
             del self.buckets[name]
-        return [item.outcome for item in reversed(group)]
+        return [item.job for item in reversed(group)]
 
-# %% ../../nbs/stages/grouping.ipynb #6adefef7
+# %% ../../nbs/stages/grouping.ipynb #8c289e4c
 def grouped(
-    outcomes: Iterable[Outcome | None],  # None means that nothing has come yet
+    jobs: Iterable[Job | None],  # None means that nothing has come yet
     budget: Budget,
     *,
     most: int,
     most_bytes: int,
-    pending: Collection[int] = (),  # On resuming, what the window held
-    begun: Collection[int] = (),  # And the rest of a group that was split
-) -> Generator[Outcome | Planned | None, None, None]:
-    "The same outcomes, in groups. Those that have failed pass straight through."
-    window, source, missing, cursor = _Window(budget), iter(outcomes), set(pending), 0
-    begun = missing.intersection(begun)
+    pending: Collection[Path] = (),  # On resuming, what the window held
+    begun: Collection[Path] = (),  # And the rest of a group that was split
+) -> Generator[Job | Planned | None, None, None]:
+    "The same jobs, in groups. Those that have failed pass straight through."
+    window, source, missing, read = _Window(budget), iter(jobs), set(pending), list[Place]()
+    begun, newest = missing.intersection(begun), max(missing, default=())
     try:
         while True:
             while missing or (window.count < most and window.nbytes < most_bytes and not window.full):
-                if (outcome := next(source, False)) is False:
+                if (job := next(source, False)) is False:
                     break
-                if isinstance(outcome, Outcome):
-                    missing.discard(outcome.position)
-                    cursor = max(cursor, outcome.position + 1)
+                if isinstance(job, Job):
+                    if missing:  # once past them all, none can come: its parent has failed this time
+                        missing.discard(path := path_of(job.place))
+                        missing = set() if path > newest else missing
                     try:
-                        if outcome.sample is not None:
-                            window.add(outcome, outcome.sample)
+                        if job.sample is not None:
+                            window.add(job, job.sample)
+                            read.append(job.place)
                             continue
                     except MediaError as error:
-                        outcome.fail(error, "batch")
-                yield outcome if isinstance(outcome, Outcome) else None
+                        job.fail(error, "batch")
+                yield job if isinstance(job, Job) else None
             if not window.count:
                 return
             group, begun = window.take(begun), ()
             following = None if window.count or budget.buckets else next(filter(None, source), None)
             source = source if following is None else chain([following], source)
             last = not (window.count or following or budget.buckets)
-            yield Planned([outcome.position for outcome in group], cursor, last)
+            yield Planned([path_of(job.place) for job in group], read, last)
+            read = []
             while group:
                 yield group.pop(0)
     finally:  # a traceback must not keep the samples

@@ -5,20 +5,23 @@
 # %% auto #0
 __all__ = ['Pictures', 'Augment']
 
-# %% ../../nbs/steps/augment.ipynb #914a0f07
+# %% ../../nbs/steps/augment.ipynb #1b2cec59
 import random
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from copy import copy, deepcopy
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ..core.clip import Clip
-from ..core.step import Sample, step_name
+from ..core.identity import built_in
+from ..core.notes import Notes
+from ..core.samples import Sample
+from ..core.step import Step, step_name
 
 # %% ../../nbs/steps/augment.ipynb #931e69ac
 Pictures = dict[str, Tensor]  # The main one is under ""
@@ -117,9 +120,10 @@ def _apply(transform: Any, pictures: Pictures) -> Pictures:
             moved[name] = own(pictures[name])
     return moved
 
-# %% ../../nbs/steps/augment.ipynb #71080ee6
+# %% ../../nbs/steps/augment.ipynb #34a6eed1
+@built_in
 @dataclass(frozen=True)
-class Augment:
+class Augment(Step):
     "Runs transforms on a decoded `image` or `video`."
 
     transforms: Any
@@ -127,7 +131,7 @@ class Augment:
     shuffle: bool = False  # Run them in a random order
     keep_original: bool = False  # Keep the picture as it was, as `unaugmented`
 
-    _global_rng: ClassVar[bool] = True
+    global_rng = keeps_caption = True
 
     def __post_init__(self) -> None:
         given = self.transforms if isinstance(self.transforms, list | tuple) else [self.transforms]
@@ -141,12 +145,12 @@ class Augment:
             raise TypeError(f"Augment needs one decoded {kind}, so it goes after mk.Decode")
         original, rng = main.frames if isinstance(main, Clip) else main, np.random.default_rng(rng)
         pictures = {"": original.clone() if self.keep_original else original}
-        pictures |= {name: sample[name] for name in sample.get("_aligned", ()) if sample.get(name) is not None}
+        pictures |= {name: sample[name] for name in Notes.of(sample).aligned if sample.get(name) is not None}
         with _seeded(int(rng.integers(2**31))):
             for n in rng.permutation(len(self.transforms)) if self.shuffle else range(len(self.transforms)):
                 pictures = _apply(self.transforms[n], pictures)
         result = pictures.pop("")
         sample = sample | {name: p.clamp(0, 1) if p.is_floating_point() else p for name, p in pictures.items()}
         if self.keep_original:
-            sample |= {"unaugmented": original, "_pictures": [*sample.get("_pictures", ()), "unaugmented"]}
+            sample = Notes.add(sample | {"unaugmented": original}, pictures=(*Notes.of(sample).pictures, "unaugmented"))
         return sample | {kind: replace(main, frames=result) if isinstance(main, Clip) else result}

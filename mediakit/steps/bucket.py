@@ -5,18 +5,20 @@
 # %% auto #0
 __all__ = ['bucket_size', 'Bucket']
 
-# %% ../../nbs/steps/bucket.ipynb #44c02dbd
+# %% ../../nbs/steps/bucket.ipynb #85813124
 from dataclasses import dataclass
 from itertools import product
 from math import ceil, floor
-from typing import ClassVar
 
 import numpy as np
 
 from ..core.errors import MediaError, check_choice, check_count, check_positive, check_share
 from ..core.geometry import Placement
+from ..core.identity import built_in
 from ..core.limits import MAX_PIXELS, Limits
-from ..core.step import Sample
+from ..core.notes import Notes
+from ..core.samples import Sample
+from ..core.step import Step
 from ..decode.image import image_facts
 from ..decode.track import Track
 from ..io.location import locate, reading
@@ -46,13 +48,14 @@ def bucket_size(
     check_count("resolution", resolution, multiple)
     return _nearest(int(height), int(width), int(resolution), int(multiple))
 
-# %% ../../nbs/steps/bucket.ipynb #7f621397
+# %% ../../nbs/steps/bucket.ipynb #071e626e
 def _chance(probability: float, rng: np.random.Generator) -> bool:
     return probability == 1 or (probability > 0 and rng.random() < probability)  # a sure thing draws nothing
 
 
+@built_in
 @dataclass(frozen=True, kw_only=True)
-class Bucket:
+class Bucket(Step):
     "Plans the size and the crop of a sample's `image` or `video`, or the length of its `audio`."
 
     resolution: int = 512
@@ -66,7 +69,8 @@ class Bucket:
     audio_multiple: float = 0.001  # A sound file is cut to a multiple of this many seconds
     max_pixels: int = MAX_PIXELS
 
-    _buckets: ClassVar[bool] = True
+    buckets = keeps_caption = True
+    global_rng, may_change = False, ("max_pixels",)
 
     def __post_init__(self) -> None:
         bucket_size(1, 1, self.resolution, self.multiple)
@@ -102,7 +106,7 @@ class Bucket:
                 raise MediaError(
                     f"{duration:.3f} s is under audio_multiple={self.audio_multiple:g}", reason="too_short"
                 )
-        return sample | {"_seconds": seconds, "_bucket": f"{seconds} s"}
+        return Notes.add(sample, seconds=seconds, bucket=f"{seconds} s")
 
     def __call__(self, sample: Sample, rng: np.random.Generator | None = None) -> Sample:
         (kind, source), limits, sample = main_media(sample, "Bucket"), Limits(self.max_pixels), dict(sample)
@@ -110,18 +114,16 @@ class Bucket:
             return self._sound(sample, limits)
         if kind == "video":
             video = open_video(sample, source, limits)
-            (height, width), sample["_opened"] = (video.height, video.width), (source, video)
+            (height, width), sample = (video.height, video.width), Notes.add(sample, opened=(source, video))
         else:
             (height, width), _ = image_facts(source, limits)
         crop = self._crop(height, width, np.random.default_rng(rng))
         assert crop.corner is not None
-        return sample | {
+        return Notes.add(sample, crop=crop, bucket=f"{kind} {crop.size[1]}x{crop.size[0]}") | {
             "original_height": height,
             "original_width": width,
             "crop_top": crop.corner[0],
             "crop_left": crop.corner[1],
             "flip_x": crop.flip_x,
             "flip_y": crop.flip_y,
-            "_crop": crop,
-            "_bucket": f"{kind} {crop.size[1]}x{crop.size[0]}",
         }

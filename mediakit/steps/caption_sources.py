@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['caption_map', 'find_caption']
 
-# %% ../../nbs/steps/caption_sources.ipynb #2ee3e8d6
+# %% ../../nbs/steps/caption_sources.ipynb #55c71d2c
 import json
 import os
 from collections.abc import Iterator
@@ -14,13 +14,14 @@ from pathlib import PurePath
 from typing import Any
 
 from ..core.errors import MediaError
-from ..core.step import Sample
+from ..core.notes import Notes
+from ..core.samples import Sample
 from ..formats.text import decode_text
 from ..io.dependencies import files_named, note_file, stamp
 from ..io.location import Location, reading
 from .sample_media import local_file
 
-# %% ../../nbs/steps/caption_sources.ipynb #71ed5589
+# %% ../../nbs/steps/caption_sources.ipynb #d8dddda6
 def _content(path: str, is_json: bool) -> Any:
     with reading(path):
         text = decode_text(Location(path, path).read())
@@ -58,18 +59,19 @@ def _beside(folder: str, stem: str, extension: str) -> Iterator[dict[str, str]]:
 
 def _candidates(sample: Sample, extension: str, json_map: str | None) -> Iterator[dict[str, str]]:
     file = PurePath(path) if (path := local_file(sample)) else None
-    root = PurePath(sample.get("_root") or file.parent) if file else None
+    listed = Notes.of(sample).root  # `from_folder` has then read its `.txt` file already
+    root = PurePath(listed or file.parent) if file else None
     root = root if file and root and file.is_relative_to(root) else file and file.parent
     if json_map:
         entries = caption_map(json_map)
         names = [file.as_posix(), file.relative_to(root).as_posix(), file.name] if file and root else [sample["key"]]
         spellings = (spelling for name in names for spelling in (name, os.path.splitext(name)[0]))
         yield from (_fields(entries[name], json_map) for name in spellings if name in entries)
-    if "_root" not in sample or extension == ".txt":
+    if listed is None or extension == ".txt":
         yield _fields(sample, None)
     if file is None or root is None:
         return
-    if "_root" not in sample or extension != ".txt":
+    if listed is None or extension != ".txt":
         yield from _beside(str(file.parent), file.stem, extension)
     for folder in (folder for folder in file.parents if folder.is_relative_to(root)):
         for end in dict.fromkeys([extension, ".txt"]):

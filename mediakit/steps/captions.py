@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['is_dropped', 'Captions']
 
-# %% ../../nbs/steps/captions.ipynb #e4bc9701
+# %% ../../nbs/steps/captions.ipynb #fd1ac0ba
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -14,10 +14,13 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ..core.errors import check_count, check_share
-from ..core.step import Sample
+from ..core.identity import built_in
+from ..core.notes import Notes
+from ..core.samples import Sample
+from ..core.step import Step
 from .caption_sources import caption_map, find_caption
 
-# %% ../../nbs/steps/captions.ipynb #9b956113
+# %% ../../nbs/steps/captions.ipynb #e6f80055
 _BETWEEN_TAGS = re.compile(r"(?<![0-9]),|,(?![0-9]{3}(?!\w))")
 
 
@@ -26,8 +29,9 @@ def is_dropped(chance: float, rng: np.random.Generator) -> bool:
     return bool(np.random.Generator(rng.bit_generator.jumped()).random() < chance)  # type: ignore[attr-defined]
 
 
+@built_in
 @dataclass(frozen=True, kw_only=True)
-class Captions:
+class Captions(Step):
     "Sets `caption` and its variants."
 
     extension: str = ".txt"
@@ -43,6 +47,7 @@ class Captions:
     max_random_triggers: int = 1  # From none to this many are added
     class_word: str | None = None
     self_reference: bool = False
+    global_rng, may_change = False, ("json_map",)
 
     def __post_init__(self) -> None:
         for name in ("dropout", "tag_dropout"):
@@ -110,6 +115,6 @@ class Captions:
         if not self.dropout:
             return sample | fields
         bare = self._with_variants(dict.fromkeys(found, "" if is_reg else self.trigger or ""), sample)
-        if sample.get("_caching"):  # the cache keeps both
-            return sample | fields | {"caption_dropped": False, "_dropout": (self.dropout, bare)}
+        if Notes.of(sample).caching:  # the cache keeps both
+            return Notes.add(sample | fields | {"caption_dropped": False}, dropout=(self.dropout, bare))
         return sample | (bare if dropped else fields) | {"caption_dropped": dropped}

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ChatStep', 'Chat']
 
-# %% ../../nbs/steps/chat.ipynb #2193479f
+# %% ../../nbs/steps/chat.ipynb #cf2ac1c5
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,14 +13,17 @@ from PIL import Image
 from torch import Tensor
 
 from ..core.clip import Clip
-from ..core.step import Sample, as_list
+from ..core.identity import built_in
+from ..core.notes import Notes
+from ..core.samples import Sample, as_list
+from ..core.step import Step
 from ..tokens.encode import ChatOptions, encode
 from ..tokens.messages import MEDIA, Message, checked, media_parts, text_part, with_slots, without_slots
 from ..tokens.template import template_of
 
-# %% ../../nbs/steps/chat.ipynb #4545cece
+# %% ../../nbs/steps/chat.ipynb #fb18206f
 @dataclass(frozen=True)
-class ChatStep(ChatOptions):
+class ChatStep(ChatOptions, Step):
     "What `Chat` and `Preference` share."
 
     processor: Any = field(repr=False)
@@ -61,13 +64,16 @@ def _text_only(message: Message, has_media: bool) -> Message:
     }
 
 
+@built_in
 @dataclass(frozen=True)
 class Chat(ChatStep):
     "Encodes `messages` with a transformers processor or fast tokenizer."
+
+    global_rng = False
 
     def __call__(self, sample: Sample) -> Sample:
         if "messages" not in sample:
             raise TypeError(f"Chat needs 'messages', and the sample has {', '.join(sample)}")
         messages = self._with_media(sample, sample["messages"])
-        encoded = encode(messages, self.processor, self, sample.get("tools"), sample.get("_last_reply_only", False))
-        return self._kept(sample) | encoded | {"_reading": encoded.reading, "_pad_id": encoded.reading.pad_id}
+        encoded = encode(messages, self.processor, self, sample.get("tools"), bool(Notes.of(sample).last_reply_only))
+        return Notes.add(self._kept(sample) | encoded, readings={"": encoded.reading}, pad_id=encoded.reading.pad_id)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['CompanionReader']
 
-# %% ../../nbs/steps/companion_pixels.ipynb #100d7d11
+# %% ../../nbs/steps/companion_pixels.ipynb #fa1e9542
 from collections.abc import Callable
 from dataclasses import dataclass
 from math import ceil
@@ -20,7 +20,8 @@ from ..core.clip import Clip
 from ..core.errors import MediaError
 from ..core.geometry import Colour, Filter, Fit, Placement
 from ..core.limits import Limits
-from ..core.step import Sample
+from ..core.notes import Notes
+from ..core.samples import Sample
 from ..core.timeline import Selection
 from ..decode.image import image_facts, read_image
 from ..decode.video import Video
@@ -52,7 +53,7 @@ def _finish_reference(pixels: Tensor, slot: Slot) -> Tensor:
     ]
     return values.reshape(*pixels.shape[:-3], *values.shape[1:])
 
-# %% ../../nbs/steps/companion_pixels.ipynb #b95c9b21
+# %% ../../nbs/steps/companion_pixels.ipynb #0078becb
 @dataclass(frozen=True)
 class CompanionReader:
     "How a sample's own picture was read."
@@ -110,8 +111,13 @@ class CompanionReader:
             pixels = pixels.repeat(len(self.clip), 1, 1, 1)
         return _finish_reference(pixels, slot) if options.kind == "reference" else pixels
 
-    def fill_in(self, sample: Sample, slots: list[Slot]) -> None:
-        "Add each companion to `sample`."
+    def fill_in(
+        self,
+        sample: Sample,
+    ) -> Sample:
+        "`sample` with each companion that it has a note of."
+        slots: tuple[Slot, ...] = Notes.of(sample).companions or ()
+        sample = Notes.add(sample, companions=())
         for slot in slots:
             options, sample[slot.field] = slot.options, None
             try:
@@ -126,5 +132,7 @@ class CompanionReader:
             if options.optional:
                 sample[f"{slot.field}_present"] = sample[slot.field] is not None
             plain = options.kind != "mask" and options.processor is None
-            notes = {"_aligned": options.aligned, "_pictures": plain, "_listed": plain and options.size == "raw"}
-            sample |= {note: [*sample.get(note, ()), slot.field] for note, applies in notes.items() if applies}
+            applies = {"aligned": options.aligned, "pictures": plain, "listed": plain and options.size == "raw"}
+            notes = Notes.of(sample)._asdict()
+            sample = Notes.add(sample, **{name: (*notes[name], slot.field) for name in applies if applies[name]})
+        return sample

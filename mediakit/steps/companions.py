@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Slot', 'Companions']
 
-# %% ../../nbs/steps/companions.ipynb #d03e3890
+# %% ../../nbs/steps/companions.ipynb #b398e6cf
 import os
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, MISSING, dataclass, fields
@@ -15,14 +15,17 @@ import numpy as np
 
 from ..core.errors import MediaError, check_choice, check_count, check_share
 from ..core.geometry import Colour, Fit, Size, to_rgb
-from ..core.step import Sample
+from ..core.identity import built_in
+from ..core.notes import Notes
+from ..core.samples import Sample
+from ..core.step import Step
 from ..decode.formats import SUFFIXES, kind_by_name
 from ..decode.sequences import media_kind
 from ..io.dependencies import files_in, files_named
 from ..io.location import Location
 from .sample_media import local_file, main_media
 
-# %% ../../nbs/steps/companions.ipynb #43d5a870
+# %% ../../nbs/steps/companions.ipynb #89c804fd
 _PICTURES = SUFFIXES["image"] | SUFFIXES["video"]
 
 
@@ -32,8 +35,8 @@ def _pictures(folder: str, names: Sequence[str], but: str) -> list[str]:
 
 
 def _match(folder: str, sample: Sample, file: str, kind: str) -> str | None:
-    inside = os.path.relpath(os.path.dirname(file), sample.get("_root") or os.path.dirname(file))
-    places = [os.path.normpath(os.path.join(folder, inside)), *[folder] * (not sample.get("_namesakes"))]
+    inside = os.path.relpath(os.path.dirname(file), Notes.of(sample).root or os.path.dirname(file))
+    places = [os.path.normpath(os.path.join(folder, inside)), *[folder] * (not Notes.of(sample).namesakes)]
     for place in dict.fromkeys(places):
         for stem in (name := os.path.basename(file), os.path.splitext(name)[0]):
             if found := _pictures(place, files_named(place, stem), but=file):
@@ -52,7 +55,7 @@ def _draw(count: int, file: str, kind: str, rng: np.random.Generator) -> list[st
     drawn: list[str | None] = [others[n] for n in rng.choice(len(others), min(count, len(others)), replace=False)]
     return drawn + [None] * (count - len(drawn))
 
-# %% ../../nbs/steps/companions.ipynb #6a8877ca
+# %% ../../nbs/steps/companions.ipynb #3e04429e
 class Slot(NamedTuple):
     "A companion that is found, and not yet read."
 
@@ -72,8 +75,9 @@ _ONLY_FOR = {
 }
 
 
+@built_in
 @dataclass(frozen=True)
-class Companions:
+class Companions(Step):
     "Finds one kind of companion for each sample."
 
     kind: str
@@ -92,6 +96,7 @@ class Companions:
     split: bool = False  # A reference as its four quarters, each of `size`
     processor: Any = None  # A transformers image processor for references
     augment: Any = None  # An `mk.Augment` for references, which the sample's own leaves alone
+    keeps_caption, may_change = True, ("folder",)
 
     def __post_init__(self) -> None:
         check_choice("kind", self.kind, _ONLY_FOR)
@@ -121,7 +126,7 @@ class Companions:
         return self.size is None and not self.draw and self.kind != "reference"
 
     @property
-    def _global_rng(self) -> bool:
+    def global_rng(self) -> bool:  # type: ignore[override]
         return self.augment is not None
 
     def __call__(self, sample: Sample, rng: np.random.Generator | None = None) -> Sample:
@@ -136,7 +141,7 @@ class Companions:
                 if self.draw
                 else [_match(f, sample, file, kind) for f in self.folders]
             )
-        sample, slots = dict(sample), list(sample.get("_companions", ()))
+        slots, bucket = list(Notes.of(sample).companions or ()), Notes.of(sample).bucket
         for number, path in enumerate(paths):
             field = (self.name or self.kind) + f"_{number}" * (len(paths) > 1 or isinstance(self.folder, list | tuple))
             if field in sample or any(slot.field == field for slot in slots):
@@ -148,6 +153,6 @@ class Companions:
                 raise MediaError(f"no {field}: there are {where}", reason="missing_companion")
             found = media_kind(Location(path, path)) if path else "image"
             slots.append(Slot(field, path, found, self, int(rng.integers(2**63)) if self.augment else None))
-            if found == "video" and not self.aligned and "_bucket" in sample:  # it could not be stacked with an image
-                sample["_bucket"] += f", {field} video"
-        return sample | {"_companions": slots}
+            if found == "video" and not self.aligned and bucket:  # it could not be stacked with an image
+                bucket += f", {field} video"
+        return Notes.add(sample, companions=tuple(slots), bucket=bucket)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Decode']
 
-# %% ../../nbs/steps/decode.ipynb #1fbd4969
+# %% ../../nbs/steps/decode.ipynb #bab26dc1
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -17,8 +17,11 @@ from ..core.audio import Audio, Wave
 from ..core.clip import Clip
 from ..core.errors import MediaError, check_choice, check_count, check_positive
 from ..core.geometry import Colour, Filter, Fit, Size, to_rgb
+from ..core.identity import built_in, is_built_in
 from ..core.limits import MAX_BYTES, MAX_PIXELS, Limits
-from ..core.step import Sample
+from ..core.notes import Notes
+from ..core.samples import Sample
+from ..core.step import Step
 from ..core.timeline import Frames, Selection, select
 from ..decode.audio import check_sound, clip_sound, read_audio
 from ..decode.image import image_facts, read_image
@@ -28,9 +31,10 @@ from ..decode.waves import fit_length
 from ..io.location import locate, reading
 from .sample_media import open_video
 
-# %% ../../nbs/steps/decode.ipynb #5f9b8134
+# %% ../../nbs/steps/decode.ipynb #1e473d0f
+@built_in
 @dataclass(frozen=True, kw_only=True)
-class Decode:
+class Decode(Step):
     "Decodes `image`, `video` and `audio`, with the options of `Video`, `read_image` and `read_audio`."
 
     clips: Frames = field(default=uniform(8))  # A sampler, or indices
@@ -51,8 +55,11 @@ class Decode:
     keep_pitch: bool = True  # When a retimed clip's sound is stretched
     max_pixels: int = MAX_PIXELS
     max_bytes: int = MAX_BYTES
+    global_rng, keeps_caption, may_change = False, True, ("max_pixels", "max_bytes")
 
     def __post_init__(self) -> None:
+        if callable(self.clips) and not is_built_in(self.clips) and type(self).global_rng is False:
+            object.__setattr__(self, "global_rng", None)  # a user's sampler may draw from them
         # Bad options fail here, not once for each sample in a worker.
         Fit(self.size, self.fit, self.fill, self.filter)
         Limits(self.max_pixels, self.max_bytes)
@@ -77,9 +84,9 @@ class Decode:
         return Limits(self.max_pixels, self.max_bytes)
 
     def _geometry(self, sample: Sample) -> dict[str, Any]:
-        if "_crop" in sample and self.size is not None:
+        if (crop := Notes.of(sample).crop) is not None and self.size is not None:
             raise ValueError("Bucket has chosen the size, so Decode takes no size=")
-        return self._options("fit", "fill", "filter") | {"size": sample.get("_crop", self.size)}
+        return self._options("fit", "fill", "filter") | {"size": crop or self.size}
 
     def _select(self, video: Video, rng: np.random.Generator | None) -> Selection:
         try:
@@ -125,7 +132,7 @@ class Decode:
             rate = self.sample_rate or track.rate
             return self._levelled(clip_sound(track, clip, video.fps, rate, self.channels, self.keep_pitch), rate)
 
-    def _companions(self, sample: Sample, source: Any, clip: Clip | None, rng: np.random.Generator | None) -> None:
+    def _companions(self, sample: Sample, source: Any, clip: Clip | None, rng: np.random.Generator | None) -> Sample:
         from mediakit.steps.companion_pixels import CompanionReader  # it needs torch, and video alone does not
 
         height, width = (source.height, source.width) if clip is not None else image_facts(source, self._limits)[0]
@@ -134,28 +141,27 @@ class Decode:
             partial(self._select, rng=rng),
         )
         reader = CompanionReader(source, placement, clip, choose, self.fill, self.filter, self._limits)
-        reader.fill_in(sample, sample.pop("_companions"))
+        return reader.fill_in(sample)
 
-    def _draws(self, sample: Sample) -> bool:
-        return type(self) is not Decode or sample.get("video") is not None or "_companions" in sample
+    def needs_rng(self, sample: Sample) -> bool:
+        return sample.get("video") is not None or bool(Notes.of(sample).companions)
 
-    def _plan(self, sample: Sample, rng: np.random.Generator | None = None) -> Sample | None:
+    def plan(self, sample: Sample, rng: np.random.Generator | None = None) -> Sample | None:
         "For `batch_frames` and buckets: count the frames that a call would give, and keep the videos open."
         if (value := sample.get("video")) is None:
             images = sample.get("image")
-            return sample | {
-                "_frames": len(images) if isinstance(images, list | tuple) else self.image_frames * (images is not None)
-            }
+            count = len(images) if isinstance(images, list | tuple) else self.image_frames * (images is not None)
+            return Notes.add(sample, frames=count)
         if self.only not in (None, "video"):
             return None
         many = isinstance(value, list | tuple)
         videos = [open_video(sample, item, self._limits, self.backend) for item in (value if many else [value])]
         count = sum(len(self._select(video, rng).indices) for video in videos)
-        return sample | {"video": videos if many else videos[0], "_frames": count}
+        return Notes.add(sample | {"video": videos if many else videos[0]}, frames=count)
 
     def __call__(self, sample: Sample, rng: np.random.Generator | None = None) -> Sample:
         source: Any = None
-        sample, clip = dict(sample), None
+        sample, clip, notes = dict(sample), None, Notes.of(sample)
         wanted = {name: sample[name] for name in ("image", "video", "audio") if sample.get(name) is not None}
         wanted = {name: value for name, value in wanted.items() if self.only in (None, name)}
         if isinstance(images := wanted.get("image"), list | tuple):
@@ -168,18 +174,19 @@ class Decode:
             sample["video"] = [self._video(sample, item, rng)[1] for item in videos]
         elif videos is not None:
             source, clip = self._video(sample, videos, rng)
-            sample.pop("_opened", None)
-            sample |= {"video": clip} | ({"_frames": len(clip)} if "_bucket" in sample else {})
+            sample["video"] = clip
+            if notes.bucket is not None:
+                sample = Notes.add(sample, opened=(), frames=len(clip))
         if self.audio and isinstance(source, Video) and clip is not None:
             sample["audio"] = self._clip_sound(source, clip, sample.get("audio"))
         elif isinstance(sounds := wanted.get("audio"), list | tuple) and self.audio is not False:
             sample["audio"] = [self._sound_file(item, None) for item in sounds]
         elif sounds is not None and self.audio is not False:
-            sample["audio"] = self._sound_file(sounds, sample.get("_seconds"))
+            sample["audio"] = self._sound_file(sounds, notes.seconds)
         if self.audio:
             sample["has_audio"] = sample.setdefault("audio", None) is not None
-        if "_companions" in sample and source is not None:
-            self._companions(sample, source, clip, rng)
+        if notes.companions and source is not None:
+            sample = self._companions(sample, source, clip, rng)
         if self.images_as_video and sample.get("video") is None and hasattr(sample.get("image"), "shape"):
             sample["video"] = Clip.still(sample.pop("image"), self.image_frames)
         return sample

@@ -5,13 +5,15 @@
 # %% auto #0
 __all__ = ['Fetch']
 
-# %% ../../nbs/steps/fetch.ipynb #852f7fff
+# %% ../../nbs/steps/fetch.ipynb #341f3632
 import asyncio
 from dataclasses import dataclass
 from typing import Any
 
 from ..core.errors import MediaError, redact
-from ..core.step import Sample
+from ..core.identity import built_in
+from ..core.samples import Sample
+from ..core.step import Step
 from ..decode.formats import image_format, kind_by_name, looks_like_video
 from ..io.guard import scheme_of
 from ..io.http import Client, FetchOptions
@@ -19,7 +21,7 @@ from ..io.hub import HubFile
 from ..io.location import Location, reading
 from ..io.remote import Remote, is_http, stream
 
-# %% ../../nbs/steps/fetch.ipynb #7dec708d
+# %% ../../nbs/steps/fetch.ipynb #ea849b97
 _KINDS = ("image", "video", "audio")
 
 
@@ -32,16 +34,18 @@ def _true_kind(stated: str, content: object) -> str:
     return "video" if looks_like_video(content[:512]) else stated
 
 
+@built_in
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Fetch(FetchOptions):
+class Fetch(FetchOptions, Step):
     "Downloads a sample's media into memory."
 
     ranges: bool = False  # Leave videos on the server, for `Decode` to read only the parts that it needs
+    where, global_rng, keeps_caption = "network", False, True
 
-    def _before_download(self, sample: Sample) -> Sample:
-        return sample
+    def identity(self) -> None:
+        "Its options decide whether a file arrives, and not what it holds."
 
-    def _connect(self) -> Client:
+    def connect(self) -> Client:
         return Client(self)
 
     async def _content(self, url: Any, kind: str, client: Client) -> Any:
@@ -60,7 +64,7 @@ class Fetch(FetchOptions):
                 return await client.get(url)
             return await asyncio.to_thread(lambda: b"".join(stream(url, self)))
 
-    async def _download(self, sample: Sample, client: Client) -> Sample:
+    async def download(self, sample: Sample, client: Client) -> Sample:
         given = {kind: sample[kind] for kind in _KINDS if sample.get(kind) is not None}
         if not given and "url" in sample and "messages" not in sample:
             if not scheme_of(url := sample["url"].strip() if isinstance(sample["url"], str) else ""):
@@ -73,5 +77,5 @@ class Fetch(FetchOptions):
         return result
 
     def __call__(self, sample: Sample) -> Sample:
-        with self._connect() as client:
-            return client.submit(self._download(sample, client)).result()
+        with self.connect() as client:
+            return client.submit(self.download(sample, client)).result()

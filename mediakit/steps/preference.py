@@ -5,21 +5,26 @@
 # %% auto #0
 __all__ = ['Preference']
 
-# %% ../../nbs/steps/preference.ipynb #074b4ead
+# %% ../../nbs/steps/preference.ipynb #e1c08767
 from dataclasses import dataclass
 
 from ..core.batch import PER_TOKEN
-from ..core.step import Sample
+from ..core.identity import built_in
+from ..core.notes import Notes
+from ..core.samples import Sample
 from .chat import ChatStep
 from ..tokens.encode import encode
 from ..tokens.messages import bad_chat, checked, media_parts
 from ..tokens.pairs import read_pair
 from ..tokens.turns import with_system
 
-# %% ../../nbs/steps/preference.ipynb #89ceff89
+# %% ../../nbs/steps/preference.ipynb #a6ee2dbf
+@built_in
 @dataclass(frozen=True)
 class Preference(ChatStep):
     "Encodes a preference pair with a transformers processor or fast tokenizer."
+
+    global_rng = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -37,5 +42,5 @@ class Preference(ChatStep):
             encoded = encode(prompt + answer, self.processor, self, sample.get("tools"), earlier, media)
             result |= {f"{side}_{name}" if name in PER_TOKEN else name: value for name, value in encoded.items()}
             result[f"{side}_loss_mask"] = (encoded["labels"] != -100).long()
-            readings[side], media = encoded.reading, encoded.media
-        return result | {"_readings": readings, "_pad_id": encoded.reading.pad_id}
+            readings[f"{side}_"], media = encoded.reading, encoded.media
+        return Notes.add(result, readings=readings, pad_id=encoded.reading.pad_id)

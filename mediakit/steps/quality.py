@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Quality']
 
-# %% ../../nbs/steps/quality.ipynb #e6e299aa
+# %% ../../nbs/steps/quality.ipynb #178ce836
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,14 +15,16 @@ from ..clips.samplers import segments
 from ..core.clip import Clip
 from ..core.errors import Filtered, check_count
 from ..core.geometry import Fit
+from ..core.identity import built_in
 from ..core.limits import MAX_PIXELS, Limits
-from ..core.step import Sample, as_list
+from ..core.samples import Sample, as_list
+from ..core.step import Step
 from ..decode.jpeg import plain_jpeg
 from ..decode.pillow import displayed_size, open_picture, render
 from ..decode.video import Video
 from ..io.location import locate, reading
 
-# %% ../../nbs/steps/quality.ipynb #085801be
+# %% ../../nbs/steps/quality.ipynb #53fbb5a1
 def _is_busy(jpeg_bytes: int, height: int, width: int) -> bool:
     "Whether a JPEG's pixels take too many bytes to be flat, which needs about a third of this."
     return jpeg_bytes > 0.1 * height * width + 1024
@@ -33,14 +35,16 @@ def _is_flat(pixels: Any) -> bool:
     return bool(np.ptp(np.asarray(pixels), axis=(-2, -1)).max(initial=0) <= 2)
 
 
+@built_in
 @dataclass(frozen=True, kw_only=True)
-class Quality:
+class Quality(Step):
     "Filters `image` and `video`, decoded or not."
 
     min_side: int = 128
     max_aspect: float | None = 2.4  # The longer side over the shorter
     drop_blank: bool = True
     max_pixels: int = MAX_PIXELS
+    global_rng, keeps_caption, may_change = False, True, ("max_pixels",)
 
     def __post_init__(self) -> None:
         check_count("min_side", self.min_side, 0)

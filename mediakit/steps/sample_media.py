@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['is_decoded', 'main_media', 'local_file', 'open_video']
 
-# %% ../../nbs/steps/sample_media.ipynb #e3e62065
+# %% ../../nbs/steps/sample_media.ipynb #25f0535f
 import os
 from numbers import Real
 from typing import Any
@@ -16,7 +16,8 @@ from ..core.audio import Audio
 from ..core.clip import Clip
 from ..core.errors import MediaError
 from ..core.limits import Limits
-from ..core.step import Sample
+from ..core.notes import Notes
+from ..core.samples import Sample
 from ..decode.video import Video
 from ..io.guard import scheme_of
 from ..io.location import FrameFiles
@@ -43,12 +44,12 @@ def local_file(sample: Sample) -> str | None:
             return os.path.abspath(os.path.expanduser(value))
     return None
 
-# %% ../../nbs/steps/sample_media.ipynb #037b8698
+# %% ../../nbs/steps/sample_media.ipynb #2c6b4eb4
 def open_video(sample: Sample, source: Any, limits: Limits, backend: str = "pyav") -> Video:
     "`source` as a `Video`: the one that an earlier step opened, if that is the same."
     if isinstance(source, Video):
         return source
-    earlier, video = sample.get("_opened", (None, None))
+    earlier, video = Notes.of(sample).opened or (None, None)
     if isinstance(video, Video) and earlier == source and (video._backend, video._limits) == (backend, limits):
         return video
     # Frames have no rate of their own, so they take the sample's.

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Tokenize']
 
-# %% ../../nbs/steps/tokenize.ipynb #f21bab5f
+# %% ../../nbs/steps/tokenize.ipynb #cd48c849
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
@@ -14,7 +14,10 @@ from typing import Any
 import numpy as np
 
 from ..core.errors import Filtered, MediaError, check_choice, check_count
-from ..core.step import Sample
+from ..core.identity import built_in
+from ..core.notes import Notes
+from ..core.samples import Sample
+from ..core.step import Step
 from .chat import Chat
 from .preference import Preference
 from ..tokens.messages import MEDIA, without_slots
@@ -37,9 +40,10 @@ def _numbers(value: Any, name: str, most: float) -> np.ndarray[Any, Any]:
 def _text(value: Any) -> str:
     return str(value) if type(value) in (int, float) or (isinstance(value, str) and value.strip()) else ""
 
-# %% ../../nbs/steps/tokenize.ipynb #b018d451
+# %% ../../nbs/steps/tokenize.ipynb #633aefe5
+@built_in
 @dataclass(frozen=True)
-class Tokenize:
+class Tokenize(Step):
     "Tokens from a sample's stored ids, or from its text."
 
     tokenizer: Any = field(default=None, repr=False)
@@ -51,6 +55,7 @@ class Tokenize:
     preference: bool = False
     max_length: int | None = None
     too_long: str = "drop"  # Or "truncate"
+    global_rng = False
 
     def __post_init__(self) -> None:
         check_choice("train_on", self.train_on, ("assistant",) if self.preference else ("assistant", "all", "last"))
@@ -106,13 +111,12 @@ class Tokenize:
                 sample.update(self._stored(sample, side))
             tokenizer = self._encoder and self._encoder.processor
             known = (getattr(tokenizer, f"{name}_token_id", None) for name in ("pad", "eos"))
-            return sample | {"_pad_id": next((number for number in known if number is not None), 0)}
+            return Notes.add(sample, pad_id=next((number for number in known if number is not None), 0))
         if self._encoder is None:
             raise MediaError("it has no stored token_ids, and there is no tokenizer", reason="no_tokens")
         encoded = self._encoder(self._chat(sample))
         if not self.preference:
             encoded["loss_mask"] = (encoded["labels"] != -100).long()
         names = [side + name for side in sides for name in ("input_ids", "attention_mask", "loss_mask", "labels")]
-        return sample | {
-            name: encoded[name] for name in (*names, "_pad_id", "_readings" if self.preference else "_reading")
-        }
+        notes = Notes.of(encoded)
+        return Notes.add(sample | {name: encoded[name] for name in names}, readings=notes.readings, pad_id=notes.pad_id)

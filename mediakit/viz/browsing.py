@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = ['passes', 'Page', 'next_page', 'Traced', 'finished']
 
-# %% ../../nbs/viz/browsing.ipynb #4f58fb9c
+# %% ../../nbs/viz/browsing.ipynb #7e6d9ae4
 import operator
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from copy import deepcopy
@@ -16,18 +16,22 @@ from dataclasses import dataclass, field
 from time import monotonic
 from typing import Any
 
-from ..core.step import Branch, Chain, Outcome, Sample, Step, every_step, step_name
+from ..chain.chain import Chain, Leg
+from ..chain.job import Job, Record
+from ..chain.links import Link
+from ..chain.running import outcomes
+from ..core.samples import Sample
+from ..core.step import Branch, StepFunction, Steps, declared, every_step
 from ..data.dataset import Dataset
 from ..data.records import Mark, Share
 from .samples import brief
 
-# %% ../../nbs/viz/browsing.ipynb #374dfb69
-def _source_steps(steps: Iterable[Step | Branch]) -> tuple[Step | Branch, ...]:
+# %% ../../nbs/viz/browsing.ipynb #ef63c09c
+def _source_steps(steps: Steps) -> Steps:
     return tuple(
         Branch(tuple(map(_source_steps, step.parts))) if isinstance(step, Branch) else step
         for step in steps
-        if isinstance(step, Branch)
-        or str(getattr(step, "__module__", "")).startswith(("mediakit.sources", "mediakit.store"))
+        if isinstance(step, Branch) or declared(step).opens
     )
 
 
@@ -42,10 +46,10 @@ def passes(value: Any, rule: str) -> bool:
         return bool(_SIGNS[sign](float(text), float(wanted)))
     return wanted.casefold() in text if sign is None else sign == "=" and text == wanted.casefold()
 
-# %% ../../nbs/viz/browsing.ipynb #d4dfcb6a
+# %% ../../nbs/viz/browsing.ipynb #b7e6ccd1
 @dataclass
 class Page:
-    records: list[Sample] = field(default_factory=list)
+    records: list[Record] = field(default_factory=list)
     columns: dict[str, None] = field(default_factory=dict)
     seen: int = 0  # How many records have been looked at, earlier pages included
     mark: Mark = None
@@ -70,32 +74,36 @@ def next_page(ds: Dataset, after: Page, size: int, search: str = "", column: str
                 page.more = True
                 break
             page.seen, page.mark = page.seen + 1, mark
-            sample = chain(deepcopy(record), 0, 0).sample or record
+            sample = next(outcomes(chain, deepcopy(record), Leg())).sample or record.flat()
             page.columns |= {name: None for name in sample if isinstance(name, str) and not name.startswith("_")}
             found = all(word in _words(sample) for word in search.casefold().split())
             if found and (not (column and rule.strip()) or passes(sample.get(column), rule)):
                 page.records.append(record)
     return page
 
-# %% ../../nbs/viz/browsing.ipynb #35d747a4
+# %% ../../nbs/viz/browsing.ipynb #d1cb3673
 class Traced(Chain):
     "A chain that calls `seen` after each step, with its name and the sample before and after."
 
-    def __init__(self, steps: Iterable[Step | Branch], seen: Callable[[str, Sample, Sample], None]) -> None:
+    def __init__(self, steps: Steps, seen: Callable[[str, Sample, Sample], None]) -> None:
         super().__init__(steps)
         self.seen = seen
 
-    def _run(self, step: Step, sample: Sample, seeds: tuple[int | str, ...] | None) -> object:
-        if isinstance(result := super()._run(step, sample, seeds), dict):
-            self.seen(step_name(step), sample, result)
+    def invoke(self, link: Link, function: StepFunction, sample: Sample, given: dict[str, Any]) -> Any:
+        result = function(dict(sample), **given)
+        if link.says.splits:
+            if isinstance(result, tuple) and isinstance(first := result[1], dict):
+                self.seen(f"{link.name}, its first child", sample, first)
+        elif isinstance(result, dict):
+            self.seen(link.name, sample, result)
         return result
 
 
-def finished(ds: Dataset, records: list[Sample], seed: int, then: Callable[[Outcome], Any]) -> list[Any]:
-    "What `then` makes of each record after all its steps. Downloads run side by side."
-    chain = Chain(ds._steps)
-    downloads = any(hasattr(step, "_download") for step in every_step(ds._steps))
-    shared = any(getattr(step, "_global_rng", False) for step in every_step(ds._steps))
+def finished(ds: Dataset, records: list[Record], seed: int, then: Callable[[Job], Any]) -> list[Any]:
+    "What `then` makes of each record, or its first child, after all its steps. Downloads run side by side."
+    declarations = [declared(step) for step in every_step(ds._steps)]
+    threads = any(says.where == "network" for says in declarations) and not any(s.global_rng for s in declarations)
+    leg = Leg(seed, seeding=not threads)
     with ThreadPoolExecutor(16) as pool:
-        run: Any = pool.map if downloads and not shared else map
-        return list(run(lambda record: then(chain(deepcopy(record), seed, 0)), records))
+        run: Any = pool.map if threads else map
+        return list(run(lambda record: then(next(outcomes(ds._chain, deepcopy(record), leg))), records))

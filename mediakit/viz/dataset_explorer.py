@@ -5,14 +5,17 @@
 # %% auto #0
 __all__ = ['steps_view', 'DatasetExplorer']
 
-# %% ../../nbs/viz/dataset_explorer.ipynb #75fccff4
+# %% ../../nbs/viz/dataset_explorer.ipynb #b478b9b9
 from copy import deepcopy
 from functools import partial
 
 import ipywidgets as widgets
 
+from ..chain.chain import Leg
+from ..chain.job import Record
+from ..chain.running import outcomes
 from ..core.errors import MediaError
-from ..core.step import Sample
+from ..core.samples import Sample
 from ..data.dataset import Dataset
 from ..data.records import Records
 from .browsing import Page, Traced, finished, next_page
@@ -20,8 +23,8 @@ from .parts import Part, Text, column
 from .samples import SIDE, problem, sample_view, thumbnail
 from .widgets import Explorer, control, markup, row
 
-# %% ../../nbs/viz/dataset_explorer.ipynb #b938f310
-def steps_view(ds: Dataset, record: Sample, seed: int) -> Part:
+# %% ../../nbs/viz/dataset_explorer.ipynb #527c83c9
+def steps_view(ds: Dataset, record: Record, seed: int) -> Part:
     "The sample as its source gave it, and what each step changed."
     parts: list[Part] = []
 
@@ -34,10 +37,11 @@ def steps_view(ds: Dataset, record: Sample, seed: int) -> Part:
         parts.extend([Text(name, "title"), view])
 
     if not ds._steps:
-        show("the record", {}, record)
-    outcome = Traced(
+        show("the record", {}, record.flat())
+    chain = Traced(
         ds._steps, lambda name, *samples: show(f"after {name}".replace("after identify", "as found"), *samples)
-    )(deepcopy(record), seed, 0)
+    )
+    outcome = next(outcomes(chain, deepcopy(record), Leg(seed)))
     if outcome.error is not None:
         parts += [Text(text, "bad", lines=None) for text in problem(outcome.error, outcome.stage)]
     return column(Text(f"{outcome.key}, with seed {seed}", "title"), *parts, gap=6)
@@ -46,7 +50,7 @@ def steps_view(ds: Dataset, record: Sample, seed: int) -> Part:
 class DatasetExplorer(Explorer):
     def __init__(self, ds: Dataset, page_size: int, seed: int) -> None:
         self.ds, self.page_size, self.seed = ds, page_size, seed
-        self.starts, self.page, self.chosen = [Page()], Page(), list[Sample]()
+        self.starts, self.page, self.chosen = [Page()], Page(), list[Record]()
         self.search = control(widgets.Text, 220, placeholder="search captions", continuous_update=False)
         self.column = control(widgets.Dropdown, 190, description="where", options=[("any column", None)])
         self.rule = control(widgets.Text, 160, placeholder="text, =text or >5", continuous_update=False)
@@ -70,7 +74,7 @@ class DatasetExplorer(Explorer):
             with self.column.hold_trait_notifications():
                 chosen, self.column.options = self.column.value, [*self.column.options, *new]
                 self.column.value = chosen
-        total = f" of {len(self.ds):,}" if isinstance(self.ds._records, Records) else ""
+        total = f" of {len(self.ds._records):,}" if isinstance(self.ds._records, Records) else ""
         span = f"records {self.starts[-1].seen + 1:,} to {page.seen:,}{total}"
         note = f"page {len(self.starts)}: {len(page.records)} from {span}"
         note += "; Next searches on" * (page.more and len(page.records) < self.page_size)

@@ -5,9 +5,8 @@
 # %% auto #0
 __all__ = ['read_headers', 'decode', 'summarise', 'check']
 
-# %% ../../nbs/viz/dry_run.ipynb #c7da99b1
+# %% ../../nbs/viz/dry_run.ipynb #d666de78
 from collections import Counter
-from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -18,7 +17,9 @@ from ..books.report import Report
 from ..core.batch import SIDES
 from ..core.errors import MediaError
 from ..core.limits import Limits
-from ..core.step import Branch, Sample, Step, as_list
+from ..core.notes import Notes
+from ..core.samples import Sample, as_list
+from ..core.step import Branch, StepFunction, Steps
 from ..data.dataset import Dataset
 from ..data.streams import Laps
 from ..decode.pillow import displayed_size, open_picture
@@ -28,7 +29,7 @@ from ..io.location import locate, reading
 from ..steps.decode import Decode
 from ..steps.sample_media import is_decoded, open_video
 
-# %% ../../nbs/viz/dry_run.ipynb #6ebe705b
+# %% ../../nbs/viz/dry_run.ipynb #8d62b208
 def _undecoded(sample: Sample) -> dict[str, Any]:
     "The first file of each kind."
     firsts = ((kind, value) for kind in ("video", "image", "audio") for value in as_list(sample.get(kind))[:1])
@@ -62,32 +63,35 @@ def _facts(sample: Sample, kind: str, source: Any, limits: Limits) -> dict[str, 
 
 
 def read_headers(sample: Sample) -> Sample:
-    if "_facts" not in sample:
+    if "facts" not in (own := Notes.of(sample).own or {}):
         with suppress(MediaError):  # decoding will say so, under its own limits
             for kind, source in list(_undecoded(sample).items())[:1]:
-                sample["_facts"] = {"kind": kind} | _facts(sample, kind, source, Limits())
+                facts = {"kind": kind} | _facts(sample, kind, source, Limits())
+                sample = Notes.add(sample, own={**own, "facts": facts})
     return sample
 
 
 def decode(sample: Sample) -> Sample:
     for kind in _undecoded(sample):
-        sample = Decode(only=kind, size=None if "_crop" in sample else 64, sample_rate=None, channels=None)(sample)
+        sample = Decode(only=kind, size=None if Notes.of(sample).crop else 64, sample_rate=None, channels=None)(sample)
     return sample
 
 
 def summarise(sample: Sample) -> Sample:
-    row = {"key": sample["key"], **sample.get("_facts", {})}
+    notes = Notes.of(sample)
+    row = {"key": sample["key"], **(notes.own or {}).get("facts", {})}
     if sides := [side for side in SIDES if f"{side}input_ids" in sample]:
         row["tokens"] = sum(len(sample[f"{side}input_ids"]) for side in sides)
         labels = [np.asarray(sample[f"{side}labels"]) != -100 for side in sides if f"{side}labels" in sample]
         masks = labels or [np.asarray(sample[f"{side}loss_mask"]) for side in sides if f"{side}loss_mask" in sample]
         row |= {"supervised": sum(map(np.count_nonzero, masks)) / max(row["tokens"], 1)} if masks else {}
-    return {"row": row | {name.strip("_"): str(sample[name]) for name in ("_bucket", "caption") if name in sample}}
+    row |= {"bucket": notes.bucket} if notes.bucket else {}
+    return {"row": row | ({"caption": str(sample["caption"])} if "caption" in sample else {})}
 
 
-def _probed(steps: Iterable[Step | Branch]) -> tuple[Step | Branch, ...]:
+def _probed(steps: Steps) -> Steps:
     "The same steps, with a look at the headers before each `Decode`."
-    result: list[Step | Branch] = []
+    result: list[StepFunction | Branch] = []
     for step in steps:
         result += [read_headers] * isinstance(step, Decode)
         result.append(Branch(tuple(map(_probed, step.parts))) if isinstance(step, Branch) else step)

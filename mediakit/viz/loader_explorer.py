@@ -18,7 +18,7 @@ from .samples import brief
 from .views import show
 from .widgets import Explorer, markup, row
 
-# %% ../../nbs/viz/loader_explorer.ipynb #e7fbfce4
+# %% ../../nbs/viz/loader_explorer.ipynb #bbe4a68f
 _KEPT = 20  # Views of earlier batches
 
 
@@ -49,7 +49,7 @@ class LoaderExplorer(Explorer):
                 self.batches = iter(self.twin)
                 return markup(column(Text("The epoch ends here.", "title"), show(self.twin.report()).part))
         self.batch, report = batch, self.twin.report()
-        title = Text(f"epoch {report.epoch}, batch {self.twin._progress.batches}", "title")
+        title = Text(f"epoch {report.epoch}, batch {self.twin._books.batches}", "title")
         return markup(column(title, _view(batch), Text("\n".join(report._top_reasons()), "bad", lines=None)))
 
     def _go(self, step: int) -> None:

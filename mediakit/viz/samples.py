@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SIDE', 'brief', 'crop_box', 'overlaid', 'companion_views', 'sample_view', 'problem', 'thumbnail', 'dataset_view']
 
-# %% ../../nbs/viz/samples.ipynb #50c6da66
+# %% ../../nbs/viz/samples.ipynb #c72d6556
 import re
 from collections.abc import Collection, Mapping
 from contextlib import closing, suppress
@@ -15,13 +15,15 @@ from typing import Any
 from PIL import Image, ImageDraw
 from torch import Tensor
 
+from ..chain.job import Job
 from ..core.audio import Audio
 from ..core.clip import Clip
 from ..core.errors import Filtered, MediaError, redact
 from ..core.geometry import Placement
 from ..core.limits import Limits
+from ..core.notes import NOTES, Notes
 from ..core.padding import is_array
-from ..core.step import Outcome, Sample, as_list
+from ..core.samples import Sample, as_list
 from ..data.dataset import Dataset
 from ..data.records import Share
 from ..decode.audio import read_audio
@@ -79,7 +81,7 @@ def overlaid(picture: Image.Image, companion: Tensor) -> Image.Image:
     dark = Image.blend(picture, Image.new("RGB", picture.size, "#301040"), 0.75)
     return Image.composite(picture, dark, as_image(companion[-1:]).convert("L").resize(picture.size))
 
-# %% ../../nbs/viz/samples.ipynb #b134fa0a
+# %% ../../nbs/viz/samples.ipynb #fe5e71be
 def companion_views(
     row: Mapping[str, Any], main: Any, names: Collection[str], aligned: Collection[str], side: int
 ) -> list[Part]:
@@ -101,18 +103,18 @@ def companion_views(
 
 
 def _picture_views(sample: Sample, animate: bool) -> list[Part]:
-    parts, main = list[Part](), None
+    parts, main, notes = list[Part](), None, Notes.of(sample)
     for kind, value in _media(sample).items():
-        if "_crop" in sample and kind != "audio" and (source := local_file(sample) if is_decoded(value) else value):
+        if notes.crop and kind != "audio" and (source := local_file(sample) if is_decoded(value) else value):
             with suppress(MediaError):  # the file may be gone by now
-                parts.append(tile(crop_box(_still(sample, kind, source, 200), sample["_crop"]), "original", 200))
+                parts.append(tile(crop_box(_still(sample, kind, source, 200), notes.crop), "original", 200))
         for item in as_list(value):
             if kind == "audio":
                 parts.append(audio_view(item if isinstance(item, Audio) else read_audio(item, end=60), 380))
             elif isinstance(item, Clip):
                 main = item.frames
                 parts += [*[playing(item)] * animate, filmstrip(item, 6, 104)] if animate else [filmstrip(item, 6)]
-            elif is_decoded(item) or "_crop" not in sample:
+            elif is_decoded(item) or not notes.crop:
                 main = item if is_decoded(item) else None
                 parts.append(
                     tile(
@@ -121,14 +123,13 @@ def _picture_views(sample: Sample, animate: bool) -> list[Part]:
                         200,
                     )
                 )
-    aligned = sample.get("_aligned", ())
-    names = dict.fromkeys([*aligned, *sample.get("_pictures", ())])
-    return parts + companion_views(sample, main, names, aligned, 200 if main is None or main.ndim == 3 else 104)
+    names, side = dict.fromkeys([*notes.aligned, *notes.pictures]), 200 if main is None or main.ndim == 3 else 104
+    return parts + companion_views(sample, main, names, notes.aligned, side)
 
 
 def sample_view(sample: Sample, only: Collection[str] | None = None, animate: bool = False) -> Part:
     "A sample's media, tokens and fields, or `only` those that concern these fields."
-    drawn = {"image", "video", "audio", "_crop", *sample.get("_aligned", ()), *sample.get("_pictures", ())}
+    drawn = {"image", "video", "audio", NOTES, *Notes.of(sample).aligned, *Notes.of(sample).pictures}
     parts: list[Part] = []
     if only is None or drawn.intersection(only):
         parts.append(Group(_picture_views(sample, animate), gap=10))
@@ -143,7 +144,7 @@ def sample_view(sample: Sample, only: Collection[str] | None = None, animate: bo
     ]
     return column(*parts, Group(cells, gap=12), gap=6)
 
-# %% ../../nbs/viz/samples.ipynb #c2e728fb
+# %% ../../nbs/viz/samples.ipynb #d37e0b81
 SIDE = 150
 
 
@@ -153,7 +154,7 @@ def problem(error: Exception, stage: str) -> tuple[str, str]:
     return f"{kind} in {stage}: {getattr(error, 'reason', type(error).__name__)}", getattr(error, "message", str(error))
 
 
-def thumbnail(outcome: Outcome) -> Part:
+def thumbnail(outcome: Job) -> Part:
     sample, error, stage = outcome.sample or {}, outcome.error, outcome.stage
     face: Part = Text(", ".join(str(name) for name in sample if not str(name).startswith("_")), "quiet", SIDE - 12, 6)
     try:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['TokenView', 'SideBySide', 'token_view']
 
-# %% ../../nbs/viz/transcript.ipynb #5dbda77b
+# %% ../../nbs/viz/transcript.ipynb #a6e2f48a
 from collections.abc import Mapping
 from itertools import groupby
 from typing import Any
@@ -13,12 +13,13 @@ from typing import Any
 from PIL import Image
 from torch import Tensor
 
-from ..core.encoded import Block, Reading
+from ..core.encoded import Block, Encoded, Reading
+from ..core.notes import Notes
 from .canvas import flow, label
 from .media import as_image
 from .parts import Picture, data_url, escaped, jpeg
 
-# %% ../../nbs/viz/transcript.ipynb #1684a277
+# %% ../../nbs/viz/transcript.ipynb #9cda8e9a
 _PAGE = "white-space:pre-wrap;overflow-wrap:anywhere;unicode-bidi:plaintext;font:12px/1.7 monospace;color:#555"
 _PAGE += ";background:#f8f8f8;padding:8px;max-height:420px;overflow:auto"
 _LEARNED = "background:#c4f0c4;color:#000;border-right:1px solid #fff"
@@ -84,7 +85,11 @@ class SideBySide(Picture):
 
 def token_view(value: Mapping[str, Any]) -> TokenView | SideBySide | None:
     "The view of an encoded chat, or of a sample that holds one."
-    if reading := getattr(value, "reading", value.get("_reading")):
-        return TokenView(reading, value["labels"])
-    sides = value.get("_readings") or {}
-    return SideBySide({side: TokenView(sides[side], value[f"{side}_labels"]) for side in sides}) if sides else None
+    readings = {"": value.reading} if isinstance(value, Encoded) else Notes.of(value).readings or {}
+    # A later step may have dropped the labels, or changed their number.
+    views = {
+        side.rstrip("_"): TokenView(reading, value[f"{side}labels"])
+        for side, reading in readings.items()
+        if len(value.get(f"{side}labels", ())) == len(reading.words)
+    }
+    return SideBySide(views) if views.keys() - {""} else views.get("")

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['show', 'preview']
 
-# %% ../../nbs/viz/views.ipynb #55befd42
+# %% ../../nbs/viz/views.ipynb #ac46e83c
 from collections.abc import Mapping
 from typing import Any
 
@@ -21,20 +21,22 @@ from ..core.errors import MediaError
 from ..core.timeline import Frames, Timeline, select
 from ..data.dataset import Dataset
 from ..decode.video import Video
+from ..engine.plan import Plan
 from .batches import batch_view
-from .charts import report_view
+from .charts import plan_view, report_view
 from .media import as_image, audio_view, filmstrip, thinned, timeline_view, video_view
 from .parts import Group, Part, Picture, Text, column, tile
 from .samples import brief, dataset_view, sample_view
 from .transcript import token_view
 
-# %% ../../nbs/viz/views.ipynb #4d34d290
+# %% ../../nbs/viz/views.ipynb #32608ddc
 _VIEWS: dict[type, Any] = {
     Clip: filmstrip,
     Audio: audio_view,
     Batch: batch_view,
     Dataset: dataset_view,
     Report: report_view,
+    Plan: plan_view,
 }
 
 

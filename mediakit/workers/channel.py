@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['pack', 'memory_file', 'send', 'receive', 'unpack']
 
-# %% ../../nbs/workers/channel.ipynb #9d7b8375
+# %% ../../nbs/workers/channel.ipynb #a859dc9d
 import mmap
 import os
 import pickle
@@ -14,10 +14,13 @@ import struct
 import sys
 import tempfile
 import weakref
+from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import IO, Any
 
 import cloudpickle
+
+from ..core.memory import share_rows
 
 # %% ../../nbs/workers/channel.ipynb #2b55e02d
 def _from_numpy(array: Any) -> Any:
@@ -46,15 +49,21 @@ def pack(value: object) -> list[memoryview]:
     _Pickler(SimpleNamespace(write=pieces.append), protocol=5, buffer_callback=buffers.append).dump(value)
     return [memoryview(b"".join(pieces)), *(buffer.raw() for buffer in buffers)]
 
-# %% ../../nbs/workers/channel.ipynb #fcd727b0
-_HEADER = struct.Struct("QQ")  # parts, total bytes
+# %% ../../nbs/workers/channel.ipynb #e54878de
+_HEADER = struct.Struct("Q")  # The number of parts
 _MAPPED_FROM = 2**18  # Bytes
 _MOST_MAPS = 128  # Each holds a file descriptor, so beyond this many, data is copied
 _maps: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
 
 
-def _aligned(size: int) -> int:
-    return -(-size // 64) * 64
+def _layout(sizes: Sequence[int]) -> tuple[dict[int, int], int]:
+    "Where each part starts, in rising order, and the total. Each run of one size starts at a multiple of 64."
+    starts, at, previous = {}, 0, -1
+    for number in sorted(range(len(sizes)), key=sizes.__getitem__):
+        at += 0 if sizes[number] == previous else -at % 64
+        starts[number], previous = at, sizes[number]
+        at += previous
+    return starts, at
 
 
 def memory_file() -> IO[bytes]:
@@ -63,9 +72,12 @@ def memory_file() -> IO[bytes]:
 
 def send(link: socket.socket, parts: list[memoryview]) -> None:
     "Send what `pack` gave."
-    total = sum(_aligned(part.nbytes) for part in parts)
-    header = _HEADER.pack(len(parts), total) + struct.pack(f"{len(parts)}Q", *(part.nbytes for part in parts))
-    pieces = [piece for part in parts for piece in (part, bytes(-part.nbytes % 64))]
+    sizes = [part.nbytes for part in parts]
+    (starts, total), pieces, at = _layout(sizes), list[bytes | memoryview](), 0
+    header = _HEADER.pack(len(parts)) + struct.pack(f"{len(parts)}Q", *sizes)
+    for number, start in starts.items():
+        pieces += [bytes(start - at), parts[number]]
+        at = start + sizes[number]
     if total < _MAPPED_FROM:
         link.sendall(b"".join([header, *pieces]))
         return
@@ -75,7 +87,7 @@ def send(link: socket.socket, parts: list[memoryview]) -> None:
         link.sendall(header)
         socket.send_fds(link, [b"\0"], [file.fileno()])
 
-
+# %% ../../nbs/workers/channel.ipynb #985dfa6a
 def _read(link: socket.socket, count: int) -> bytearray:
     data = bytearray(count)
     rest = memoryview(data)
@@ -88,8 +100,9 @@ def _read(link: socket.socket, count: int) -> bytearray:
 
 def receive(link: socket.socket) -> list[memoryview]:
     "The parts of the next message. Raises `EOFError` if the other side has gone."
-    count, total = _HEADER.unpack(_read(link, _HEADER.size))
+    (count,) = _HEADER.unpack(_read(link, _HEADER.size))
     sizes = struct.unpack(f"{count}Q", _read(link, 8 * count))
+    starts, total = _layout(sizes)
     if total < _MAPPED_FROM:
         memory = memoryview(_read(link, total))
     else:
@@ -99,12 +112,8 @@ def receive(link: socket.socket) -> list[memoryview]:
         with open(descriptors[0], "rb") as file:
             mapped = mmap.mmap(file.fileno(), total, access=mmap.ACCESS_COPY)
         _maps.add(mapped)
-        memory = memoryview(mapped if len(_maps) <= _MOST_MAPS else bytearray(mapped))
-    parts, at = [], 0
-    for size in sizes:
-        parts.append(memory[at : at + size])
-        at += _aligned(size)
-    return parts
+        memory = memoryview(share_rows(mapped) if len(_maps) <= _MOST_MAPS else bytearray(mapped))
+    return [memory[starts[number] : starts[number] + size] for number, size in enumerate(sizes)]
 
 
 def unpack(parts: list[memoryview]) -> Any:

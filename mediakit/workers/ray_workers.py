@@ -5,17 +5,18 @@
 # %% auto #0
 __all__ = ['running_ray', 'cluster_cores', 'RayWorker']
 
-# %% ../../nbs/workers/ray_workers.ipynb #ad3f059b
-from collections.abc import Sequence
+# %% ../../nbs/workers/ray_workers.ipynb #fb244170
 from functools import cache
 from typing import Any
 
 import numpy as np
 
+from ..chain.chain import Leg
+from ..chain.job import Job
+from ..chain.running import Cost
 from ..core.errors import extra
-from ..core.step import Outcome, Sample
 from .channel import unpack
-from .worker import WorkerLost, load_steps, pack_outcomes, pack_task
+from .worker import WorkerLost, do_task, load_steps, pack_task, take_reply
 
 # %% ../../nbs/workers/ray_workers.ipynb #05e8fd87
 def running_ray() -> Any:
@@ -29,7 +30,7 @@ def running_ray() -> Any:
 def cluster_cores() -> int:
     return max(int(running_ray().cluster_resources().get("CPU", 1)), 1)
 
-# %% ../../nbs/workers/ray_workers.ipynb #e923636a
+# %% ../../nbs/workers/ray_workers.ipynb #802261a2
 _PLACEMENT_SECONDS = 600
 
 
@@ -46,15 +47,14 @@ class _Actor:
         self.chain = load_steps(*_value(setup))
 
     def run(self, task: list[Any]) -> list[Any]:
-        records, seed, epoch = _value(task)
-        return _arrays(pack_outcomes([self.chain(record, seed, epoch) for record in records]))
+        return _arrays(do_task(self.chain, _value(task)))
 
 
 @cache
 def _remote_class() -> Any:
     return running_ray().remote(num_cpus=1)(_Actor)
 
-
+# %% ../../nbs/workers/ray_workers.ipynb #7fc0e53b
 class RayWorker:
     "The caller's end of one actor."
 
@@ -62,16 +62,15 @@ class RayWorker:
         self.ray, self.actor = running_ray(), _remote_class().remote()
         self.loading = self.actor.load.remote(_arrays(setup))
 
-    def run(self, records: Sequence[Sample], seed: int, epoch: int, timeout: float | None) -> list[Outcome]:
+    def run(self, jobs: list[Job], leg: Leg, timeout: float | None) -> Cost:
         errors = self.ray.exceptions
         try:
             if self.loading is not None:
                 if not self.ray.wait([self.loading], timeout=_PLACEMENT_SECONDS)[0]:
                     raise RuntimeError("Ray found no free CPU for a worker in ten minutes; pass fewer workers=")
                 self.loading = self.ray.get(self.loading)
-            return list(
-                _value(self.ray.get(self.actor.run.remote(_arrays(pack_task(records, seed, epoch))), timeout=timeout))
-            )
+            reply = self.ray.get(self.actor.run.remote(_arrays(pack_task(jobs, leg))), timeout=timeout)
+            return take_reply(jobs, _value(reply))
         except errors.GetTimeoutError:
             raise WorkerLost("timeout", f"the steps took more than {timeout:g} s", None) from None
         except (errors.RayActorError, errors.ObjectLostError, errors.OutOfMemoryError, errors.NodeDiedError) as error:

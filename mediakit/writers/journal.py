@@ -18,7 +18,7 @@ from ..books.report import Drop
 from ..core.identity import differences
 from ..io.storage import replacing, sync_folder
 
-# %% ../../nbs/writers/journal.ipynb #f8a07269
+# %% ../../nbs/writers/journal.ipynb #1f56c111
 VERSION = 1
 
 
@@ -97,6 +97,12 @@ class Journal(ExitStack):
         "Each shard's rows of the manifest."
         for number, head in enumerate(self.heads):
             yield [row | {"shard": head["shard"]} for row in self._line(number, 2)]
+
+    def settled(self, rounds: int) -> Iterator[str]:
+        "The keys that the first `rounds` rounds have written, or dropped for good."
+        for number in (number for number, head in enumerate(self.heads) if head["round"] < rounds):
+            yield from (row["key"] for row in self._line(number, 2))
+        yield from (drop.key for drop in self.drops(rounds) if not drop.retryable)
 
     def drops(self, rounds: int) -> list[Drop]:
         "The samples that the first `rounds` rounds have not written."

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['member_key', 'Members']
 
-# %% ../../nbs/writers/members.ipynb #2df88bde
+# %% ../../nbs/writers/members.ipynb #174ea848
 import io
 import json
 import re
@@ -24,10 +24,11 @@ from ..core.batch import SIDES
 from ..core.clip import Clip
 from ..core.errors import redact
 from ..core.geometry import Fit
+from ..core.identity import built_in, digest
 from ..core.limits import Limits
 from ..core.padding import is_array
-from ..core.step import Sample, as_list
-from ..data.records import digest
+from ..core.samples import Sample, as_list
+from ..core.step import Step
 from ..decode.formats import IMAGE_SUFFIXES, extension_of
 from ..decode.pillow import open_picture, render
 from ..decode.sequences import folder_frames
@@ -63,7 +64,7 @@ def _stored_tokens(fields: Sample) -> None:
             fields.pop(f"{side}attention_mask", None)
             fields[f"{side}token_ids"], fields[f"{side}loss_mask"] = (np.asarray(x, int).tolist() for x in (ids, mask))
 
-# %% ../../nbs/writers/members.ipynb #bb0fac2f
+# %% ../../nbs/writers/members.ipynb #2261fe9e
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 
 
@@ -77,11 +78,13 @@ def _original(location: Location, kind: str) -> tuple[str, bytes]:
         return extension_of(loaded.head(), container), loaded.read()
 
 
+@built_in
 @dataclass(frozen=True)
-class Members:
+class Members(Step):
     "Gives a sample `members`, by extension, and its `row` of the manifest."
 
     quality: int = 90
+    global_rng, in_state = False, False
 
     def _jpeg(self, pixels: Any) -> tuple[str, bytes]:
         array, file = np.asarray(pixels), io.BytesIO()

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['RayRound']
 
-# %% ../../nbs/writers/ray_rounds.ipynb #7884beaa
+# %% ../../nbs/writers/ray_rounds.ipynb #00a22f2c
 import os
 import shutil
 from collections import Counter, deque
@@ -18,33 +18,34 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
+from ..books.books import Books
 from ..books.failures import FailureWatch, give_up
-from ..books.ledger import Progress
-from ..core.step import Sample
+from ..chain.job import Record
+from ..core.identity import digest
 from ..data.dataset import Dataset
-from ..data.records import Records, Share, Stream, digest
+from ..data.records import Share, Stream
 from ..data.streams import Parts
 from ..workers.ray_workers import cluster_cores, running_ray
 from .journal import Journal
 from .rounds import Round
 
-# %% ../../nbs/writers/ray_rounds.ipynb #a53fb06a
+# %% ../../nbs/writers/ray_rounds.ipynb #1b295f69
 @dataclass(frozen=True)
 class _Piece(Parts):
     "Some records, or one part of a stream."
 
-    source: Parts | list[Sample]
+    source: Parts | list[Record]
     number: int
 
     @property
     def parts(self) -> int:
         return 1
 
-    def part(self, number: int) -> Generator[Sample, None, None]:
+    def part(self, number: int) -> Generator[Record, None, None]:
         yield from self.source.part(self.number) if isinstance(self.source, Parts) else self.source
 
     def fingerprint(self) -> str:
-        return self.source.fingerprint() if isinstance(self.source, Parts) else digest(r["key"] for r in self.source)
+        return self.source.fingerprint() if isinstance(self.source, Parts) else digest(r.key for r in self.source)
 
 
 def _pieces(stream: Stream, share: Share, size: int) -> Generator[_Piece, None, None]:
@@ -54,7 +55,7 @@ def _pieces(stream: Stream, share: Share, size: int) -> Generator[_Piece, None, 
     with closing(stream.read(share)) as records:
         yield from (_Piece(some, 0) for some in iter(lambda: [record for record, _ in islice(records, size)], []))
 
-# %% ../../nbs/writers/ray_rounds.ipynb #1ba66175
+# %% ../../nbs/writers/ray_rounds.ipynb #79d363da
 def _write(
     piece: _Piece, steps: Any, folder: Path, limits: tuple[int, int], options: dict[str, Any]
 ) -> dict[str, float]:
@@ -73,7 +74,7 @@ class RayRound:
     journal: Journal
     number: int
     watch: FailureWatch
-    books: Progress
+    books: Books
 
     def _folder(self, part: int) -> Path:
         return self.journal.home / "parts" / f"{self.number}-{part:06}"
@@ -82,9 +83,9 @@ class RayRound:
         with Journal(self._folder(part), {}) as own:
             books, entries = self.books, [own.entry(number) for number in range(len(own.heads))][skip:]
             for drop in (drop for _, drops, _ in entries for drop in drops):
-                books.note_drop(books.cursor, drop)
-            books.cursor += sum(len(rows) for _, _, rows in entries)
-            if books.cursor >= 100 and books.count("failed") > self.watch.limit * books.cursor and not skip:
+                books.lanes[0].count_drop(drop)
+            books.lanes[0].delivered += sum(len(rows) for _, _, rows in entries)
+            if books.read >= 100 and books.count("failed") > self.watch.limit * books.read and not skip:
                 shutil.rmtree(own.folder)  # such as a dead network: the next run tries these again
                 self.watch.check(books)
             for entry, (head, drops, rows) in enumerate(entries, skip + 1):
@@ -108,18 +109,17 @@ class RayRound:
             workers or cluster_cores(),
         )
         share, queue = Share(options["shuffle"], (options["seed"], 0)), deque[tuple[int, Any]]()
-        size = len(ds) if isinstance(ds._records, Records) else None
         before = sum(head["count"] for head in heads if head["round"] == self.number)
 
         def take_next() -> None:
             part, result = queue[0]
             timings.update(ray.get(result))
             self._adopt(queue.popleft()[0], skip * (part == first))
-            bar.update(before + self.books.cursor - bar.n)
+            bar.update(before + self.books.read - bar.n)
 
         with (
             closing(_pieces(ds._records, share, limits[0])) as pieces,
-            tqdm(total=size, unit="sample", disable=not show) as bar,
+            tqdm(total=ds._size, unit="sample", disable=not show) as bar,
         ):
             try:
                 for part, piece in islice(enumerate(pieces), first, None):
@@ -136,6 +136,6 @@ class RayRound:
         self.journal.commit(self.number, {"finished": True}, [], [])
         shutil.rmtree(self.journal.home / "parts", ignore_errors=True)
         if not any(head["count"] for head in heads) and not self.number:
-            raise give_up(self.books, "nothing_delivered", f"none of {self.books.cursor:,} samples was written")
+            raise give_up(self.books, "nothing_delivered", f"none of {self.books.read:,} samples was written")
         self.watch.check(self.books)
         return dict(timings)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Round']
 
-# %% ../../nbs/writers/rounds.ipynb #4cede3ff
+# %% ../../nbs/writers/rounds.ipynb #6ef005f8
 import os
 from contextlib import ExitStack
 from typing import Any
@@ -14,13 +14,13 @@ from tqdm.auto import tqdm
 from webdataset import TarWriter
 
 from ..batching.token_batches import round_up
-from ..core.step import Sample
+from ..core.samples import Sample
 from ..data.dataset import Dataset
 from ..engine.loader import Loader
 from .journal import Journal
 from .members import member_key
 
-# %% ../../nbs/writers/rounds.ipynb #865c4a57
+# %% ../../nbs/writers/rounds.ipynb #b8663ddc
 def _tar_bytes(name: str, members: dict[str, bytes]) -> int:
     "A name of over 100 characters takes two more blocks."
     return sum(512 + 1024 * (len(f"{name}.{end}") > 100) + round_up(len(data), 512) for end, data in members.items())
@@ -36,7 +36,8 @@ class Round(ExitStack):
         self.loader = self.enter_context(Loader(ds, collate=list, after=[self._add], rank=0, world_size=1, **options))
         if journal.heads and journal.heads[-1]["round"] == number:
             self.loader.load_state_dict(journal.heads[-1]["state"])
-        self.noted, self.rows, self.size = len(self.loader._progress.drops), list[dict[str, Any]](), 0
+        self.ledger, self.total = self.loader._books.lanes[0], ds._size
+        self.noted, self.rows, self.size = len(self.ledger.drops), list[dict[str, Any]](), 0
         self.draft = self.enter_context(ExitStack())
 
     def _add(self, samples: list[Sample]) -> None:
@@ -60,18 +61,18 @@ class Round(ExitStack):
             self.file.flush()
             os.fsync(self.file.fileno())
             self.draft.close()
-        drops = self.loader._progress.drops
+        drops = self.ledger.drops
         self.journal.commit(self.number, self.loader.state_dict(), drops[self.noted :], self.rows)
         self.noted, self.rows, self.size = len(drops), [], 0
 
     def run(self, show: bool, may_be_empty: bool) -> dict[str, float]:
-        books = self.loader._progress
+        books = self.ledger
         with tqdm(
-            total=self.loader._size, initial=books.delivered + books.reasons.total(), unit="sample", disable=not show
+            total=self.total, initial=books.delivered + books.reasons.total(), unit="sample", disable=not show
         ) as bar:
             for _ in self.loader._even_if_empty() if may_be_empty else self.loader:
                 bar.set_postfix(dropped=books.reasons.total(), refresh=False)
                 bar.update(books.delivered + books.reasons.total() - bar.n)
-            bar.update(books.cursor - bar.n)
+            bar.update(books.delivered + books.reasons.total() - bar.n)
         self._commit()
-        return books.timings
+        return self.loader.report().timings

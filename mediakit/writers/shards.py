@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['write_shards']
 
-# %% ../../nbs/writers/shards.ipynb #265bd170
+# %% ../../nbs/writers/shards.ipynb #754b6a48
 import json
 import os
 from collections import Counter
@@ -15,8 +15,8 @@ from typing import Any
 import pyarrow as pa
 from pyarrow import parquet
 
+from ..books.books import Books
 from ..books.failures import FailureWatch
-from ..books.ledger import Progress
 from ..books.report import Drop, Report
 from ..core.errors import check_count
 from ..core.geometry import Colour, Size
@@ -58,7 +58,7 @@ def _finish(journal: Journal, timings: dict[str, float]) -> Report:
     reasons = Counter((drop.outcome, drop.reason) for drop in drops)
     return Report(**counts, timings=timings, _reasons=reasons, _drops=tuple(drops))
 
-# %% ../../nbs/writers/shards.ipynb #40991d63
+# %% ../../nbs/writers/shards.ipynb #0ee37fa5
 def write_shards(
     ds: Dataset,
     folder: str | os.PathLike[str],
@@ -115,11 +115,12 @@ def write_shards(
         last, timings = max((head["round"] for head in journal.heads), default=0), {}
         rounds = [] if journal.heads and journal.heads[-1]["state"]["finished"] else [last]
         for number in [*rounds, last + 1] if retry_failed and not any(rounds) else rounds:
-            todo = ds._sift([d.key for d in journal.drops(number) if d.retryable], keep=True) if number else ds
+            again = [drop.key for drop in journal.drops(number) if drop.retryable]
+            todo = ds._only(again, journal.settled(number)) if number else ds
             (journal.folder / "manifest.parquet").unlink(missing_ok=True)
             rate, limits = 1 if number else max_failure_rate, (max_count, max_bytes)
             if executor == "ray":
-                timings = RayRound(journal, number, FailureWatch(rate), Progress()).run(
+                timings = RayRound(journal, number, FailureWatch(rate), Books.fresh(0, [0])).run(
                     todo, limits, progress, **options
                 )
                 continue

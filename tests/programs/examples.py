@@ -23,5 +23,5 @@ Transfer.receive = lambda self, sent: note(receive(self, sent))
 for title, code in re.findall(r"### (.*?)\n.*?```python\n(.*?)```", text, re.DOTALL):
     seen[title] = []
     exec(code.replace("        pass\n", "        note(batch)\n"), {"note": note, "__name__": "example"})
-    assert mk.Loader(mk.from_items([{}]))._share.world_size == 2
+    assert mk.Loader(mk.from_items([{}]))._setup.share.world_size == 2
 Path(f"rank{os.environ['RANK']}.json").write_text(json.dumps(seen))
