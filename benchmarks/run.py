@@ -9,13 +9,15 @@ from engine import engine
 from image import image
 from labels import chat
 from loader import loader
+from release import release
 from shards import shards
 from video import codecs, video
 from web import web
 
 if __name__ == "__main__":
     # The first four fork, so they go before decord loads.
-    parts = {part.__name__: part for part in (loader, shards, web, engine, video, codecs, image, chat, cache, table)}
+    order = loader, shards, web, engine, release, video, codecs, image, chat, cache, table
+    parts = {part.__name__: part for part in order}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; all by default")
     parser.add_argument("--rounds", type=int, default=7)

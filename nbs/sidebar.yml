@@ -12,6 +12,7 @@ website:
       - section: Guides
         contents:
           - guides/long_runs.ipynb
+          - guides/extending.ipynb
           - guides/from_decord.ipynb
           - guides/from_webdataset.ipynb
           - guides/from_trl.ipynb
@@ -31,16 +32,32 @@ website:
         contents: decode/*.ipynb
       - section: Tokens
         contents: tokens/*.ipynb
-      - section: Datasets and loaders
-        contents: pipeline/*.ipynb
+      - section: Encoders
+        contents: encoders/*.ipynb
+      - section: Datasets
+        contents: data/*.ipynb
+      - section: The loader
+        contents: engine/*.ipynb
+      - section: Reports and states
+        contents: books/*.ipynb
       - section: Batching
         contents: batching/*.ipynb
-      - section: Shards and caches
-        contents: store/*.ipynb
+      - section: Stages
+        contents: stages/*.ipynb
+      - section: Running steps
+        contents: chain/*.ipynb
+      - section: Workers
+        contents: workers/*.ipynb
+      - section: Writing shards
+        contents: writers/*.ipynb
+      - section: Caching
+        contents: caching/*.ipynb
       - section: Controls
         contents: controls/*.ipynb
       - section: Files and downloads
-        contents: fetch/*.ipynb
+        contents: io/*.ipynb
+      - section: File formats
+        contents: formats/*.ipynb
       - section: Commands
         contents: cli/*.ipynb
       - section: Core

@@ -103,7 +103,7 @@ def step_options(steps: Steps) -> dict[str, Any]:
                 found[step_name(step) + (f" {others + 1}" if others else "")] = options
     return found
 
-# %% ../../nbs/core/identity.ipynb #08d31657
+# %% ../../nbs/core/identity.ipynb #c22ffd28
 def _chosen(value: Any) -> Any:
     if not is_dataclass(value) or isinstance(value, type):
         return describe(value)
@@ -115,7 +115,7 @@ def _chosen(value: Any) -> Any:
 
 
 def chosen_options(steps: Steps) -> list[Any]:
-    found = []
+    found: list[str] = []
     for step in {id(step): step for step in every_step(steps)}.values():
         if isinstance(step, Step) and step.in_state:
             with suppress(ValueError, TypeError, NotImplementedError):  # a transform may refuse to describe itself

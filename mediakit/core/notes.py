@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from .geometry import Placement
 
-# %% ../../nbs/core/notes.ipynb #e66eea15
+# %% ../../nbs/core/notes.ipynb #4f8218a7
 NOTES = "_notes"  # The field of a sample that holds them
 
 
@@ -42,8 +42,9 @@ class Notes(NamedTuple):
         notes: Notes = sample.get(NOTES, _EMPTY)
         if _STORED.isdisjoint(sample):
             return notes
-        found = {name[1:]: sample[name] for name in _STORED.intersection(sample)}
-        return notes._replace(**{name: tuple(v) if isinstance(v, list) else v for name, v in found.items()})
+        stored = ((name[1:], sample[name]) for name in _STORED.intersection(sample))
+        found: dict[str, Any] = {name: tuple(value) if isinstance(value, list) else value for name, value in stored}
+        return notes._replace(**found)
 
     @classmethod
     def add(cls, sample: Mapping[str, Any], **notes: Any) -> dict[str, Any]:

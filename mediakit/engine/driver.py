@@ -16,7 +16,7 @@ from contextlib import closing, suppress
 from ..core.stopping import Stopped, stop_signal
 from ..stages.batcher import Entry
 
-# %% ../../nbs/engine/driver.ipynb #1c027a04
+# %% ../../nbs/engine/driver.ipynb #b10412f6
 READY = 2  # Entries
 
 
@@ -67,9 +67,9 @@ class Driver(Iterator[Entry]):
         raise self.ready.popleft()  # type: ignore[misc]
 
     def close(self) -> None:
-        atexit.unregister(self.close)
-        if os.getpid() != self.owner:  # a forked child has a copy of this object, but not its thread
+        if self.stop.is_set() or os.getpid() != self.owner:  # a forked child has this object, but not its thread
             return
+        atexit.unregister(self.close)
         with self.turn:
             self.stop.set()
             self.ready.clear()

@@ -37,13 +37,13 @@ class Plan(list[Row], Visible):
 def _size(count: int) -> str:
     return f"{count / 2**20:,.3g} MiB" if count < 2**29 else f"{count / 2**20:,.0f} MiB"
 
-# %% ../../nbs/engine/plan.ipynb #d204c711
+# %% ../../nbs/engine/plan.ipynb #0f87e241
 def _step_row(stage: Stage, pipeline: Pipeline, driver: str, each: str) -> Row:
     if stage.kind == "group":
         count, size = pipeline.setup.window or (0, 0)
         by = "bucket" if pipeline.setup.budget.buckets else "length"
         return Row("group", f"by {by}", driver, f"{count:,} samples or {_size(size)}{each}")
-    lists = {}
+    lists: dict[str, None] = {}  # An ordered set
     for route, span in stage.spans.items():
         links = pipeline.chain.routes[route][span.start : span.stop]
         last = next((n for n, link in enumerate(links) if stage.kind == "plan" and link.plans), len(links))

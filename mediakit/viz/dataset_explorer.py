@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['steps_view', 'DatasetExplorer']
 
-# %% ../../nbs/viz/dataset_explorer.ipynb #b478b9b9
+# %% ../../nbs/viz/dataset_explorer.ipynb #c12b12f6
 from copy import deepcopy
 from functools import partial
 
@@ -15,6 +15,7 @@ from ..chain.chain import Leg
 from ..chain.job import Record
 from ..chain.running import outcomes
 from ..core.errors import MediaError
+from ..core.notes import NOTES, Notes
 from ..core.samples import Sample
 from ..data.dataset import Dataset
 from ..data.records import Records
@@ -23,13 +24,15 @@ from .parts import Part, Text, column
 from .samples import SIDE, problem, sample_view, thumbnail
 from .widgets import Explorer, control, markup, row
 
-# %% ../../nbs/viz/dataset_explorer.ipynb #527c83c9
+# %% ../../nbs/viz/dataset_explorer.ipynb #aab84e03
 def steps_view(ds: Dataset, record: Record, seed: int) -> Part:
     "The sample as its source gave it, and what each step changed."
     parts: list[Part] = []
 
     def show(name: str, before: Sample, after: Sample) -> None:
         changed = [field for field in after if not parts or field not in before or before[field] is not after[field]]
+        if parts and Notes.of(before).crop == Notes.of(after).crop:  # no other note is drawn
+            changed = [field for field in changed if field != NOTES]
         try:
             view = sample_view(after, changed, animate=True) if changed else Text("no change", "quiet")
         except (MediaError, TypeError) as error:  # a later step will say so too

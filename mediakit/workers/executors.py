@@ -50,7 +50,7 @@ class Threads:
         # The garbage collector may call this from one of the pool's threads, which cannot wait for itself.
         self.pool.shutdown(wait=not threading.current_thread().name.startswith("mediakit"), cancel_futures=True)
 
-# %% ../../nbs/workers/executors.ipynb #ac28c191
+# %% ../../nbs/workers/executors.ipynb #a8e066d0
 class _Crew:
     "The workers, by number. They start when first needed."
 
@@ -70,7 +70,7 @@ class _Crew:
                 raise CancelledError
             if wanted is None or wanted not in self.idle:
                 wanted = next((n for n in reversed(self.idle) if not self.awaited[n]), next(self.numbers))
-            self.busy[wanted] = self.idle.pop(wanted, None) or self.start()
+            self.busy[wanted] = self.idle.pop(wanted) if wanted in self.idle else self.start()
             return wanted, self.busy[wanted]
 
     def give_back(self, number: int, healthy: bool) -> None:

@@ -37,6 +37,16 @@ def same_batches():
         assert comparable(loader) == comparable(local)
 
 
+def children():
+    ds = mk.from_items([{}] * 3).flat_map(lambda sample, rng: ({"draw": rng.random()} for _ in range(300)))
+    with mk.Loader(ds, batch_size=64, executor="ray") as loader:
+        batches = list(loader)
+        assert comparable(batches) == comparable(mk.Loader(ds, batch_size=64, workers=0))
+        assert comparable([loader.replay(batches[4].ticket)]) == comparable(batches[4:5])
+    mk.write_shards(ds, here / "children", max_count=200, executor="ray", progress=False)
+    assert pd.read_parquet(here / "children/manifest.parquet")["key"].tolist() == keys(batches)
+
+
 def crashes_and_hangs():
     def fragile(sample):
         {"20": lambda: ctypes.string_at(0), "30": lambda: time.sleep(600)}.get(sample["key"], dict)()
@@ -95,7 +105,7 @@ def preparing():
 
 
 try:
-    for part in (same_batches, crashes_and_hangs, writing, preparing):
+    for part in (same_batches, children, crashes_and_hangs, writing, preparing):
         part()
         print(part.__name__, "passed", flush=True)
 finally:

@@ -1,0 +1,147 @@
+"""What runs in the background, and that it stops."""
+
+import socket
+import threading
+import time
+from itertools import islice
+
+import numpy as np
+import pytest
+import torch
+from helpers import comparable, keys, run_script
+
+import mediakit as mk
+from mediakit.chain.job import Record
+from mediakit.data.streams import Parts
+
+
+def ours():
+    return [thread.name for thread in threading.enumerate() if "mediakit" in thread.name]
+
+
+def test_records_and_collate_leave_the_training_thread_and_after_does_not():
+    def here(*_):
+        return threading.current_thread().name
+
+    ds = mk.from_sequence([{}] * 9, key=lambda index: f"{here()} {index}")
+    options = {"collate": lambda samples: [samples[0]["key"].split()[0], here()], "after": [lambda b: (*b, here())]}
+    assert set(mk.Loader(ds, workers=1, **options)) == {("mediakit-driver", "mediakit-driver", here())}
+    assert set(mk.Loader(ds, workers=0, **options)) == {(here(),) * 3}
+
+
+def test_work_goes_on_while_the_model_runs_but_only_so_far():
+    made = threading.Semaphore(0)
+    loader = mk.Loader(mk.from_items([{}] * 50), workers=1, collate=lambda samples: made.release() or samples)
+    next(batches := iter(loader))
+    assert all(made.acquire(timeout=60) for _ in range(3)) and not made.acquire(timeout=0.2)
+    assert (loader.report().read, loader.state_dict()["cursor"]) == (1, 1)
+    batches.close()
+    assert not ours()
+
+
+def test_a_collate_that_draws_gets_the_training_loops_generator():
+    def run(workers):
+        torch.manual_seed(0)
+        loader = mk.Loader(mk.from_items([{}] * 9), workers=workers, collate=lambda samples: torch.rand(()).item())
+        return [draw for batch in loader for draw in (batch, torch.rand(()).item())]
+
+    torch.manual_seed(0)
+    assert [torch.rand(()).item() for _ in range(18)] == run(0) == run(1)
+
+
+@pytest.mark.parametrize("executor", ["process", "thread"])
+def test_an_error_in_collate_comes_after_the_batches_before_it(executor):
+    loader = mk.Loader(
+        mk.from_items({"n": n} for n in range(9)), workers=1, executor=executor, collate=lambda s: 6 // (3 - s[0]["n"])
+    )
+    seen = []
+    with pytest.raises(ZeroDivisionError):
+        seen.extend(loader)
+    assert seen == [2, 3, 6] and loader.report().delivered == 3 and not ours()
+
+
+def test_a_break_stops_a_driver_that_waits_for_a_silent_source():
+    release = threading.Event()
+
+    class Stalls(Parts):
+        parts = 1
+
+        def part(self, number):
+            yield from (Record.of({"key": str(n)}) for n in range(2))
+            release.wait(60)
+
+        def fingerprint(self):
+            return ""
+
+    assert keys(islice(mk.Loader(mk.Dataset(Stalls()), workers=1), 1)) == ["0"]
+    assert "mediakit-driver" not in ours()
+    release.set()
+
+
+def test_close_stops_a_driver_that_waits_for_a_silent_server():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        rows = [{}] * 2 + [{"url": f"http://127.0.0.1:{server.getsockname()[1]}/a.jpg"}] * 9
+        with mk.Loader(mk.from_items(rows).map(mk.Fetch(allow_private=True, timeout=250), dict.copy), workers=1) as loader:
+            next(batches := iter(loader))
+            time.sleep(0.1)
+        assert not ours() and batches.ended
+
+
+def test_a_program_may_end_in_the_middle_of_an_epoch(tmp_path):
+    code = """
+        import torch, mediakit as mk
+        collate = lambda samples: [torch.ones(500, 500) @ torch.ones(500, 500) for _ in range(20)]
+        next(batches := iter(mk.Loader(mk.from_items([{}]).repeat().map(dict.copy), workers=1, collate=collate)))
+    """
+    assert run_script(tmp_path, code).stderr == ""
+
+
+@pytest.mark.parametrize("batch_size", [3, 8])
+def test_batches_in_the_workers_memory_are_whole_and_apart(batch_size):
+    def arrays(sample):
+        if sample["n"] % 97 == 50:
+            raise mk.Filtered("hole")
+        n = sample["n"]
+        return {
+            "odd": torch.full((70_001,), n % 256, dtype=torch.uint8),
+            "wide": torch.full((9000,), n / 2),
+            "np": np.full(5000, n),
+        }
+
+    ds = mk.from_items({"n": n} for n in range(400)).map(arrays)
+    batches = list(mk.Loader(ds, batch_size=batch_size, workers=2))
+    starts = [batch["odd"].data_ptr() for batch in batches]
+    assert batch_size * 70_001 in np.diff(starts)  # some are neighbours in one block, and so were not copied
+    for batch in batches[::2]:
+        batch["odd"].zero_()
+    assert comparable(batches[1::2][-9:]) == comparable(
+        list(mk.Loader(ds, batch_size=batch_size, workers=0))[1::2][-9:]
+    )
+    for batch in batches[1::2]:
+        numbers = torch.tensor(list(map(int, batch["key"])))[:, None]
+        assert (batch["odd"] == numbers % 256).all() and (batch["wide"] == numbers / 2).all()
+        assert batch["odd"].untyped_storage().nbytes() == batch["odd"].nbytes
+
+
+def test_the_plan_says_what_runs_where():
+    def clips(sample):
+        return [sample]
+
+    ds = mk.from_items([{}]).repeat().take(9).map(mk.Fetch()).flat_map(clips).map(mk.Bucket(), mk.Decode())
+    plan = mk.Loader(ds, batch_size=4, lanes=2, workers=3, device="cpu", after=[len]).plan()
+    assert [(row.stage, row.where) for row in plan] == [
+        ("source", "driver thread"),
+        ("lanes", "driver thread"),
+        ("download", "event loop"),
+        ("split", "3 processes"),
+        ("plan", "3 processes"),
+        ("group", "driver thread"),
+        ("work", "3 processes"),
+        ("batch", "driver thread"),
+        ("collate", "driver thread"),
+        ("device", "driver thread"),
+        ("after", "training thread"),
+    ]
+    assert "16,384 samples or 256 MiB for each lane" in repr(plan) and "Bucket &gt; Decode.plan" in plan._repr_html_()
+    assert {row.where for row in mk.Loader(ds.take(1), workers=0).plan()} == {"training thread", "event loop"}
+    assert not ours()
