@@ -59,9 +59,11 @@ def _shortened(packet: Packet, at: int, start: int, size: int) -> Packet:
     short.pts = packet.pts
     return cast(Packet, short)
 
-# %% ../../nbs/decode/decoder.ipynb #cb9f5870
+# %% ../../nbs/decode/decoder.ipynb #03b264e8
 DRAFT = {"skip_loop_filter": "all"}
 SURVEY = DRAFT | {"ec": "0"}  # For facts about frames, where pixels do not matter: no patching up either
+# A flush leaves these as good as new, and a survey's options would save them little. So one decoder can do both jobs.
+_FLUSHED = {"vp8", "vp9", "libdav1d", "prores", "ffv1"}
 
 
 class Decoder:
@@ -76,14 +78,24 @@ class Decoder:
         reorder: int,  # The most frames that are decoded before a frame and shown after it
         options: dict[str, str] | None = None,  # `DRAFT` or `SURVEY`
     ) -> None:
+        opened, survey = demuxer.opened, options is SURVEY
+        reusable = opened.shared and demuxer.codec.name in _FLUSHED
+        options = None if reusable and survey else options
         self.demuxer, self.table, self.limits, self.reorder, self.options = demuxer, table, limits, reorder, options
         self.damaged: set[int] = set()  # packets of the last run that did not decode cleanly
-        if demuxer.stream.codec_context.is_open:  # with another decoder's options
+        if not demuxer.codec.is_open:
+            return
+        if survey:  # it needs the stream's own decoder, the only one that knows the rotation
+            demuxer.reopen()
+        elif copy := opened.new_decoder(demuxer.stream):
+            demuxer.codec = copy
+        elif not (reusable and opened.setup == (limits.max_pixels, options)):
             demuxer.reopen()
 
     def _codec(self) -> VideoCodecContext:
-        codec = self.demuxer.stream.codec_context
+        codec = self.demuxer.codec
         if not codec.is_open:
+            self.demuxer.opened.setup = self.limits.max_pixels, self.options
             self.limits.check_frame(codec.height, codec.width)
             codec.thread_count = 1  # frame threads hide errors, and the loader already uses every core
             # FFmpeg's own check guards against a header that lies. It counts padding, hence the slack.

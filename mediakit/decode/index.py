@@ -139,9 +139,11 @@ def _timeline(demuxer: Demuxer, table: Packets, order: Indices, stamps: Indices)
         last = 0
     return make_timeline(stamps, Fraction(stream.time_base or 1), last, rate, np.flatnonzero(table.key[order]))
 
-# %% ../../nbs/decode/index.ipynb #7cfb1bcb
+# %% ../../nbs/decode/index.ipynb #7607fea4
 def build_index(demuxer: Demuxer, limits: Limits) -> tuple[FrameIndex, av.VideoFrame]:
-    "The index of a newly opened file, and its first frame."
+    "The file's index, and its first frame."
+    if not demuxer.at_start:
+        demuxer.reopen()
     table = indexed_table(demuxer) or demuxed_table(demuxer)
     if not table.whole:
         raise MediaError("the file ends before its first frame; the download was probably cut off", reason="truncated")

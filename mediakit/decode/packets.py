@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Flags', 'MISSING', 'Packets', 'Demuxer', 'demuxed_table', 'indexed_table']
 
-# %% ../../nbs/decode/packets.ipynb #e535147c
+# %% ../../nbs/decode/packets.ipynb #cb218228
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -19,8 +19,9 @@ from numpy.typing import NDArray
 
 from ..core.errors import MediaError
 from ..core.timeline import Indices
-from .container import open_stream
+from .container import main_video
 from .mp4 import timing_tables
+from .reuse import borrow
 from ..io.location import Location
 
 # %% ../../nbs/decode/packets.ipynb #cb0e6f9f
@@ -60,30 +61,43 @@ class Packets:
 def _given(value: int | None) -> int:
     return MISSING if value is None else value
 
-# %% ../../nbs/decode/packets.ipynb #ff7dbcc8
+# %% ../../nbs/decode/packets.ipynb #6beb6ae8
+def _filled(packets: Iterator[Packet]) -> Iterator[Packet]:
+    return (packet for packet in packets if packet.size)
+
+
 class Demuxer(ExitStack):
     "An open file that gives packets by number. A context manager."
 
     def __init__(self, location: Location) -> None:
         super().__init__()
         self.location = location
-        self.reopen()
+        with ExitStack() as stack:
+            self.opened = stack.enter_context(borrow(location, "video"))
+            self._begin()
+            self.push(stack.pop_all())
+
+    def _begin(self) -> None:
+        opened = self.opened
+        self.container, self.file_size, self.format = opened.container, opened.size, opened.format
+        self.stream = main_video(self.container)
+        self.codec = self.stream.codec_context
+        self._next = None if opened.moved else 0  # the number of the packet that comes next, if known
+        self._packets = _filled(opened.demux(self.stream))
 
     def reopen(self) -> None:
         "Start again, with a decoder that has seen nothing."
-        self.close()
-        self.container, self.stream, self.file_size = self.enter_context(open_stream(self.location))
-        self.format = self.container.format.name.split(",")[0]
-        self._packets = self._demux()
-        self._next: int | None = 0  # the number of the packet that comes next, if known
-
-    def _demux(self) -> Iterator[Packet]:
-        return (packet for packet in self.container.demux(self.stream) if packet.size)
+        self.opened.reopen()
+        self._begin()
 
     def rest(self) -> Iterator[Packet]:
         "The packets from here on, for building a table."
         self._next = None
         return self._packets
+
+    @property
+    def at_start(self) -> bool:
+        return self._next == 0
 
     def _seek(self, table: Packets, number: int) -> Packet | None:
         "Seek to a keyframe no later than packet `number`, and give that keyframe."
@@ -92,8 +106,7 @@ class Demuxer(ExitStack):
             if stamp == MISSING:
                 continue
             try:
-                self.container.seek(int(stamp), stream=self.stream)
-                self._packets = self._demux()
+                self._packets = _filled(self.opened.seek(self.stream, int(stamp)))
                 packet = next((packet for packet in self._packets if packet.is_keyframe), None)
             except av.FFmpegError:
                 continue

@@ -5,23 +5,23 @@
 # %% auto #0
 __all__ = ['Track']
 
-# %% ../../nbs/decode/track.ipynb #d9487d5b
+# %% ../../nbs/decode/track.ipynb #81627af9
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager, suppress
-from itertools import islice
+from itertools import chain, islice
 from math import ceil, floor, gcd, inf
 from typing import Any, NamedTuple
 
 import av
 import numpy as np
-from av.stream import Disposition
 
 from ..core.audio import Wave
 from ..core.errors import MediaError
 from ..core.limits import Limits
-from .container import open_container, read_only, video_streams
+from .container import main_sound, video_streams
 from .formats import image_format
-from .pyav import PyAVReader
+from .pyav import indexed
+from .reuse import OpenFile, borrow
 from .waves import downmix, resample
 from ..io.location import Location
 
@@ -72,7 +72,28 @@ def _runs(frames: Iterator[av.AudioFrame], limits: Limits) -> list[_Run]:
         seconds += frame.samples / frame.rate
     return runs
 
-# %% ../../nbs/decode/track.ipynb #d96281bf
+# %% ../../nbs/decode/track.ipynb #720c629b
+def _seek(opened: OpenFile, stream: Any, start: float) -> Iterator[Any] | None:
+    "The packets from about `start` on, or None if they must be read from the first."
+    # Bare MP3 and AAC have no timestamps: the only exact way to a time is to count the packets before it.
+    if start == -inf or opened.format in ("mp3", "aac"):
+        return None
+    try:
+        packets = opened.seek(stream, floor(start / stream.time_base))
+        first = next(packets)
+    except (av.FFmpegError, StopIteration):
+        return None
+    in_time = first.pts is not None and first.pts * stream.time_base < start + _SETTLE / 2
+    return chain([first], packets) if in_time else None
+
+
+def _reopened(opened: OpenFile) -> tuple[Any, Any]:
+    "The sound's stream and its decoder, after a new open."
+    opened.reopen()
+    stream: Any = main_sound(opened.container)
+    return stream, stream.codec_context
+
+# %% ../../nbs/decode/track.ipynb #de7d2a58
 class Track:
     "The main sound track of a file. It holds nothing open."
 
@@ -83,11 +104,12 @@ class Track:
         origin: float | None = None,  # Time 0 on the file's clock; by default its first picture, else its first sound
     ) -> None:
         self.location, self.limits = location, limits
-        with self._open() as (container, stream):
+        with self._open() as (opened, stream):
             self.codec = stream.codec_context.codec.canonical_name
-            if origin is None and video_streams(container):
-                with suppress(MediaError):  # the sound of a broken picture track can still be read
-                    origin = PyAVReader(location, limits).index.origin
+            has_pictures = bool(video_streams(opened.container))
+        if origin is None and has_pictures:
+            with suppress(MediaError):  # the sound of a broken picture track can still be read
+                origin = indexed(location, limits).index.origin
         with closing(self._frames(-inf, inf)) as frames:
             if not (runs := _runs(islice(frames, 8), limits)):
                 raise MediaError("the sound track is empty", reason="no_audio")
@@ -95,50 +117,44 @@ class Track:
         self.origin = self.begins if origin is None else origin
 
     @contextmanager
-    def _open(self) -> Iterator[tuple[Any, Any]]:
+    def _open(self) -> Iterator[tuple[OpenFile, Any]]:
         if image_format(self.location.head()):
             raise MediaError("this is an image", reason="no_audio")
-        with open_container(self.location, "audio or video") as (container, _):
-            if not container.streams.audio:
+        with borrow(self.location, "audio or video") as opened:
+            if (stream := main_sound(opened.container)) is None:
                 raise MediaError("the file has no sound track", reason="no_audio")
-            stream = max(container.streams.audio, key=lambda s: bool(s.disposition & Disposition.default))
             if stream.codec_context is None:
                 raise MediaError("FFmpeg has no decoder for this sound's codec", reason="unsupported")
-            read_only(container, stream)
             try:
-                yield container, stream
+                yield opened, stream
             except av.FFmpegError as error:
                 raise MediaError(f"FFmpeg cannot read the sound ({error.strerror})", reason="corrupt") from error
 
-    def _packets(self, start: float) -> Generator[Any, None, None]:
-        "From `start` on the file's clock, or earlier. The last is empty, and flushes the decoder."
-        with self._open() as (container, stream):
-            # Bare MP3 and AAC have no timestamps: the only exact way to a time is to count the packets before it.
-            if start > -inf and container.format.name not in ("mp3", "aac"):
-                try:
-                    container.seek(floor(start / stream.time_base), stream=stream)
-                    first = next(packets := container.demux(stream))
-                except (av.FFmpegError, StopIteration):
-                    first = None
-                if first is not None and first.pts is not None and first.pts * stream.time_base < start + _SETTLE / 2:
-                    yield first
-                    yield from packets
-                    return
-        with self._open() as (container, stream):
-            yield from container.demux(stream)
+    def _packets(self, start: float) -> Generator[tuple[Any, Any], None, None]:
+        "From `start` on the file's clock, or earlier, each with its decoder. The last is empty, and flushes that."
+        with self._open() as (opened, stream):
+            codec = opened.new_decoder(stream) if stream.codec_context.is_open else stream.codec_context
+            if codec is None:
+                stream, codec = _reopened(opened)
+            packets = _seek(opened, stream, start) or opened.rewind(stream)
+            if packets is None:
+                stream, codec = _reopened(opened)
+                packets = opened.demux(stream)
+            for packet in packets:
+                yield packet, codec
 
     def _frames(self, start: float, end: float) -> Generator[av.AudioFrame, None, None]:
         start = start - _SETTLE if start > -inf and start - _SETTLE > self.begins else -inf
         damaged, begun = False, False
         with closing(self._packets(start)) as packets:
-            for packet in packets:
+            for packet, codec in packets:
                 time = None if packet.pts is None else packet.pts * packet.time_base
                 if time is not None and not begun and time + (packet.duration or 0) * packet.time_base < start:
                     continue
                 if damaged and packet.size:  # only the last packet of a cut-off file may be bad
                     raise MediaError("the sound is damaged", reason="corrupt")
                 try:
-                    frames = packet.decode()
+                    frames = codec.decode(packet)
                 except av.FFmpegError:
                     frames, damaged = [], begun  # a decoder may refuse what it meets before it has found its place
                 for frame in frames:
@@ -150,7 +166,8 @@ class Track:
     def duration(self) -> float:
         "When the sound ends. Headers often guess, so this walks the packets and decodes the last."
         with closing(self._packets(-inf)) as packets:
-            last = max((p.pts * p.time_base for p in packets if p.pts is not None and not p.is_discard), default=-inf)
+            times = (p.pts * p.time_base for p, _ in packets if p.pts is not None and not p.is_discard)
+            last = max(times, default=-inf)
         ends = (run.start + sum(w.shape[1] for w in run.waves) / run.rate for run in self._read(float(last), inf))
         return max(ends, default=self.origin) - self.origin
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Reader', 'check_backend', 'Video']
 
-# %% ../../nbs/decode/video.ipynb #c3f267d9
+# %% ../../nbs/decode/video.ipynb #044080db
 from collections.abc import Iterator, Sequence
 from typing import Protocol
 
@@ -19,11 +19,11 @@ from ..core.limits import MAX_BYTES, MAX_PIXELS, Limits
 from ..core.timeline import Frames, Seconds, Timeline, select
 from .decord import DecordReader, refusal
 from .formats import image_format
-from .pyav import PyAVReader
+from .pyav import indexed
 from .sequences import AnimationReader, FramesReader, folder_frames
 from ..io.location import FrameFiles, Location, Source, locate, reading
 
-# %% ../../nbs/decode/video.ipynb #7756294d
+# %% ../../nbs/decode/video.ipynb #6b3594be
 class Reader(Protocol):
     "One kind of video source."
 
@@ -55,7 +55,7 @@ def _reader(location: Location | FrameFiles, backend: str, fps: float | None, li
             if isinstance(location, FrameFiles)
             else AnimationReader(location, limits)
         )
-    return DecordReader(location, limits) if backend == "decord" else PyAVReader(location, limits)
+    return DecordReader(location, limits) if backend == "decord" else indexed(location, limits)
 
 # %% ../../nbs/decode/video.ipynb #7d55e730
 class Video(Visible):

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Source', 'Openable', 'Location', 'FrameFiles', 'reading', 'local_path', 'locate']
 
-# %% ../../nbs/io/location.ipynb #915ff728
+# %% ../../nbs/io/location.ipynb #30f92fa8
 import errno
 import io
 import os
@@ -20,6 +20,7 @@ from ..core.errors import MediaError, redact
 from ..core.limits import Limits
 from .dependencies import note_file
 from .guard import Untrusted, scheme_of
+from .shelf import forget_files, once
 from .windows import Slice
 
 # %% ../../nbs/io/location.ipynb #afdb7257
@@ -90,12 +91,16 @@ class FrameFiles:
 
 Source: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes] | Location
 
-# %% ../../nbs/io/location.ipynb #d21864f1
+# %% ../../nbs/io/location.ipynb #16e70c15
 @contextmanager
 def reading(name: str) -> Iterator[None]:
     "Put `name` on each `MediaError`, and turn the file system's errors into one."
     try:
-        yield
+        try:
+            yield
+        except Exception:
+            forget_files()
+            raise
     except MediaError as error:
         error.source = error.source or name
         raise
@@ -107,7 +112,7 @@ def reading(name: str) -> Iterator[None]:
         retryable = error.errno in (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EAGAIN)
         raise MediaError(error.strerror or str(error), reason="io", source=name, retryable=retryable) from error
 
-# %% ../../nbs/io/location.ipynb #255d5edb
+# %% ../../nbs/io/location.ipynb #9f24cb51
 def _slurp(file: IO[bytes], limits: Limits) -> bytes:
     advice = "pass a path in place of a file object"
     position = file.tell() if getattr(file, "seekable", bool)() else None
@@ -150,7 +155,7 @@ def locate(source: Source, limits: Limits) -> Location:
         return Location(f"<{len(content):,} bytes>", content)
     if isinstance(source, str | os.PathLike):
         if scheme_of(path := local_path(source)):
-            return _remote(path, limits)
+            return once((path,), (type(path), limits.max_bytes), lambda: _remote(path, limits))
         if not path or "\0" in path:
             raise MediaError("no such file", reason="not_found", source=repr(path))
         return Location(path, os.path.join(os.getcwd(), os.path.expanduser(path)))
