@@ -17,10 +17,13 @@ if TYPE_CHECKING:
     from mediakit.core.clip import Clip as Clip
     from mediakit.core.errors import Filtered as Filtered
     from mediakit.core.errors import MediaError as MediaError
+    from mediakit.core.facts import Facts as Facts
     from mediakit.core.timeline import Selection as Selection
     from mediakit.core.timeline import Timeline as Timeline
     from mediakit.decode.audio import read_audio as read_audio
     from mediakit.decode.image import read_image as read_image
+    from mediakit.decode.probing import probe as probe
+    from mediakit.decode.registry import register_reader as register_reader
     from mediakit.decode.video import Video as Video
     from mediakit.data.dataset import Dataset as Dataset
     from mediakit.engine.loader import Loader as Loader
@@ -63,6 +66,7 @@ _HOMES = {
     "Dataset": "data.dataset",
     "Decode": "steps.decode",
     "Encoder": "encoders.encoder",
+    "Facts": "core.facts",
     "Fetch": "steps.fetch",
     "Filtered": "core.errors",
     "Loader": "engine.loader",
@@ -89,9 +93,11 @@ _HOMES = {
     "from_shards": "sources.shards",
     "from_table": "sources.table",
     "mix": "data.mixing",
+    "probe": "decode.probing",
     "read_audio": "decode.audio",
     "read_image": "decode.image",
     "recipes": "recipes",
+    "register_reader": "decode.registry",
     "show": "viz.views",
     "write_shards": "writers.shards",
 }

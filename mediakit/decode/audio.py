@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['check_sound', 'read_audio', 'clip_sound']
 
-# %% ../../nbs/decode/audio.ipynb #e66cbc9a
+# %% ../../nbs/decode/audio.ipynb #d16fa57f
 from math import isfinite
 
 import numpy as np
@@ -14,11 +14,11 @@ from ..core.audio import Audio, Wave
 from ..core.clip import Clip
 from ..core.errors import MediaError, check_count
 from ..core.limits import MAX_BYTES, Limits
-from .track import Track
+from .track import Track, open_track
 from .waves import fit_length, stretch
 from ..io.location import Source, locate, reading
 
-# %% ../../nbs/decode/audio.ipynb #b6ae8fcf
+# %% ../../nbs/decode/audio.ipynb #4e016f60
 def check_sound(sample_rate: int | None, channels: int | None) -> None:
     if sample_rate is not None:
         check_count("sample_rate", sample_rate)
@@ -41,7 +41,7 @@ def read_audio(
         raise ValueError(f"start must be at least 0 and end after it, not {start!r} and {end!r}")
     location = locate(source, limits := Limits(max_bytes=max_bytes))
     with reading(location.name):
-        track = Track(location, limits)
+        track = open_track(location, limits)
         if not (wave := track.read(start, end, sample_rate, channels)).size:
             raise MediaError(f"the sound ends before {start:g} s", reason="too_short")
     return Audio(samples=wave, sample_rate=sample_rate or track.rate)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['has_alpha', 'PyAVReader', 'indexed']
 
-# %% ../../nbs/decode/pyav.ipynb #fe5a20ac
+# %% ../../nbs/decode/pyav.ipynb #ea8dbb4e
 import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -19,10 +19,12 @@ from PIL import Image
 from ..core.errors import MediaError
 from ..core.geometry import Fit, Orientation, Pixels
 from ..core.limits import Limits
+from .container import main_sound
 from .decoder import DRAFT, Decoder
 from .index import build_index
 from .packets import Demuxer
 from .pillow import flatten
+from .reader import Reader
 from .seeking import decode_frames
 from ..io.location import Location
 from ..io.shelf import once
@@ -67,8 +69,8 @@ def _to_rgb(frame: av.VideoFrame, size: tuple[int, int], filter: str, scaler: Vi
     green, blue, red = scaler.reformat(frame, width, height, "gbrp", interpolation=_FILTERS[filter], threads=1).planes
     return np.stack([np.frombuffer(memoryview(p), np.uint8).reshape(height, -1)[:, :width] for p in (red, green, blue)])
 
-# %% ../../nbs/decode/pyav.ipynb #8eb59b0e
-class PyAVReader:
+# %% ../../nbs/decode/pyav.ipynb #2564b440
+class PyAVReader(Reader):
     "What is known of a video file. It holds nothing open."
 
     def __init__(self, location: Location, limits: Limits) -> None:
@@ -79,7 +81,9 @@ class PyAVReader:
             self.pixel_shape = demuxer.stream.sample_aspect_ratio or codec.sample_aspect_ratio or 1
             self.format, self.codec = demuxer.format, codec.codec.canonical_name
             self.states_duration = demuxer.container.duration is not None
-        self.timeline, self.orientation, self.alpha = self.index.timeline, _orientation(first), has_alpha(first)
+            self.may_sound = main_sound(demuxer.container) is not None
+        self.timeline, self.origin = self.index.timeline, self.index.origin
+        self.orientation, self.transparent = _orientation(first), has_alpha(first)
         self.size = self.orientation.turn((first.height, max(round(first.width * self.pixel_shape), 1)))
         limits.check_frame(*self.size)
 

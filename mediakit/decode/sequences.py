@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['is_animated', 'media_kind', 'AnimationReader', 'folder_frames', 'FramesReader']
 
-# %% ../../nbs/decode/sequences.ipynb #c78e1430
+# %% ../../nbs/decode/sequences.ipynb #3bd5a9a9
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -20,11 +20,12 @@ from ..core.timeline import Timeline
 from .formats import IMAGE_SUFFIXES, image_format, looks_like_video
 from .jpeg import plain_jpeg
 from .pillow import displayed_size, open_picture, render
+from .reader import Reader
 from ..io.dependencies import files_in
 from ..io.listing import natural_key
 from ..io.location import FrameFiles, Location, reading
 
-# %% ../../nbs/decode/sequences.ipynb #613dac39
+# %% ../../nbs/decode/sequences.ipynb #b450b30d
 def is_animated(image: Image.Image) -> bool:
     "Whether the image moves. The pages of a TIFF and the depth map in a phone's JPEG are no animation."
     return image.format in ("GIF", "WEBP", "PNG", "AVIF") and getattr(image, "is_animated", False)
@@ -43,7 +44,7 @@ def media_kind(location: Location) -> str:
     return "image" if os.path.splitext(location.name)[1].lower() in IMAGE_SUFFIXES else "video"
 
 
-class AnimationReader:
+class AnimationReader(Reader):
     "An image file as video. A still is one frame."
 
     def __init__(self, location: Location, limits: Limits) -> None:
@@ -68,7 +69,7 @@ class AnimationReader:
                 image.seek(self.first + number)
                 yield number, _fitted(image, self.size, fit, self.limits)
 
-# %% ../../nbs/decode/sequences.ipynb #1de8b435
+# %% ../../nbs/decode/sequences.ipynb #eb7c2e1a
 def _fitted(image: Image.Image, first: tuple[int, int], fit: Fit, limits: Limits) -> Pixels:
     if displayed_size(image) != first:
         if fit.fixed:
@@ -89,7 +90,7 @@ def folder_frames(folder: str) -> FrameFiles:
     return FrameFiles(folder, tuple(Location(path, path) for path in paths))
 
 
-class FramesReader:
+class FramesReader(Reader):
     "Image files as video."
 
     def __init__(self, files: FrameFiles, limits: Limits, fps: float) -> None:

@@ -23,7 +23,7 @@ from .guard import Untrusted, scheme_of
 from .shelf import forget_files, once
 from .windows import Slice
 
-# %% ../../nbs/io/location.ipynb #afdb7257
+# %% ../../nbs/io/location.ipynb #fa96720a
 class Openable(Protocol):
     def open(self) -> IO[bytes]: ...
 
@@ -36,9 +36,14 @@ class Location:
     content: str | bytes | Openable = field(repr=False)
 
     @property
+    def path(self) -> str | None:
+        "The path, if it is a whole file or a folder on this machine."
+        return self.content if isinstance(self.content, str) else None
+
+    @property
     def folder(self) -> str | None:
         "The path, if it is a folder."
-        return self.content if isinstance(self.content, str) and os.path.isdir(self.content) else None
+        return self.path if self.path and os.path.isdir(self.path) else None
 
     def open(self) -> IO[bytes]:
         "A new binary file. It has no name, so no decoder can be misled by an extension."

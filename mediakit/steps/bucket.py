@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['bucket_size', 'Bucket']
 
-# %% ../../nbs/steps/bucket.ipynb #44c02dbd
+# %% ../../nbs/steps/bucket.ipynb #d3c8cbae
 from dataclasses import dataclass
 from itertools import product
 from math import ceil, floor
@@ -17,8 +17,7 @@ from ..core.errors import MediaError, check_choice, check_count, check_positive,
 from ..core.geometry import Placement
 from ..core.limits import MAX_PIXELS, Limits
 from ..core.step import Sample
-from ..decode.image import image_facts
-from ..decode.track import Track
+from ..decode.probing import probe
 from ..io.location import locate, reading
 from .sample_media import main_media, open_video
 
@@ -46,7 +45,7 @@ def bucket_size(
     check_count("resolution", resolution, multiple)
     return _nearest(int(height), int(width), int(resolution), int(multiple))
 
-# %% ../../nbs/steps/bucket.ipynb #7f621397
+# %% ../../nbs/steps/bucket.ipynb #4abd448b
 def _chance(probability: float, rng: np.random.Generator) -> bool:
     return probability == 1 or (probability > 0 and rng.random() < probability)  # a sure thing draws nothing
 
@@ -97,7 +96,7 @@ class Bucket:
     def _sound(self, sample: Sample, limits: Limits) -> Sample:
         location = locate(sample["audio"], limits)
         with reading(location.name):
-            duration = Track(location, limits).duration()
+            duration = probe(location, kind="audio", max_pixels=self.max_pixels).duration or 0
             if not (seconds := round(floor(duration / self.audio_multiple + 1e-6) * self.audio_multiple, 6)) > 0:
                 raise MediaError(
                     f"{duration:.3f} s is under audio_multiple={self.audio_multiple:g}", reason="too_short"
@@ -112,7 +111,7 @@ class Bucket:
             video = open_video(sample, source, limits)
             (height, width), sample["_opened"] = (video.height, video.width), (source, video)
         else:
-            (height, width), _ = image_facts(source, limits)
+            height, width = probe(source, kind="image", max_pixels=self.max_pixels).size
         crop = self._crop(height, width, np.random.default_rng(rng))
         assert crop.corner is not None
         return sample | {

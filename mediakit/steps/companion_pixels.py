@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['CompanionReader']
 
-# %% ../../nbs/steps/companion_pixels.ipynb #100d7d11
+# %% ../../nbs/steps/companion_pixels.ipynb #2378f13f
 from collections.abc import Callable
 from dataclasses import dataclass
 from math import ceil
@@ -22,7 +22,8 @@ from ..core.geometry import Colour, Filter, Fit, Placement
 from ..core.limits import Limits
 from ..core.step import Sample
 from ..core.timeline import Selection
-from ..decode.image import image_facts, read_image
+from ..decode.image import read_image
+from ..decode.probing import probe
 from ..decode.video import Video
 from .companions import Companions, Slot
 
@@ -52,7 +53,7 @@ def _finish_reference(pixels: Tensor, slot: Slot) -> Tensor:
     ]
     return values.reshape(*pixels.shape[:-3], *values.shape[1:])
 
-# %% ../../nbs/steps/companion_pixels.ipynb #b95c9b21
+# %% ../../nbs/steps/companion_pixels.ipynb #ecbca5de
 @dataclass(frozen=True)
 class CompanionReader:
     "How a sample's own picture was read."
@@ -66,7 +67,7 @@ class CompanionReader:
     limits: Limits
 
     def _still(self, source: Any, options: Companions, geometry: dict[str, Any]) -> Tensor:
-        if options.kind == "inpaint" and not image_facts(source, self.limits)[1]:
+        if options.kind == "inpaint" and not probe(source, kind="image", max_pixels=self.limits.max_pixels).transparent:
             raise MediaError("an inpaint image needs transparency, which marks what to paint")
         if options.alpha:  # padding is transparent
             pixels = read_image(source, mode="RGBA", **geometry, **vars(self.limits))[3:]
@@ -76,7 +77,7 @@ class CompanionReader:
         return read_image(source, mode=mode, background=options.background, **geometry, **vars(self.limits))
 
     def _moving(self, video: Video, options: Companions, geometry: dict[str, Any]) -> Tensor:
-        if options.kind == "inpaint" or (options.alpha and getattr(video._reader, "alpha", True)):
+        if options.kind == "inpaint" or (options.alpha and video._reader.transparent is not False):
             raise MediaError("transparency is read from images only; give a video of the mask")
         if not options.aligned:
             return video.read(self.select(video), **geometry).frames

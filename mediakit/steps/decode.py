@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Decode']
 
-# %% ../../nbs/steps/decode.ipynb #1fbd4969
+# %% ../../nbs/steps/decode.ipynb #7676ce4e
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -22,13 +22,13 @@ from ..core.step import Sample
 from ..core.timeline import Frames, Selection, select
 from ..decode.audio import check_sound, clip_sound, read_audio
 from ..decode.image import image_facts, read_image
-from ..decode.track import Track
+from ..decode.track import open_track
 from ..decode.video import Video, check_backend
 from ..decode.waves import fit_length
 from ..io.location import locate, reading
 from .sample_media import open_video
 
-# %% ../../nbs/steps/decode.ipynb #5f9b8134
+# %% ../../nbs/steps/decode.ipynb #59a5fe9e
 @dataclass(frozen=True, kw_only=True)
 class Decode:
     "Decodes `image`, `video` and `audio`, with the options of `Video`, `read_image` and `read_audio`."
@@ -111,13 +111,12 @@ class Decode:
 
     def _clip_sound(self, video: Video, clip: Clip, file: Any) -> Audio | None:
         "From the video, or from the sample's own sound `file`."
-        index = getattr(getattr(video._reader, "video", video._reader), "index", None)
-        if file is None and index is None:  # pictures alone
+        if file is None and not video._reader.may_sound:
             return None
         location: Any = video._location if file is None else locate(file, self._limits)
         with reading(location.name):
             try:
-                track = Track(location, self._limits, index.origin if index and file is None else None)
+                track = open_track(location, self._limits, video._reader.origin if file is None else None)
             except MediaError as error:
                 if error.reason == "no_audio" and file is None:
                     return None

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Quality']
 
-# %% ../../nbs/steps/quality.ipynb #e6e299aa
+# %% ../../nbs/steps/quality.ipynb #39c53536
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,15 +14,17 @@ import numpy as np
 from ..clips.samplers import segments
 from ..core.clip import Clip
 from ..core.errors import Filtered, check_count
+from ..core.facts import Facts
 from ..core.geometry import Fit
 from ..core.limits import MAX_PIXELS, Limits
 from ..core.step import Sample, as_list
+from ..decode.image import header_facts, picture_facts
 from ..decode.jpeg import plain_jpeg
-from ..decode.pillow import displayed_size, open_picture, render
+from ..decode.pillow import open_picture, render
 from ..decode.video import Video
 from ..io.location import locate, reading
 
-# %% ../../nbs/steps/quality.ipynb #085801be
+# %% ../../nbs/steps/quality.ipynb #e0b65d60
 def _is_busy(jpeg_bytes: int, height: int, width: int) -> bool:
     "Whether a JPEG's pixels take too many bytes to be flat, which needs about a third of this."
     return jpeg_bytes > 0.1 * height * width + 1024
@@ -60,14 +62,15 @@ class Quality:
             plain = plain_jpeg(location, limits)
         if plain and _is_busy(len(plain.data) - plain.start, *(size := (plain.height, plain.width))):
             self._check_shape(*size)
-            return size, False
+            facts = Facts(kind="image", codec="jpeg", height=plain.height, width=plain.width, transparent=False)
+            return picture_facts(location, limits, facts).size, False
         with reading(location.name), open_picture(location, limits) as image:
             self._check_shape(image.height, image.width)
             file: Any = getattr(image, "fp", None)  # a JPEG's stands where its tags end
             start = file.tell() if image.format in ("JPEG", "MPO") else None
             busy = start is not None and _is_busy(file.seek(0, 2) - start, image.height, image.width)
-            blank = self.drop_blank and not busy and _is_flat(render(image, Fit(), limits))
-            return displayed_size(image), blank
+            facts = picture_facts(location, limits, header_facts(image))  # the file is open: later probes are free
+            return facts.size, self.drop_blank and not busy and _is_flat(render(image, Fit(), limits))
 
     def _video(self, source: Any) -> tuple[tuple[int, int], bool]:
         video = source if isinstance(source, Video) else Video(source, max_pixels=self.max_pixels)

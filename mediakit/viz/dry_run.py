@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['read_headers', 'decode', 'summarise', 'check']
 
-# %% ../../nbs/viz/dry_run.ipynb #c7da99b1
+# %% ../../nbs/viz/dry_run.ipynb #4fbb4da5
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
@@ -21,14 +21,12 @@ from ..core.limits import Limits
 from ..core.step import Branch, Sample, Step, as_list
 from ..data.dataset import Dataset
 from ..data.streams import Laps
-from ..decode.pillow import displayed_size, open_picture
-from ..decode.track import Track
+from ..decode.probing import probe, video_facts
 from ..engine.survey import survey
-from ..io.location import locate, reading
 from ..steps.decode import Decode
 from ..steps.sample_media import is_decoded, open_video
 
-# %% ../../nbs/viz/dry_run.ipynb #6ebe705b
+# %% ../../nbs/viz/dry_run.ipynb #1603d0b8
 def _undecoded(sample: Sample) -> dict[str, Any]:
     "The first file of each kind."
     firsts = ((kind, value) for kind in ("video", "image", "audio") for value in as_list(sample.get(kind))[:1])
@@ -37,28 +35,11 @@ def _undecoded(sample: Sample) -> dict[str, Any]:
 
 def _facts(sample: Sample, kind: str, source: Any, limits: Limits) -> dict[str, Any]:
     if kind == "video":
-        video = open_video(sample, source, limits)
-        size = {"width": video.width, "height": video.height, "frames": len(video)}
-        return {
-            "codec": getattr(video._reader, "codec", "pictures"),
-            **size,
-            "fps": video.fps,
-            "duration": video.duration,
-        }
-    with reading((location := locate(source, limits)).name):
-        if kind == "audio":
-            track = Track(location, limits)
-            return {
-                "codec": track.codec,
-                "duration": track.duration(),
-                "sample_rate": track.rate,
-                "channels": track.channels,
-            }
-        with open_picture(location, limits) as image:
-            return {
-                "codec": str(image.format).lower(),
-                **dict(zip(("height", "width"), displayed_size(image), strict=True)),
-            }
+        facts = video_facts(open_video(sample, source, limits))
+    else:
+        facts = probe(source, kind=kind, max_pixels=limits.max_pixels)
+    columns = "codec", "width", "height", "frames", "fps", "duration", "sample_rate", "channels"
+    return {name: value for name in columns if (value := getattr(facts, name)) is not None}
 
 
 def read_headers(sample: Sample) -> Sample:

@@ -63,7 +63,7 @@ def _stored_tokens(fields: Sample) -> None:
             fields.pop(f"{side}attention_mask", None)
             fields[f"{side}token_ids"], fields[f"{side}loss_mask"] = (np.asarray(x, int).tolist() for x in (ids, mask))
 
-# %% ../../nbs/writers/members.ipynb #bb0fac2f
+# %% ../../nbs/writers/members.ipynb #ebca28f5
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 
 
@@ -73,7 +73,7 @@ def _original(location: Location, kind: str) -> tuple[str, bytes]:
         if kind == "image":
             with open_picture(loaded, Limits()) as image:
                 render(image, Fit(8), Limits())
-        container = getattr(Video(loaded)._reader, "format", None) if kind == "video" else None
+        container = Video(loaded)._reader.format if kind == "video" else None
         return extension_of(loaded.head(), container), loaded.read()
 
 
