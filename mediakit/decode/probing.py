@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['video_facts', 'probe']
 
-# %% ../../nbs/decode/probing.ipynb #ee82ff4c
+# %% ../../nbs/decode/probing.ipynb #abf96a86
 from contextlib import nullcontext
 from dataclasses import replace
 
@@ -13,18 +13,17 @@ from ..core.errors import MediaError, check_choice
 from ..core.facts import Facts
 from ..core.held import Held, held
 from ..core.limits import MAX_PIXELS, Limits
-from .container import video_streams
 from .formats import image_format
 from .image import picture_facts
+from .pyav import indexed
 from .registry import claimant
-from .reuse import borrow
 from .sequences import media_kind
 from .track import open_track
 from .video import Video
 from ..io.location import FrameFiles, Location, Source, locate, reading
 from ..io.shelf import once
 
-# %% ../../nbs/decode/probing.ipynb #4da6faf9
+# %% ../../nbs/decode/probing.ipynb #187612ea
 def video_facts(video: Video) -> Facts:
     "Those that its index holds, which are all but its sound's."
     reader = video._reader
@@ -52,15 +51,21 @@ def _sound_facts(location: Location, limits: Limits) -> Facts:
     return Facts(kind="audio", codec=track.codec, duration=duration, sample_rate=track.rate, channels=track.channels)
 
 
-def _kind(location: Location) -> str:
+def _kind(location: Location, limits: Limits) -> str:
     if location.folder or claimant(head := location.head()):
         return "video"
     if image_format(head):
         return media_kind(location)
-    with borrow(location, "image, video or sound") as opened:
-        return "video" if video_streams(opened.container) else "audio"
+    try:
+        indexed(location, limits)
+    except MediaError as error:
+        if error.reason == "no_video":
+            return "audio"
+        if error.reason != "not_media":  # of which `Video` has more to say
+            raise
+    return "video"
 
-# %% ../../nbs/decode/probing.ipynb #8b1cf57f
+# %% ../../nbs/decode/probing.ipynb #8c576026
 def probe(
     source: Source | FrameFiles | Video,  # A path, a URL, bytes, a binary file, a folder of frames or a `Video`
     *,
@@ -80,7 +85,7 @@ def probe(
             if isinstance(location, FrameFiles):
                 if kind not in (None, "video"):
                     raise MediaError(f"frames are a video, and no {kind}", reason="not_media")
-            elif (kind := kind or once(location.content, "kind", lambda: _kind(location))) == "image":
+            elif (kind := kind or once(location.content, "kind", lambda: _kind(location, limits))) == "image":
                 return picture_facts(location, limits)
             elif kind == "audio":
                 return once(location.content, "sound", lambda: _sound_facts(location, limits))
