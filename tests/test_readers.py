@@ -272,6 +272,19 @@ def test_a_scope_changes_no_film(film):
     assert_a_scope_changes_nothing(film)
 
 
+@pytest.mark.parametrize("name", ["vp8_altref.webm", "vp9.webm", "av1.mp4", "prores.mov", "ffv1.mkv", "h264.mkv"])
+def test_damage_shows_nothing_of_an_earlier_read(files, name):
+    with av.open(str(files / name)) as file:
+        packet = next(file.demux(video=0))
+    for part in (0.1, 0.3, 0.5, 0.7, 0.9):
+        data, kept = bytearray((files / name).read_bytes()), int(packet.size * part)
+        data[packet.pos + kept : packet.pos + packet.size] = bytes(packet.size - kept)
+        reads = [lambda n=n, data=data: mk.Video(data).read(n) for n in (-1, 0)]
+        with Held():
+            held = list(map(outcome, reads))
+        assert held == list(map(outcome, reads))
+
+
 def test_a_track_that_changes_its_parameters(tmp_path):
     with av.open(path := tmp_path / "a.mp4", "w") as out:
         for part, size in enumerate([(32, 32), (64, 48)]):
@@ -303,7 +316,8 @@ def test_a_film_is_opened_once(film, opens):
     for steps in ([mk.Decode()], [mk.Quality(), mk.Bucket(), mk.Decode(audio=True)], [mk.Quality(), mk.Bucket(), late]):
         opens.clear()
         run_steps({"video": film}, *steps)
-        assert len(opens) == 1
+        # VP8 needs a new open for each read of pictures, and Quality makes one.
+        assert len(opens) == (1 + min(len(steps), 2) if film.name.startswith("vp8") else 1)
     opens.clear()
     assert mk.probe(film).channels == 2 and len(opens) == 1
 

@@ -59,11 +59,12 @@ def _shortened(packet: Packet, at: int, start: int, size: int) -> Packet:
     short.pts = packet.pts
     return cast(Packet, short)
 
-# %% ../../nbs/decode/decoder.ipynb #03b264e8
+# %% ../../nbs/decode/decoder.ipynb #f6b36f1c
 DRAFT = {"skip_loop_filter": "all"}
 SURVEY = DRAFT | {"ec": "0"}  # For facts about frames, where pixels do not matter: no patching up either
-# A flush leaves these as good as new, and a survey's options would save them little. So one decoder can do both jobs.
-_FLUSHED = {"vp8", "vp9", "libdav1d", "prores", "ffv1"}
+# These ignore both, and a flush leaves them as good as new, so one decoder can serve all of a sample's reads.
+# Not VP8 or FFV1: through damage that they do not notice, they would show what an earlier read left in their buffers.
+_FLUSHED = {"vp9", "libdav1d", "prores"}
 
 
 class Decoder:
@@ -78,24 +79,22 @@ class Decoder:
         reorder: int,  # The most frames that are decoded before a frame and shown after it
         options: dict[str, str] | None = None,  # `DRAFT` or `SURVEY`
     ) -> None:
-        opened, survey = demuxer.opened, options is SURVEY
-        reusable = opened.shared and demuxer.codec.name in _FLUSHED
-        options = None if reusable and survey else options
         self.demuxer, self.table, self.limits, self.reorder, self.options = demuxer, table, limits, reorder, options
         self.damaged: set[int] = set()  # packets of the last run that did not decode cleanly
         if not demuxer.codec.is_open:
             return
-        if survey:  # it needs the stream's own decoder, the only one that knows the rotation
+        opened = demuxer.opened
+        if options is SURVEY:  # it needs the stream's own decoder, the only one that knows the rotation
             demuxer.reopen()
         elif copy := opened.new_decoder(demuxer.stream):
             demuxer.codec = copy
-        elif not (reusable and opened.setup == (limits.max_pixels, options)):
+        elif not (opened.shared and demuxer.codec.name in _FLUSHED and opened.max_pixels == limits.max_pixels):
             demuxer.reopen()
 
     def _codec(self) -> VideoCodecContext:
         codec = self.demuxer.codec
         if not codec.is_open:
-            self.demuxer.opened.setup = self.limits.max_pixels, self.options
+            self.demuxer.opened.max_pixels = self.limits.max_pixels
             self.limits.check_frame(codec.height, codec.width)
             codec.thread_count = 1  # frame threads hide errors, and the loader already uses every core
             # FFmpeg's own check guards against a header that lies. It counts padding, hence the slack.

@@ -35,7 +35,7 @@ def _parameters(stream: Any) -> dict[str, Any]:
         values["options"] = {"delay": str(own.delay), "pkt_timebase": str(stream.time_base)}
     return {name: value for name, value in values.items() if value is not None}
 
-# %% ../../nbs/decode/reuse.ipynb #f6f9f277
+# %% ../../nbs/decode/reuse.ipynb #c47ef735
 class OpenFile(ExitStack):
     "A container, and what its earlier reads have done to it."
 
@@ -50,7 +50,7 @@ class OpenFile(ExitStack):
         self.container, self.file, self.size = self.enter_context(open_container(self.location, self.wanted))
         self.format = self.container.format.name.split(",")[0]
         self.moved = False  # Whether it has been read from
-        self.setup: object = None  # What the video's own decoder was opened with
+        self.max_pixels: int | None = None  # The limit that the video's decoder was opened with
         self._ahead: list[Any] = []
         self._first_sound: Any = None
         self._parameters: dict[int, dict[str, Any]] = {}
