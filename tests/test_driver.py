@@ -81,7 +81,9 @@ def test_a_break_stops_a_driver_that_waits_for_a_silent_source():
 def test_close_stops_a_driver_that_waits_for_a_silent_server():
     with socket.create_server(("127.0.0.1", 0)) as server:
         rows = [{}] * 2 + [{"url": f"http://127.0.0.1:{server.getsockname()[1]}/a.jpg"}] * 9
-        with mk.Loader(mk.from_items(rows).map(mk.Fetch(allow_private=True, timeout=250), dict.copy), workers=1) as loader:
+        with mk.Loader(
+            mk.from_items(rows).map(mk.Fetch(allow_private=True, timeout=250), dict.copy), workers=1
+        ) as loader:
             next(batches := iter(loader))
             time.sleep(0.1)
         assert not ours() and batches.ended

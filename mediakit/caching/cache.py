@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['cache']
 
-# %% ../../nbs/caching/cache.ipynb #615c9a47
+# %% ../../nbs/caching/cache.ipynb #2522fe2d
 import os
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
@@ -29,6 +29,7 @@ from ..core.errors import MediaError, check_choice, check_count
 from ..core.identity import describe
 from ..core.step import declared, every_step
 from ..data.dataset import Dataset
+from ..decode.registry import user_backends
 from ..encoders.encoder import Encoder
 from ..engine.survey import survey
 from ..io.storage import locked
@@ -59,7 +60,7 @@ def _check_used(plans: Collection[Plan], encoders: Mapping[str, Encoder]) -> Non
     for name in encoders.keys() - {use[0] for plan in plans for use in plan.get("uses", ())}:
         raise ValueError(f"no sample has the inputs of the encoder {name!r}: {', '.join(encoders[name].inputs)}")
 
-# %% ../../nbs/caching/cache.ipynb #b060d74c
+# %% ../../nbs/caching/cache.ipynb #f725750c
 def cache(
     ds: Dataset,
     folder: str | os.PathLike[str] | None,  # None keeps everything in memory alone
@@ -90,7 +91,8 @@ def cache(
     encoders, transfer = {n: replace(encoder, name=n) for n, encoder in encoders.items()}, Transfer(device, normalize)
     about = {n: [n, e.version, e.channels_first, e.as_uint8, transfer.statistics] for n, e in encoders.items()}
     asked = {name: [list(encoder.inputs), encoder.unconditional] for name, encoder in encoders.items()}
-    steps = describe(ds._steps, strict=True)
+    claiming = [backend for backend in user_backends().values() if hasattr(backend.reader, "claims")]
+    steps = describe([*ds._steps, *claiming], strict=True)  # a reader that claims files is used unasked
     setup = content_name([__version__, steps, about, asked, sorted(keep), seed, variants is None])
 
     home = None if folder is None else Path(folder).expanduser().absolute() / LAYOUT

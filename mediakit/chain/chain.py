@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Seconds', 'Leg', 'move_on', 'Chain']
 
-# %% ../../nbs/chain/chain.ipynb #5a68c243
+# %% ../../nbs/chain/chain.ipynb #ab2b0386
 from collections.abc import Iterator, Mapping
 from copy import copy
 from time import perf_counter, sleep
@@ -19,6 +19,7 @@ from ..core.notes import NOTES, carried
 from ..core.samples import Sample
 from ..core.seeding import derive_rng
 from ..core.step import Origin, Step, StepFunction, Steps
+from ..io.shelf import forget_files
 
 Seconds = dict[str, float]  # By step
 
@@ -51,7 +52,7 @@ def move_on(job: Job, link: Link, result: Mapping[str, Any]) -> None:
             sample["key"] = outer
         job.own_key = outer
 
-# %% ../../nbs/chain/chain.ipynb #feaa22e3
+# %% ../../nbs/chain/chain.ipynb #3fb24b81
 class Chain:
     "Steps in order."
 
@@ -104,6 +105,7 @@ class Chain:
                 if seeded or not torch_has_drawn():
                     if not isinstance(error, MediaError) or not error.retryable or error.exhausted or not pauses:
                         raise
+                    forget_files()
                     sleep(pauses.pop())
             else:
                 if seeded or not torch_has_drawn():  # else the step imported torch, and drew before it was seeded

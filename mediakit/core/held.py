@@ -10,7 +10,7 @@ from collections.abc import Hashable
 from contextvars import ContextVar
 from typing import Any, Self
 
-# %% ../../nbs/core/held.ipynb #7de69c03
+# %% ../../nbs/core/held.ipynb #b802f3b1
 class Held(dict[Hashable, Any]):
     "A context manager. On leaving, each value that has a `close` is closed."
 
@@ -21,7 +21,7 @@ class Held(dict[Hashable, Any]):
     def __exit__(self, *_: object) -> None:
         _current.reset(self._token)
         while self:
-            _, value = self.popitem()
+            value = self.popitem()[1]
             if hasattr(value, "close"):
                 value.close()
 

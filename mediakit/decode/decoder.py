@@ -59,9 +59,12 @@ def _shortened(packet: Packet, at: int, start: int, size: int) -> Packet:
     short.pts = packet.pts
     return cast(Packet, short)
 
-# %% ../../nbs/decode/decoder.ipynb #cb9f5870
+# %% ../../nbs/decode/decoder.ipynb #f6b36f1c
 DRAFT = {"skip_loop_filter": "all"}
 SURVEY = DRAFT | {"ec": "0"}  # For facts about frames, where pixels do not matter: no patching up either
+# These ignore both, and a flush leaves them as good as new, so one decoder can serve all of a sample's reads.
+# Not VP8 or FFV1: through damage that they do not notice, they would show what an earlier read left in their buffers.
+_FLUSHED = {"vp9", "libdav1d", "prores"}
 
 
 class Decoder:
@@ -78,12 +81,20 @@ class Decoder:
     ) -> None:
         self.demuxer, self.table, self.limits, self.reorder, self.options = demuxer, table, limits, reorder, options
         self.damaged: set[int] = set()  # packets of the last run that did not decode cleanly
-        if demuxer.stream.codec_context.is_open:  # with another decoder's options
+        if not demuxer.codec.is_open:
+            return
+        opened = demuxer.opened
+        if options is SURVEY:  # it needs the stream's own decoder, the only one that knows the rotation
+            demuxer.reopen()
+        elif copy := opened.new_decoder(demuxer.stream):
+            demuxer.codec = copy
+        elif not (opened.shared and demuxer.codec.name in _FLUSHED and opened.max_pixels == limits.max_pixels):
             demuxer.reopen()
 
     def _codec(self) -> VideoCodecContext:
-        codec = self.demuxer.stream.codec_context
+        codec = self.demuxer.codec
         if not codec.is_open:
+            self.demuxer.opened.max_pixels = self.limits.max_pixels
             self.limits.check_frame(codec.height, codec.width)
             codec.thread_count = 1  # frame threads hide errors, and the loader already uses every core
             # FFmpeg's own check guards against a header that lies. It counts padding, hence the slack.

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Decode']
 
-# %% ../../nbs/steps/decode.ipynb #bab26dc1
+# %% ../../nbs/steps/decode.ipynb #0b00fdec
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -24,14 +24,16 @@ from ..core.samples import Sample
 from ..core.step import Step
 from ..core.timeline import Frames, Selection, select
 from ..decode.audio import check_sound, clip_sound, read_audio
-from ..decode.image import image_facts, read_image
-from ..decode.track import Track
-from ..decode.video import Video, check_backend
+from ..decode.image import read_image
+from ..decode.probing import probe
+from ..decode.registry import Backend, check_backend
+from ..decode.track import open_track
+from ..decode.video import Video
 from ..decode.waves import fit_length
 from ..io.location import locate, reading
 from .sample_media import open_video
 
-# %% ../../nbs/steps/decode.ipynb #1e473d0f
+# %% ../../nbs/steps/decode.ipynb #781676e1
 @built_in
 @dataclass(frozen=True, kw_only=True)
 class Decode(Step):
@@ -44,7 +46,7 @@ class Decode(Step):
     filter: Filter = "bilinear"
     background: Colour = "white"  # Behind an image's transparent parts
     draft: bool = False
-    backend: str = "pyav"
+    backend: str | Backend = "pyav"  # Or "decord", or the name given to `mk.register_reader`
     only: str | None = None  # "image", "video" or "audio", to give each its own options in its own step
     images_as_video: bool = False  # Give a lone image as a `video` of one frame, so that all batches look alike
     image_frames: int = 1  # With `images_as_video`, how many frames an image fills
@@ -64,7 +66,7 @@ class Decode(Step):
         Fit(self.size, self.fit, self.fill, self.filter)
         Limits(self.max_pixels, self.max_bytes)
         to_rgb(self.background)
-        check_backend(self.backend, self.draft)
+        object.__setattr__(self, "backend", check_backend(self.backend, self.draft))
         check_count("image_frames", self.image_frames)
         if self.image_frames > 1 and not self.images_as_video:
             raise ValueError("image_frames= needs images_as_video=True")
@@ -118,13 +120,12 @@ class Decode(Step):
 
     def _clip_sound(self, video: Video, clip: Clip, file: Any) -> Audio | None:
         "From the video, or from the sample's own sound `file`."
-        index = getattr(getattr(video._reader, "video", video._reader), "index", None)
-        if file is None and index is None:  # pictures alone
+        if file is None and not video._reader.may_sound:
             return None
         location: Any = video._location if file is None else locate(file, self._limits)
         with reading(location.name):
             try:
-                track = Track(location, self._limits, index.origin if index and file is None else None)
+                track = open_track(location, self._limits, video._reader.origin if file is None else None)
             except MediaError as error:
                 if error.reason == "no_audio" and file is None:
                     return None
@@ -135,7 +136,8 @@ class Decode(Step):
     def _companions(self, sample: Sample, source: Any, clip: Clip | None, rng: np.random.Generator | None) -> Sample:
         from mediakit.steps.companion_pixels import CompanionReader  # it needs torch, and video alone does not
 
-        height, width = (source.height, source.width) if clip is not None else image_facts(source, self._limits)[0]
+        facts = source if clip is not None else probe(source, kind="image", max_pixels=self.max_pixels)
+        height, width = facts.height or 0, facts.width or 0
         placement, choose = (
             Fit(**self._geometry(sample)).plan(height, width, self._limits),
             partial(self._select, rng=rng),

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['is_decoded', 'main_media', 'local_file', 'open_video']
 
-# %% ../../nbs/steps/sample_media.ipynb #25f0535f
+# %% ../../nbs/steps/sample_media.ipynb #907c9665
 import os
 from numbers import Real
 from typing import Any
@@ -18,6 +18,7 @@ from ..core.errors import MediaError
 from ..core.limits import Limits
 from ..core.notes import Notes
 from ..core.samples import Sample
+from ..decode.registry import Backend
 from ..decode.video import Video
 from ..io.guard import scheme_of
 from ..io.location import FrameFiles
@@ -44,8 +45,8 @@ def local_file(sample: Sample) -> str | None:
             return os.path.abspath(os.path.expanduser(value))
     return None
 
-# %% ../../nbs/steps/sample_media.ipynb #2c6b4eb4
-def open_video(sample: Sample, source: Any, limits: Limits, backend: str = "pyav") -> Video:
+# %% ../../nbs/steps/sample_media.ipynb #058a2e9f
+def open_video(sample: Sample, source: Any, limits: Limits, backend: str | Backend = "pyav") -> Video:
     "`source` as a `Video`: the one that an earlier step opened, if that is the same."
     if isinstance(source, Video):
         return source

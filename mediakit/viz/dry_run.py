@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['read_headers', 'decode', 'summarise', 'check']
 
-# %% ../../nbs/viz/dry_run.ipynb #d666de78
+# %% ../../nbs/viz/dry_run.ipynb #d1eb44bc
 from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
@@ -22,14 +22,12 @@ from ..core.samples import Sample, as_list
 from ..core.step import Branch, StepFunction, Steps
 from ..data.dataset import Dataset
 from ..data.streams import Laps
-from ..decode.pillow import displayed_size, open_picture
-from ..decode.track import Track
+from ..decode.probing import probe, video_facts
 from ..engine.survey import survey
-from ..io.location import locate, reading
 from ..steps.decode import Decode
 from ..steps.sample_media import is_decoded, open_video
 
-# %% ../../nbs/viz/dry_run.ipynb #8d62b208
+# %% ../../nbs/viz/dry_run.ipynb #acfa8372
 def _undecoded(sample: Sample) -> dict[str, Any]:
     "The first file of each kind."
     firsts = ((kind, value) for kind in ("video", "image", "audio") for value in as_list(sample.get(kind))[:1])
@@ -38,28 +36,11 @@ def _undecoded(sample: Sample) -> dict[str, Any]:
 
 def _facts(sample: Sample, kind: str, source: Any, limits: Limits) -> dict[str, Any]:
     if kind == "video":
-        video = open_video(sample, source, limits)
-        size = {"width": video.width, "height": video.height, "frames": len(video)}
-        return {
-            "codec": getattr(video._reader, "codec", "pictures"),
-            **size,
-            "fps": video.fps,
-            "duration": video.duration,
-        }
-    with reading((location := locate(source, limits)).name):
-        if kind == "audio":
-            track = Track(location, limits)
-            return {
-                "codec": track.codec,
-                "duration": track.duration(),
-                "sample_rate": track.rate,
-                "channels": track.channels,
-            }
-        with open_picture(location, limits) as image:
-            return {
-                "codec": str(image.format).lower(),
-                **dict(zip(("height", "width"), displayed_size(image), strict=True)),
-            }
+        facts = video_facts(open_video(sample, source, limits))
+    else:
+        facts = probe(source, kind=kind, max_pixels=limits.max_pixels)
+    columns = "codec", "width", "height", "frames", "fps", "duration", "sample_rate", "channels"
+    return {name: value for name in columns if (value := getattr(facts, name)) is not None}
 
 
 def read_headers(sample: Sample) -> Sample:

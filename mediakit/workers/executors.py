@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Threads', 'Processes']
 
-# %% ../../nbs/workers/executors.ipynb #247e4d18
+# %% ../../nbs/workers/executors.ipynb #4bff6c46
 import os
 import threading
 from collections import Counter
@@ -18,6 +18,7 @@ from ..chain.chain import Chain, Leg
 from ..chain.job import Job
 from ..chain.running import Cost, run_jobs
 from ..core.errors import MediaError
+from ..decode.registry import user_backends
 from .channel import pack
 from .worker import Worker, WorkerLost
 
@@ -90,7 +91,7 @@ class _Crew:
             while self.idle:
                 self.idle.popitem()[1].close()
 
-# %% ../../nbs/workers/executors.ipynb #0e60091c
+# %% ../../nbs/workers/executors.ipynb #79b8164f
 class Processes(Threads):
     "Runs the steps in worker processes."
 
@@ -100,7 +101,7 @@ class Processes(Threads):
         # Workers import torch only when a step needs it, and that would use up a short timeout.
         modules = ["torch"] if timeout is not None and timeout < 60 else []
         try:
-            setup = pack((chain.for_workers(), modules))
+            setup = pack((chain.for_workers(), modules, user_backends()))
         except Exception as error:
             raise TypeError(f"the steps cannot be sent to worker processes ({error}); try executor='thread'") from error
         super().__init__(chain, workers)

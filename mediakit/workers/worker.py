@@ -71,7 +71,7 @@ def take_reply(jobs: list[Job], reply: Any) -> Cost:
         job.__dict__ = state
     return Cost(*cost)
 
-# %% ../../nbs/workers/worker.ipynb #0185c4af
+# %% ../../nbs/workers/worker.ipynb #17e43499
 def pack_task(jobs: list[Job], leg: Leg) -> list[memoryview]:
     try:
         return pack((list(map(vars, jobs)), *leg))
@@ -88,7 +88,11 @@ def do_task(chain: Chain, task: Any, before: Callable[[int], object] = int) -> l
     return pack_reply(jobs, run_jobs(chain, jobs, Leg(*leg), before))
 
 
-def load_steps(chain: Chain, modules: list[str]) -> Chain:
+def load_steps(chain: Chain, modules: list[str], readers: dict[str, Any]) -> Chain:
+    if readers:
+        from mediakit.decode.registry import adopt_backends  # it loads FFmpeg, which many workers never need
+
+        adopt_backends(readers)
     for module in modules:
         import_module(module)
     return chain

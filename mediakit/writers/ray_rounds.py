@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['RayRound']
 
-# %% ../../nbs/writers/ray_rounds.ipynb #00a22f2c
+# %% ../../nbs/writers/ray_rounds.ipynb #44fff885
 import os
 import shutil
 from collections import Counter, deque
@@ -25,6 +25,7 @@ from ..core.identity import digest
 from ..data.dataset import Dataset
 from ..data.records import Share, Stream
 from ..data.streams import Parts
+from ..decode.registry import adopt_backends, user_backends
 from ..workers.ray_workers import cluster_cores, running_ray
 from .journal import Journal
 from .rounds import Round
@@ -55,11 +56,12 @@ def _pieces(stream: Stream, share: Share, size: int) -> Generator[_Piece, None, 
     with closing(stream.read(share)) as records:
         yield from (_Piece(some, 0) for some in iter(lambda: [record for record, _ in islice(records, size)], []))
 
-# %% ../../nbs/writers/ray_rounds.ipynb #79d363da
+# %% ../../nbs/writers/ray_rounds.ipynb #3c90d2b6
 def _write(
     piece: _Piece, steps: Any, folder: Path, limits: tuple[int, int], options: dict[str, Any]
 ) -> dict[str, float]:
     "A task. Its steps run in a child process, so a sample that crashes or hangs is reported as anywhere else."
+    adopt_backends(steps[1])
     with Journal(folder, {}) as journal:
         if journal.heads and journal.heads[-1]["state"]["finished"]:
             return {}
@@ -105,7 +107,7 @@ class RayRound:
         first, skip = heads[-1]["state"]["place"] if heads and heads[-1]["round"] == self.number else (0, 0)
         task, steps, most = (
             ray.remote(num_cpus=1, max_retries=8)(_write),
-            ray.put([ds._steps]),
+            ray.put([ds._steps, user_backends()]),
             workers or cluster_cores(),
         )
         share, queue = Share(options["shuffle"], (options["seed"], 0)), deque[tuple[int, Any]]()
