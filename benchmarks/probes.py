@@ -48,6 +48,16 @@ def cpu_per_photo(batch_size: int) -> float:
     return 1000 * warm_epoch(mk.Loader(ds, batch_size=batch_size, workers=2), time.process_time) / len(ds)
 
 
+def cpu_when_saturated() -> float:
+    """Workers that hand over a photo at once keep the main process as busy as many real ones would."""
+    ds = (
+        mk.from_folder(sys.argv[2])
+        .repeat(5)
+        .map(lambda sample: sample | {"image": torch.empty(3, 224, 224, dtype=torch.uint8)})
+    )
+    return 1000 * warm_epoch(mk.Loader(ds, batch_size=8, workers=2), time.process_time) / len(ds)
+
+
 def many_workers() -> float:
     ds = mk.from_items([{}] * 19_200).map(lambda sample: time.sleep(0.02) or sample)  # type: ignore[func-returns-value]
     return 100 * (len(ds) * 0.02 / 64) / warm_epoch(mk.Loader(ds, batch_size=64, workers=64), time.perf_counter)
@@ -57,13 +67,6 @@ def overhead(workers: int, *steps: Any) -> float:
     ds = mk.from_items({"n": n} for n in range(30_000)).map(*steps)
     runs = (warm_epoch(mk.Loader(ds, batch_size=64, workers=workers), time.perf_counter) for _ in range(3))
     return 1e6 * median(runs) / len(ds)
-
-
-class Declared(getattr(mk, "Step", object)):  # type: ignore[misc]
-    global_rng = False
-
-    def __call__(self, sample: dict[str, Any]) -> dict[str, Any]:
-        return sample
 
 
 def opens(*steps: Any) -> float:
@@ -83,11 +86,12 @@ PROBES: dict[str, Callable[[], float]] = {
     "the same, normalised on the CPU": lambda: in_next(normalize="imagenet"),
     "main process's CPU, ms a photo, 8 a batch": lambda: cpu_per_photo(8),
     "the same, 64 a batch": lambda: cpu_per_photo(64),
+    "the same, 8 a batch, from workers that do not decode": cpu_when_saturated,
     "% of the ideal rate, 64 workers that sleep 20 ms": many_workers,
-    "µs a sample, no workers, an empty `mk.Step`": lambda: overhead(0, Declared()),
-    "the same, an empty function": lambda: overhead(0, dict.copy),
-    "µs a sample, 2 workers, an empty `mk.Step`": lambda: overhead(2, Declared()),
-    "the same, an empty function in the workers": lambda: overhead(2, dict.copy),
+    "µs a sample, no workers, a step that does nothing": lambda: overhead(0, dict.copy),
+    "the same, a function that might draw, and so is seeded": lambda: overhead(0, lambda sample: dict(sample)),
+    "µs a sample, 2 workers, a step that does nothing": lambda: overhead(2, dict.copy),
+    "the same, a function that is seeded": lambda: overhead(2, lambda sample: dict(sample)),
     "opens of a video for `Decode`": lambda: opens(mk.Decode(size=224)),
     "for `Quality`, `Bucket` and sound": lambda: opens(mk.Quality(), mk.Bucket(), mk.Decode(audio=True)),
 }

@@ -5,9 +5,11 @@
 # %% auto #0
 __all__ = ['shape_of', 'plain_fields', 'Collate']
 
-# %% ../../nbs/batching/collate.ipynb #ecd1351a
+# %% ../../nbs/batching/collate.ipynb #d42a36c4
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -19,11 +21,11 @@ from ..core.audio import Audio
 from ..core.batch import SIDES, Batch
 from ..core.clip import Clip
 from ..core.errors import check_choice, check_count
-from ..core.notes import Notes
+from ..core.notes import Notes, notes_of_all
 from ..core.padding import is_array, next_bucket, real_mask, stack_padded, to_tensors
 from ..core.samples import Sample
 
-# %% ../../nbs/batching/collate.ipynb #2e84b8eb
+# %% ../../nbs/batching/collate.ipynb #9c98ca4e
 def _fold_images(samples: Sequence[Sample]) -> Sequence[Sample]:
     "If each sample has an image or a video and both kinds occur, make the images clips."
     kinds = {(isinstance(s.get("image"), Tensor), isinstance(s.get("video"), Clip)) for s in samples}
@@ -69,11 +71,15 @@ def _companion_fields(name: str, values: list[Any]) -> dict[str, Any]:
 
 
 def shape_of(value: Any) -> tuple[int, ...] | None:
+    if isinstance(value, Tensor):
+        return tuple(value.shape)
     array = value.frames if isinstance(value, Clip) else value.samples if isinstance(value, Audio) else value
     return tuple(array.shape) if is_array(array) else None
 
 
 def plain_fields(name: str, values: list[Any]) -> dict[str, Any]:
+    if (kinds := set(map(type, values))) == {str}:
+        return {name: values}
     if all(is_array(value) for value in values if value is not None):
         rows = to_tensors(name, values)
         shapes = [row.shape[1:] if name == "image" and row.ndim == 3 else row.shape for row in rows]
@@ -81,13 +87,16 @@ def plain_fields(name: str, values: list[Any]) -> dict[str, Any]:
             return {name: stack_padded(rows), f"{name}_mask": real_mask(shapes)}
         if all(value is not None for value in values):
             return {name: stack_padded(rows)}
-    elif all(isinstance(value, int | float | np.number | np.bool_) for value in values):
+    elif all(issubclass(kind, (int, float, np.number, np.bool_)) for kind in kinds):
         numbers = np.array(values)
         if numbers.dtype.kind in "bi" or all(abs(number) < 2**53 or isinstance(number, float) for number in values):
             return {name: torch.from_numpy(numbers)}  # a longer id, such as a hash, would be rounded
     return {name: values}
 
-# %% ../../nbs/batching/collate.ipynb #0d49e755
+# %% ../../nbs/batching/collate.ipynb #e2364117
+_PLAIN, _LISTS = frozenset({str, int, float, bool}), attrgetter("pictures", "aligned", "listed")
+
+
 @dataclass(frozen=True, kw_only=True)
 class Collate:
     "Joins samples into a `Batch`. torch's `DataLoader` takes it as its `collate_fn`."
@@ -137,8 +146,10 @@ class Collate:
         return fields and fields | media_tensors(columns, self.pack)
 
     def __call__(self, samples: Sequence[Sample]) -> Batch:
-        samples = _fold_images(samples)
-        names = dict.fromkeys(name for sample in samples for name in sample if not str(name).startswith("_"))
+        given = dict.fromkeys(chain.from_iterable(samples))
+        if "image" in given and "video" in given:
+            samples = _fold_images(samples)
+        names = [name for name in given if not str(name).startswith("_")]
         columns = {name: [sample.get(name) for sample in samples] for name in names}
         columns = {
             name: values
@@ -147,13 +158,13 @@ class Collate:
         }
         batch = Batch({"key": columns.pop("key")} if "key" in columns else {})
         batch.update(self._sides(columns, samples))
-        notes = list(map(Notes.of, samples))
-        pictures = dict.fromkeys(name for own in notes for name in own.pictures)
-        aligned = dict.fromkeys(name for own in notes for name in own.aligned)
-        listed = {name for own in notes for name in own.listed}
+        notes = notes_of_all(samples, given)
+        distinct = dict.fromkeys(map(_LISTS, notes))
+        pictures, aligned, listed = (dict.fromkeys(name for own in distinct for name in own[n]) for n in range(3))
         batch._pictures, batch._aligned = tuple(pictures), tuple(aligned)
         batch._readings = [own.readings or {} for own in notes]
-        batch._shapes = {name: shapes for name, values in columns.items() if any(shapes := list(map(shape_of, values)))}
+        arrays = (name for name, values in columns.items() if not _PLAIN.issuperset(map(type, values)))
+        batch._shapes = {name: shapes for name in arrays if any(shapes := list(map(shape_of, columns[name])))}
         for name, values in columns.items():
             if (
                 name == "audio"

@@ -7,7 +7,6 @@ __all__ = ['Ledger']
 
 # %% ../../nbs/books/ledger.ipynb #f708cc4b
 from collections import Counter
-from collections.abc import Iterable
 from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,7 +15,7 @@ from .report import Drop
 from ..chain.family import Family
 from ..chain.job import Child, Place
 
-# %% ../../nbs/books/ledger.ipynb #0a2c1b45
+# %% ../../nbs/books/ledger.ipynb #a41363d0
 @dataclass
 class Ledger(Family):
     "The account of one lane."
@@ -54,7 +53,7 @@ class Ledger(Family):
             self.reach(place)
 
     def _settle(self, place: Place) -> None:
-        if not isinstance(place, Child):
+        if isinstance(place, int):
             del self.pending[place]
             return
         for family, number in zip(reversed(self._families(place)), reversed(place.path), strict=True):
@@ -62,10 +61,10 @@ class Ledger(Family):
             if family.pending or not family.closed:
                 return
 
-    def note_batch(self, places: Iterable[Place], padding: Counter[str]) -> None:
+    def note_batch(self, places: list[Place], padding: Counter[str]) -> None:
         for place in places:
             self._settle(place)
-            self.delivered += 1
+        self.delivered += len(places)
         self.batches += 1
         self.padding.update(padding)
 

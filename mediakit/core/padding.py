@@ -33,7 +33,7 @@ def to_tensors(name: str, values: Sequence[Any]) -> list[Tensor]:
     dtype, rank = kinds.pop()
     return [torch.zeros([0] * rank, dtype=dtype) if row is None else row for row in rows]
 
-# %% ../../nbs/core/padding.ipynb #a29cebf0
+# %% ../../nbs/core/padding.ipynb #d95356b3
 def new_tensor(like: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     "An unfilled tensor on the device of `like`."
     size = prod(shape) * dtype.itemsize
@@ -45,13 +45,14 @@ def new_tensor(like: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor
 
 def stack_padded(rows: Sequence[Tensor], *, fill: int = 0, length: int = 0, left: bool = False) -> Tensor:
     "Stack `rows`, each axis padded to the longest, and the first to at least `length`."
-    shape = [max(sizes) for sizes in zip(*(row.shape for row in rows), strict=True)]
+    shapes = {row.shape for row in rows}
+    shape = [max(sizes) for sizes in zip(*shapes, strict=True)]
     shape[:1] = [max(size, length) for size in shape[:1]]
-    if same := all(list(row.shape) == shape for row in rows):
+    if same := shapes == {tuple(shape)}:
         if rows[0].numel() < 2**12:
             return torch.stack(list(rows))
         if (memory := joined_rows(rows)) is not None:
-            return torch.from_numpy(memory).view(rows[0].dtype).view(len(rows), *shape)
+            return torch.from_numpy(memory.reshape(len(rows), *shape[:-1], -1)).view(rows[0].dtype)
     stacked = new_tensor(rows[0], (len(rows), *shape), rows[0].dtype)
     # NumPy copies on this thread alone. torch would wake its pool for each row, on the cores that the workers need.
     plain = stacked.is_cpu and stacked.dtype != torch.bfloat16 and not any(row.requires_grad for row in rows)

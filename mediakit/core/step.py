@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ['StepFunction', 'Steps', 'Origin', 'Step', 'declared', 'step_name', 'parameters', 'Branch', 'every_step']
 
-# %% ../../nbs/core/step.ipynb #2842386c
+# %% ../../nbs/core/step.ipynb #3ae5dc86
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, fields, is_dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
+from .generators import may_draw
 from .samples import Sample
 
 # %% ../../nbs/core/step.ipynb #9926c99c
@@ -71,21 +72,24 @@ class Step:
         "For a network step: what a loader runs in place of `__call__`, on the client's event loop."
         raise NotImplementedError("a network step needs download()")
 
-# %% ../../nbs/core/step.ipynb #91b0e8f0
+# %% ../../nbs/core/step.ipynb #8548401b
 StepFunction = Callable[..., Any]
-_UNDECLARED = Step()
+_UNDECLARED, _NEVER_DRAWS = Step(), Step()
+_NEVER_DRAWS.global_rng = False
 
 
 def declared(step: object) -> Step:
     "What `step` says of itself. A plain function says nothing, and gets the defaults."
-    return step if isinstance(step, Step) else _UNDECLARED
+    if isinstance(step, Step):
+        return step
+    return _UNDECLARED if may_draw(step) else _NEVER_DRAWS
 
 
 def step_name(step: object) -> str:
     "The name of a function, or of an object's class."
     if isinstance(step, partial):
         return step_name(step.func)
-    return declared(step).step_name or getattr(step, "__name__", type(step).__name__)
+    return (isinstance(step, Step) and step.step_name) or getattr(step, "__name__", type(step).__name__)
 
 
 def parameters(step: StepFunction) -> Mapping[str, inspect.Parameter]:

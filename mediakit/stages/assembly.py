@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['When', 'Assembly']
 
-# %% ../../nbs/stages/assembly.ipynb #bc0642d0
+# %% ../../nbs/stages/assembly.ipynb #9c70fe53
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from contextlib import nullcontext
+from itertools import chain
 from time import perf_counter
 from typing import Any
 
@@ -21,13 +22,13 @@ from ..chain.chain import Seconds
 from ..core.batch import SIDES, Batch
 from ..core.clip import Clip
 from ..core.memory import consuming
-from ..core.notes import Notes
+from ..core.notes import Notes, notes_of_all
 from ..core.samples import Sample
 from ..core.seeding import derive_rng
 from ..core.step import parameters, step_name
 from .batcher import Entry
 
-# %% ../../nbs/stages/assembly.ipynb #ec141de2
+# %% ../../nbs/stages/assembly.ipynb #0165307c
 _MASKS = {"frame_mask": "frames", "segment_ids": "tokens"} | {f"{side}attention_mask": "tokens" for side in SIDES}
 _IDS = [f"{side}input_ids" for side in SIDES]
 
@@ -49,8 +50,6 @@ def _shapes(samples: list[Sample], notes: list[Notes]) -> Iterator[tuple[str, An
             yield "bucket", own.bucket
         if frames := len(video) if isinstance(video := sample.get("video"), Clip) else own.frames:
             yield "frames", frames
-        if sample.keys().isdisjoint(_IDS):
-            continue
         if tokens := sum(len(ids) for name in _IDS if isinstance(ids := sample.get(name), Sized)):
             yield "tokens", tokens
 
@@ -73,7 +72,7 @@ def _refuse_mixed_buckets(samples: list[Sample], notes: list[Notes]) -> None:
             "a step of your own must be an mk.Step with buckets = True"
         )
 
-# %% ../../nbs/stages/assembly.ipynb #a91fe1a1
+# %% ../../nbs/stages/assembly.ipynb #851cec39
 When = tuple[int, int, int, int]  # The seed, the epoch, the lane, and the batch's number in it
 
 
@@ -97,10 +96,11 @@ class Assembly:
     def prepare(self, entry: Entry, when: When, seconds: Seconds) -> None:
         "Collate the entry's samples, and start the batch on its way to the device."
         began, samples, entry.samples = perf_counter(), entry.samples, []
-        notes = list(map(Notes.of, samples))
-        if not self.budget.buckets:
-            _refuse_mixed_buckets(samples, notes)
-        entry.shapes.update(_shapes(samples, notes))
+        notes = notes_of_all(samples, fields := set(chain.from_iterable(samples)))
+        if any(own.bucket or own.frames for own in notes) or not fields.isdisjoint(("video", *_IDS)):
+            entry.shapes.update(_shapes(samples, notes))
+            if not self.budget.buckets:
+                _refuse_mixed_buckets(samples, notes)
         with consuming() if self.is_ours else nullcontext():
             batch = self._call(0, _filled(samples, self.budget) if self.fill else samples, when)
         seconds["collate"] = seconds.get("collate", 0) + perf_counter() - began

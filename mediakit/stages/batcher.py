@@ -44,7 +44,7 @@ def drop_of(job: Job) -> Drop:
     outcome = "excluded" if isinstance(error, Excluded) else "filtered"
     return Drop(job.key, job.stage, str(error.reason), str(error), job.source, False, outcome)
 
-# %% ../../nbs/stages/batcher.ipynb #09e6365c
+# %% ../../nbs/stages/batcher.ipynb #3c201457
 _MOST_DROPS = 64  # Before they are told without waiting for a batch, so that a run can give up
 
 
@@ -108,7 +108,7 @@ class Batcher:
             ends_group = bool(group) and group == {path_of(job.place)}
             if group:
                 group.discard(path_of(job.place))
-            if (extent := self._measure(job)) is not None:
+            if (extent := self._measure(job) if by_length or job.sample is None else ()) is not None:
                 self.entry.events.append((job.place, None))
                 if by_length and not budget.fits([*self.extents, extent]):
                     yield self._close_entry(with_batch=True)

@@ -17,7 +17,7 @@ from ..chain.running import Cost, run_job
 from ..core.stopping import PATIENCE, check_stop
 from ..workers.executors import Threads
 
-# %% ../../nbs/stages/prefetch.ipynb #edd579fe
+# %% ../../nbs/stages/prefetch.ipynb #f81922d9
 _CHUNK_SECONDS = 0.1  # Long enough to hide the hand-over to a worker
 _CHUNK_RECORDS, _CHUNK_BYTES = 64, 2**23
 _CHUNKS_PER_WORKER = 4  # Room for the others to go on while one has a slow sample
@@ -44,6 +44,8 @@ class Pace:
         fits = max(fits - min(2 * batch, fits // 2), self.workers)
         quick = int(_CHUNK_SECONDS * len(self.seconds) / (sum(self.seconds) + 1e-9))
         self.chunk = max(min(quick, len(self.seconds), _CHUNK_BYTES // largest, fits // slots), 1)
+        if self.batch_size and self.chunk < batch <= min(3 * self.chunk, 2 * _CHUNK_BYTES // largest, fits // slots):
+            self.chunk = batch if quick >= 8 else self.chunk  # near enough to spare a copy, see `next_chunk`
         self.room = min(max(2 * batch, slots * self.chunk), fits)
         if self.lanes > 1:  # a lane is asked for one batch in its turn
             self.room = max(min(max(batch, self.room // self.lanes), fits // self.lanes), self.workers)
