@@ -116,6 +116,41 @@ def test_loader_states_of_two_ranks():
     assert sorted(keys(loader) + states["delivered"]) == sorted([*"01234", *(f"{n}#1" for n in range(5))])
 
 
+def halves(sample):
+    return [sample | {"half": half} for half in (0, 1)]
+
+
+halves.version = 1
+
+
+def split_squares():
+    return squares().map(mk.Decode()).flat_map(halves)
+
+
+def in_lanes(**options):
+    return mk.Loader(
+        split_squares().repeat(2), batch_size=3, shuffle=True, lanes=2, uneven="keep", workers=0, **options
+    )
+
+
+def test_states_with_lanes_and_children_and_their_tickets():
+    stored, loader = json.loads((STORED / "loader_states_v2.json").read_text()), in_lanes()
+    loader.load_state_dict(stored["states"])
+    everything = [f"{n}{copy}@{half}" for n in range(5) for copy in ("", "#1") for half in (0, 1)]
+    assert sorted(keys(loader) + stored["delivered"]) == sorted(everything)
+    assert keys(map(loader.replay, json.loads((STORED / "tickets_v1.json").read_text()))) == stored["delivered"]
+
+
+def test_a_cache_of_children_is_served_as_it_is(tmp_path, monkeypatch):
+    monkeypatch.setattr("mediakit.caching.cache.__version__", "0.2.0")
+    monkeypatch.setattr(mk.Decode, "__call__", lambda *_, **__: pytest.fail("it was decoded"))
+    encoders = {"latents": mk.Encoder(lambda: pytest.fail("it was loaded"), version=1)}
+    folder = shutil.copytree(STORED / "cache_v1_children", tmp_path / "cache")
+    served = mk.cache(split_squares().take(2), folder, encoders=encoders, workers=0, progress=False)
+    found = [(s["key"], s["half"], round(float(s["latents"] + 1) * 127.5)) for s in served]
+    assert found == [(f"{n}@{half}", half, 10 * n) for n in range(2) for half in (0, 1)]
+
+
 def test_a_shard_folder_that_was_cut_short_is_finished(tmp_path):
     folder = shutil.copytree(STORED / "shards_v1", tmp_path / "out")
     manifest = pd.read_parquet(folder / "manifest.parquet")

@@ -22,7 +22,7 @@ from ..core.padding import is_array, next_bucket
 from ..core.samples import Sample, as_list
 from ..core.timeline import Indices
 
-# %% ../../nbs/batching/budget.ipynb #3a5049b7
+# %% ../../nbs/batching/budget.ipynb #fcda015e
 Extent = tuple[int, ...]  # Frames, then the tokens of each of `SIDES`
 _UNMEASURED: Extent = (0,) * (1 + len(SIDES))
 
@@ -33,7 +33,7 @@ def _count(sample: Sample, name: str) -> int:
         raise ValueError(f"batch_frames= needs decoded videos, and that of {sample['key']!r} is not; add mk.Decode")
     return sum(map(len, items)) if name == "video" else len(items)
 
-
+# %% ../../nbs/batching/budget.ipynb #0fd57348
 @dataclass(frozen=True)
 class Budget:
     "The limits on one batch. None is no limit."

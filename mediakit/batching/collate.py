@@ -25,7 +25,7 @@ from ..core.notes import Notes, notes_of_all
 from ..core.padding import is_array, next_bucket, real_mask, stack_padded, to_tensors
 from ..core.samples import Sample
 
-# %% ../../nbs/batching/collate.ipynb #9c98ca4e
+# %% ../../nbs/batching/collate.ipynb #18170c53
 def _fold_images(samples: Sequence[Sample]) -> Sequence[Sample]:
     "If each sample has an image or a video and both kinds occur, make the images clips."
     kinds = {(isinstance(s.get("image"), Tensor), isinstance(s.get("video"), Clip)) for s in samples}
@@ -69,7 +69,7 @@ def _companion_fields(name: str, values: list[Any]) -> dict[str, Any]:
         return {name: values}
     return {name: stack_padded(to_tensors(name, values))} if len(shapes) == 1 else plain_fields(name, values)
 
-
+# %% ../../nbs/batching/collate.ipynb #0fc7427a
 def shape_of(value: Any) -> tuple[int, ...] | None:
     if isinstance(value, Tensor):
         return tuple(value.shape)

@@ -44,7 +44,7 @@ def _statistics(normalize: Normalize) -> Statistics:
         f"normalize is a name or (mean, std), each one number or three with std above 0, not {normalize!r}"
     )
 
-# %% ../../nbs/batching/device.ipynb #679f5a73
+# %% ../../nbs/batching/device.ipynb #530d4af8
 def _scale(frames: Any, target: Any, mean: Any, std: Any) -> None:
     "Fill `target` from `[N,C,H,W]` frames, as arrays or as tensors."
     target[:] = frames
@@ -53,7 +53,7 @@ def _scale(frames: Any, target: Any, mean: Any, std: Any) -> None:
     colour /= std
     alpha /= 255
 
-
+# %% ../../nbs/batching/device.ipynb #e89171a5
 class Transfer:
     "Moves batches to a device and normalises them there."
 
@@ -106,7 +106,7 @@ class Transfer:
     def _normalize(self, batch: Any) -> Any:
         if not isinstance(batch, MutableMapping):
             raise TypeError(f"normalize= needs batches that are dicts, not {type(batch).__name__}")
-        batch, companions = copy(batch), getattr(batch, "_pictures", ())
+        batch, companions = copy(batch), batch._pictures if isinstance(batch, Batch) else ()
         for name in {"image", "video", *companions} & batch.keys():
             if name in companions and isinstance(batch[name], list):
                 batch[name] = [None if pixels is None else self.floats(name, pixels) for pixels in batch[name]]

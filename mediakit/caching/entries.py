@@ -34,7 +34,7 @@ def entry_id(about: Any, values: Mapping[str, Any]) -> str:
             state.update(json.dumps([name, value], default=repr).encode())
     return state.hexdigest()[:32]
 
-# %% ../../nbs/caching/entries.ipynb #efb0c0c0
+# %% ../../nbs/caching/entries.ipynb #181268b6
 _FIELD, _ZEROS = b'"crc32":"', b"00000000"
 
 
@@ -43,7 +43,7 @@ def _checksum(data: bytes) -> tuple[slice, bytes]:
     at, view = data.find(_FIELD) + len(_FIELD), memoryview(data)
     return slice(at, at + 8), b"%08x" % zlib.crc32(view[at + 8 :], zlib.crc32(data[:at] + _ZEROS))
 
-
+# %% ../../nbs/caching/entries.ipynb #7f8c53e7
 class Entries:
     "The entries under `folder`, in memory, or both. Memory fills as they are written or read."
 

@@ -45,7 +45,7 @@ def kind_of(path: str) -> str:
     patterns = {"shards": _SHARDS, "mixture": r"\.ya?ml$", "table": r"\.(csv|tsv|txt|jsonl?|ndjson|parquet)(\.\w+)?$"}
     return next((kind for kind, pattern in patterns.items() if re.search(pattern, name)), "file")
 
-# %% ../../nbs/cli/checking.ipynb #2f0fc6af
+# %% ../../nbs/cli/checking.ipynb #9aa302b3
 def add_check_options(command: argparse.ArgumentParser) -> None:
     command.add_argument("path")
     add = command.add_argument
@@ -91,7 +91,7 @@ def _page(ds: mk.Dataset, report: mk.Report, title: str, path: Path) -> None:
     first = dataset_view(ds, min(report.read, 30), 20) if report.read else Text("")
     Picture(column(Text(brief(title), "title"), mk.show(report).part, first, report_tables(report), gap=16)).save(path)
 
-
+# %% ../../nbs/cli/checking.ipynb #d5cd516a
 def check(options: argparse.Namespace) -> int:
     "Run the command, and give its exit status."
     for file, suffixes in ((options.html, (".html", ".htm")), (options.save, (".csv", ".parquet"))):

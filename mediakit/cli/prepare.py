@@ -13,7 +13,7 @@ from typing import Any
 import mediakit as mk
 from ..core.errors import extra
 
-# %% ../../nbs/cli/prepare.ipynb #5eabd0a3
+# %% ../../nbs/cli/prepare.ipynb #a26b8584
 def _header(text: str) -> tuple[str, str]:
     name, colon, value = text.partition(":")
     if not colon:
@@ -58,7 +58,7 @@ def add_options(command: argparse.ArgumentParser) -> None:
     add("--workers", type=int, help="(one for each core)")
     add("--ray", metavar="ADDRESS", help="write on this Ray cluster, such as auto; every node must see the folder")
 
-
+# %% ../../nbs/cli/prepare.ipynb #49b4d25d
 def prepare(options: argparse.Namespace) -> None:
     "Run the command."
 

@@ -42,7 +42,7 @@ class edges:
         after = np.where(upright, strength[1:-1, 2:], strength[2:, 1:-1])
         return Image.fromarray((middle > self.threshold) & (middle > before) & (middle >= after)).convert("L")
 
-# %% ../../nbs/controls/makers.ipynb #91c90a26
+# %% ../../nbs/controls/makers.ipynb #e2a3f72c
 @dataclass(frozen=True)
 class _Preset:
     model: str | os.PathLike[str]  # A hub name or a folder
@@ -78,7 +78,7 @@ def paint_segments(segments: Collection[Mapping[str, Any]], size: tuple[int, int
         canvas.paste(tuple(64 + level * 3 // 4 for level in colour), mask=segment["mask"].convert("L"))
     return canvas
 
-
+# %% ../../nbs/controls/makers.ipynb #72d12588
 @built_in
 @dataclass(frozen=True)
 class segmentation(_Preset):

@@ -77,7 +77,7 @@ def _write_video(file: IO[bytes], video: Video, maker: Maker) -> None:
                 container.mux(packet)
         container.mux(stream.encode())
 
-# %% ../../nbs/controls/stored.ipynb #cb5af2cf
+# %% ../../nbs/controls/stored.ipynb #99f0c496
 @dataclass(frozen=True)
 class _Generate:
     folder: Path
@@ -124,7 +124,7 @@ def _version_of(maker: Any) -> str:
         return f"{getattr(maker, 'task', '')} {name}"
     raise ValueError(f"pass version= for {step_name(maker)}, and change it when the controls should be made again")
 
-
+# %% ../../nbs/controls/stored.ipynb #6ad34fb2
 def generate(
     ds: Dataset,  # Of files that are not decoded, as `mk.from_folder` gives
     folder: str | os.PathLike[str],

@@ -30,7 +30,7 @@ def map_tensors(fn: Callable[[Tensor], Any], value: Any) -> Any:
         return value._make(items) if hasattr(value, "_make") else type(value)(items)
     return value
 
-# %% ../../nbs/core/batch.ipynb #f4345650
+# %% ../../nbs/core/batch.ipynb #df490614
 MODALITY_IDS = ("token_type_ids", "mm_token_type_ids")
 PER_TOKEN = ("input_ids", "attention_mask", "labels", *MODALITY_IDS)  # A model's inputs with a value for each token
 SIDES = ("", "chosen_", "rejected_")  # Prefixes of the token fields
@@ -58,7 +58,7 @@ MEDIA_INPUTS = (
 def _has_rows(value: Any) -> bool:
     return isinstance(value, list) or (isinstance(value, Tensor) and value.ndim > 0)
 
-
+# %% ../../nbs/core/batch.ipynb #89a042e5
 class Batch(dict[str, Any], Visible):
     "Collated samples. Unless they are packed, row `i` belongs to `batch['key'][i]`."
 

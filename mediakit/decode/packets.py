@@ -61,11 +61,11 @@ class Packets:
 def _given(value: int | None) -> int:
     return MISSING if value is None else value
 
-# %% ../../nbs/decode/packets.ipynb #6beb6ae8
+# %% ../../nbs/decode/packets.ipynb #c5ca5897
 def _filled(packets: Iterator[Packet]) -> Iterator[Packet]:
     return (packet for packet in packets if packet.size)
 
-
+# %% ../../nbs/decode/packets.ipynb #911ab046
 class Demuxer(ExitStack):
     "An open file that gives packets by number. A context manager."
 

@@ -23,7 +23,7 @@ from ..core.limits import Limits
 from .formats import image_format, not_media
 from ..io.location import Location
 
-# %% ../../nbs/decode/pillow.ipynb #3f0674b9
+# %% ../../nbs/decode/pillow.ipynb #524a483e
 def _refuse_truncation(image: Any) -> None:
     "Many programs set `LOAD_TRUNCATED_IMAGES`, and Pillow then fills the rest of a cut-off picture with grey."
     # JPEG's own reader would make up an end marker.
@@ -37,7 +37,7 @@ def _refuse_truncation(image: Any) -> None:
 
     image.load_read = load_read
 
-
+# %% ../../nbs/decode/pillow.ipynb #5e6996a0
 @contextmanager
 def open_picture(location: Location, limits: Limits) -> Iterator[Image.Image]:
     "An image with only its header read. Pillow's errors inside the block become `MediaError`s."
@@ -165,7 +165,7 @@ def _to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
     except (OSError, ValueError, ImageCms.PyCMSError):
         return None
 
-# %% ../../nbs/decode/pillow.ipynb #eaaf55b2
+# %% ../../nbs/decode/pillow.ipynb #94ffebd8
 _FILTERS = {
     "bilinear": Image.Resampling.BILINEAR,
     "bicubic": Image.Resampling.BICUBIC,
@@ -212,7 +212,7 @@ def _rgbx_array(image: Any) -> Pixels:
             return pixels
     return np.frombuffer(bytearray(image.tobytes("raw", "RGBX")), np.uint8).reshape(image.height, image.width, 4)
 
-
+# %% ../../nbs/decode/pillow.ipynb #83a1db75
 def render(
     image: Image.Image, fit: Fit, limits: Limits, mode: str = "RGB", background: tuple[int, int, int] = (255, 255, 255)
 ) -> Pixels:

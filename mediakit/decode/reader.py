@@ -40,7 +40,7 @@ class Reader(ABC):
     def frames(self, wanted: Sequence[int], fit: Fit, draft: bool) -> Iterator[tuple[int, Pixels]]:
         "The rising `wanted` frames as `[3,H,W]`, each with its index."
 
-# %% ../../nbs/decode/reader.ipynb #697a0f29
+# %% ../../nbs/decode/reader.ipynb #b2f5ca9a
 class PlainReader(Protocol):
     "What a user writes."
 
@@ -50,7 +50,7 @@ class PlainReader(Protocol):
     def frames(self, indices: list[int]) -> Iterable[tuple[int, Any]]:
         "Each index in turn, with its frame as uint8 `[H,W,3]`."
 
-
+# %% ../../nbs/decode/reader.ipynb #76ce6187
 class CheckedReader(Reader):
     "A `PlainReader`, with its frames checked and fitted."
 

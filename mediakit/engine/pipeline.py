@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['default_workers', 'Pipeline', 'Flow']
 
-# %% ../../nbs/engine/pipeline.ipynb #c865c764
+# %% ../../nbs/engine/pipeline.ipynb #dc895e0b
 import weakref
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future, wait
@@ -14,7 +14,7 @@ from copy import copy
 from typing import Any
 
 from ..books.ledger import Ledger
-from ..chain.chain import Leg, Seconds
+from ..chain.chain import Chain, Leg, Seconds
 from ..chain.job import Job
 from ..chain.running import Cost, run_job
 from ..core.errors import check_choice, check_count, check_positive
@@ -36,7 +36,7 @@ def default_workers(executor: str, world_size: int) -> int:
     "This rank's share of the machine's cores, or of the cluster's."
     return max(cluster_cores() // world_size, 1) if executor == "ray" else spare_cores()
 
-# %% ../../nbs/engine/pipeline.ipynb #ac0d1f47
+# %% ../../nbs/engine/pipeline.ipynb #f26cc8d0
 class Pipeline:
     "It lives from one epoch to the next. The workers start when first needed."
 
@@ -58,7 +58,7 @@ class Pipeline:
             running_ray()
         if timeout is not None:
             check_positive("timeout", timeout)
-        self.setup, self.assembly, self.chain, self.ordered = setup, assembly, setup.ds._chain, ordered
+        self.setup, self.assembly, self.chain, self.ordered = setup, assembly, Chain(setup.ds._steps), ordered
         self.workers, self.executor, self.timeout, self.prefetch_bytes = workers, executor, timeout, prefetch_bytes
         plans = bool(setup.budget.batch_frames or setup.budget.buckets)
         self.stages = stages_of(self.chain.routes, plans=plans, groups=setup.window is not None)
@@ -94,14 +94,14 @@ class Pipeline:
         twin.workers, twin.pool, twin.votes, twin.on_trial = 0, None, False, False
         return twin
 
-# %% ../../nbs/engine/pipeline.ipynb #ec5a109e
+# %% ../../nbs/engine/pipeline.ipynb #b843933f
 def _waiting_for(future: Future[Cost], seconds: Seconds) -> Generator[None, None, None]:
     while not wait([future], PATIENCE).done:
         check_stop()
         yield None
     add_seconds(seconds, future.result().seconds)
 
-
+# %% ../../nbs/engine/pipeline.ipynb #79f4732d
 class Flow(ExitStack):
     "The stages at work in one epoch. Closing it stops them."
 

@@ -62,7 +62,7 @@ def _finished(ticket: Mapping[str, Any], pipeline: Pipeline) -> list[Job]:
         raise blame(job.error, job.key, job.stage) if job.dropped else job.error
     return [found[path] for path in paths]
 
-# %% ../../nbs/engine/tickets.ipynb #a50ea3b9
+# %% ../../nbs/engine/tickets.ipynb #eedecd91
 class Tickets:
     "One loader's."
 
@@ -109,7 +109,7 @@ class Tickets:
         try:
             jobs = _finished(ticket, pipeline)
         finally:
-            if was_idle:
+            if was_idle and pipeline.pool is not None:
                 pipeline.close()
         entry = Entry(ticket["lane"], samples=[job.result() for job in jobs])
         when, before = (self.setup.seed, ticket["epoch"], ticket["lane"], ticket["batch"]), GlobalState()
@@ -121,5 +121,5 @@ class Tickets:
             warnings.warn(f"collate or an after step draws from a global random generator, {advice}", stacklevel=3)
         return batch
 
-
+# %% ../../nbs/engine/tickets.ipynb #18f70201
 _FIELDS = ("version", "epoch", "lane", "lanes", "batch", "samples", "keys", "setup")

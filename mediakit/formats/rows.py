@@ -23,7 +23,7 @@ from ..io.guard import scheme_of
 from ..io.location import reading
 from ..io.windows import Slice, file_version
 
-# %% ../../nbs/formats/rows.ipynb #8ab94d30
+# %% ../../nbs/formats/rows.ipynb #37b9b67c
 _EVERY = 16
 _BLANK = b"\xef\xbb\xbf \t\r\n\x1a\0"
 
@@ -64,7 +64,7 @@ class TextRows(ABC):
                 check = zlib.crc32(piece, check)
         return check
 
-
+# %% ../../nbs/formats/rows.ipynb #d6f64ab4
 class JsonRows(TextRows):
     "A JSON object on each line, or one array of them. Its columns are those of the first hundred."
 
@@ -88,7 +88,7 @@ class JsonRows(TextRows):
             raise MediaError(f"a row is a JSON object, not {type(row).__name__}", reason="bad_row")
         return row
 
-# %% ../../nbs/formats/rows.ipynb #0063bf22
+# %% ../../nbs/formats/rows.ipynb #4bc7ff52
 _DELIMITERS = ",\t;|"
 _INSIDE = r'[^"]*+(?:""[^"]*+)*+'
 
@@ -114,7 +114,7 @@ def _lenient(line: bytes) -> str:
     except MediaError:
         return line.decode(errors="replace")
 
-
+# %% ../../nbs/formats/rows.ipynb #7f7f18fe
 def _find_header(lines: list[str], wanted: Collection[str]) -> tuple[int, str, list[str]]:
     "How many lines come before the rows, the delimiter, and the columns."
     used = [number for number, line in enumerate(lines) if line.strip(f" \n{_DELIMITERS}")]
@@ -144,7 +144,7 @@ def _find_header(lines: list[str], wanted: Collection[str]) -> tuple[int, str, l
     caption = max((n for n in range(len(row)) if n != url), key=lambda n: len(row[n]))
     return used[first], delimiter, [{url: "url", caption: "caption"}.get(n, "") for n in range(len(row))]
 
-
+# %% ../../nbs/formats/rows.ipynb #a7c9b79d
 class DelimitedRows(TextRows):
     "CSV and its kin."
 

@@ -53,7 +53,7 @@ def _unpacked(file: Any) -> Iterator[bytes]:
             raise
         raise _broken("truncated" if isinstance(error, EOFError) else "corrupt") from error
 
-# %% ../../nbs/formats/tar.ipynb #34f3fcd2
+# %% ../../nbs/formats/tar.ipynb #4461fd95
 class Member(NamedTuple):
     name: str
     size: int
@@ -85,7 +85,7 @@ def _skip_zeros(file: Any) -> tuple[int, bool]:
         raise
     return zeros, False
 
-
+# %% ../../nbs/formats/tar.ipynb #d53e5085
 def _headers(file: Any) -> Iterator[tarfile.TarInfo]:
     tar, at = None, 0
     while True:
@@ -118,7 +118,7 @@ def _headers(file: Any) -> Iterator[tarfile.TarInfo]:
         at = tar.offset
         yield info
 
-
+# %% ../../nbs/formats/tar.ipynb #e24dd53e
 def _members(file: Any, read: Callable[[tarfile.TarInfo], Slice | bytes | None]) -> Iterator[Member]:
     for info in _headers(file):
         if info.isdir():

@@ -29,7 +29,7 @@ from ..core.errors import MediaError, check_count, check_positive
 from .guard import Guard, scheme_of
 from .responses import is_web_page, network_error, opts_out, status_error
 
-# %% ../../nbs/io/http.ipynb #7e1d0800
+# %% ../../nbs/io/http.ipynb #6bf73106
 @dataclass(frozen=True, kw_only=True, eq=False)
 class FetchOptions:
     "How to download. The defaults are for URLs that are not trusted."
@@ -79,7 +79,7 @@ class FetchOptions:
                 f"the file is over the limit of {self.max_bytes:,} bytes; raise max_bytes=", reason="too_large"
             )
 
-
+# %% ../../nbs/io/http.ipynb #3c6a8a30
 def trusted(storage_options: Mapping[str, Any] | None = None, max_bytes: int = 2**62) -> FetchOptions:
     "The options for a URL that was written in code."
     extra = dict(storage_options or {})

@@ -23,11 +23,11 @@ from .guard import Untrusted, scheme_of
 from .shelf import forget_files, once
 from .windows import Slice
 
-# %% ../../nbs/io/location.ipynb #fa96720a
+# %% ../../nbs/io/location.ipynb #16228bb7
 class Openable(Protocol):
     def open(self) -> IO[bytes]: ...
 
-
+# %% ../../nbs/io/location.ipynb #b460dc64
 @dataclass(frozen=True)
 class Location:
     "An absolute path, bytes in memory, a part of a file, or a URL."
@@ -75,7 +75,7 @@ class Location:
                 return head
         raise MediaError("the file has no bytes", reason="empty")
 
-
+# %% ../../nbs/io/location.ipynb #9f12d84e
 @dataclass(frozen=True, repr=False)
 class FrameFiles:
     "Image files that are the frames of one video."
@@ -117,7 +117,7 @@ def reading(name: str) -> Iterator[None]:
         retryable = error.errno in (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EAGAIN)
         raise MediaError(error.strerror or str(error), reason="io", source=name, retryable=retryable) from error
 
-# %% ../../nbs/io/location.ipynb #9f24cb51
+# %% ../../nbs/io/location.ipynb #2b6d8de6
 def _slurp(file: IO[bytes], limits: Limits) -> bytes:
     advice = "pass a path in place of a file object"
     position = file.tell() if getattr(file, "seekable", bool)() else None
@@ -150,7 +150,7 @@ def _remote(url: str, limits: Limits) -> Location:
     make = FetchOptions if isinstance(url, Untrusted) else trusted
     return Location(redact(url), Remote(url, make(max_bytes=limits.max_bytes)))
 
-
+# %% ../../nbs/io/location.ipynb #f41380e7
 def locate(source: Source, limits: Limits) -> Location:
     "The `Location` of anything that `Video` and `read_image` accept."
     if isinstance(source, Location):

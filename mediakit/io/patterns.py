@@ -22,7 +22,7 @@ from .listing import natural_key, walk
 from .location import local_path, reading
 from .remote import file_system, is_http
 
-# %% ../../nbs/io/patterns.ipynb #56728d65
+# %% ../../nbs/io/patterns.ipynb #d754e527
 Pattern = str | os.PathLike[str]
 
 
@@ -70,7 +70,7 @@ def _matches(pattern: str, suffixes: tuple[str, ...], options: FetchOptions) -> 
     data = [name for name in found if name.lower().endswith(suffixes) or "." in posixpath.basename(pattern)]
     return sorted(data or found, key=natural_key)
 
-
+# %% ../../nbs/io/patterns.ipynb #7579b7a3
 def expand(patterns: Pattern | Iterable[Pattern], suffixes: tuple[str, ...], options: FetchOptions) -> list[str]:
     "The absolute paths and URLs that `patterns` name. A folder gives its files with `suffixes`, at any depth."
     files: list[str] = []

@@ -62,7 +62,7 @@ def _extent(response: aiohttp.ClientResponse) -> tuple[int, int | None, str | No
         raise MediaError("the server's answer to a range request makes no sense", reason="unsupported")
     return int(match[1] or match[2]), int(match[2]), stamp
 
-# %% ../../nbs/io/remote.ipynb #c1f6859c
+# %% ../../nbs/io/remote.ipynb #9bbfb7ef
 _BLOCK, _MOST_BLOCKS = 2**15, 256
 
 
@@ -110,7 +110,7 @@ class Remote:
                 raise _changed()
             return bytes(data)
 
-
+# %% ../../nbs/io/remote.ipynb #3bfa0c17
 class _Ranges(Window):
     "An open `Remote`. It connects when it first needs to."
 

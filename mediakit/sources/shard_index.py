@@ -22,7 +22,7 @@ from ..io.storage import replacing
 from ..io.windows import Slice, check_version, file_version
 from .shard_bundles import Bundle, bundles
 
-# %% ../../nbs/sources/shard_index.ipynb #ac72c9ec
+# %% ../../nbs/sources/shard_index.ipynb #80c3c574
 VERSION = 1
 
 
@@ -36,7 +36,7 @@ def _build(path: str, version: tuple[int, int] | None) -> bytes:
     head = {"version": VERSION, "count": len(rows), "digest": digest(rows), "size": offsets[-1]}
     return b"".join([json.dumps(head).encode(), b"\n", struct.pack(f"<{len(offsets)}Q", *offsets), *rows])
 
-
+# %% ../../nbs/sources/shard_index.ipynb #bd16c152
 class ShardIndex:
     "The samples of one local tar."
 

@@ -27,7 +27,7 @@ from ..io.guard import Untrusted, scheme_of
 from ..io.location import FrameFiles, Location, reading
 from ..tokens.turns import read_turns
 
-# %% ../../nbs/sources/shard_layouts.ipynb #54c69f9a
+# %% ../../nbs/sources/shard_layouts.ipynb #db00e1c4
 _RESERVED = {"key", "image", "video", "audio", "json", "txt", *MADE_BY_COLLATE}
 
 
@@ -69,7 +69,7 @@ def _take_media(members: dict[str, Location], name: str) -> Sample:
     }
     return {kind: value for kind, value in media.items() if value is not None}
 
-
+# %% ../../nbs/sources/shard_layouts.ipynb #17a6a93e
 def _other(extension: str, member: Location) -> tuple[str, Any]:
     with reading(member.name):
         data = member.read()

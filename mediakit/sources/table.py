@@ -30,7 +30,7 @@ from .table_columns import PATH_NAMES, URL_NAMES, Columns, ReadRow
 from .table_files import Opener
 from .table_rows import MIXED_BYTES, HubStream, ParquetRows, Rows
 
-# %% ../../nbs/sources/table.ipynb #24b9440e
+# %% ../../nbs/sources/table.ipynb #6ae2b8ed
 class _Table(NamedTuple):
     prefix: str  # Of its keys
     rows: Any
@@ -54,7 +54,7 @@ class _Table(NamedTuple):
 def _fingerprint(tables: list[_Table]) -> str:
     return digest((t.prefix, t.columns.media, t.columns.caption, t.columns.kind, t.rows.fingerprint()) for t in tables)
 
-
+# %% ../../nbs/sources/table.ipynb #fff8f39c
 class _Indexed(Records):
     def __init__(self, tables: list[_Table]) -> None:
         self.tables, self.starts = tables, [0, *accumulate(len(table.rows) for table in tables)]
@@ -97,7 +97,7 @@ class _Indexed(Records):
     def fingerprint(self) -> str:
         return _fingerprint(self.tables)
 
-
+# %% ../../nbs/sources/table.ipynb #8b159d90
 class _Streamed(Parts):
     def __init__(self, tables: list[_Table]) -> None:
         self.tables, self.pieces = tables, list[tuple[_Table, Any]]()

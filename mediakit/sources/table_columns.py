@@ -26,7 +26,7 @@ from ..io.guard import Untrusted, scheme_of
 from ..io.hub import HubFile, in_repository, split_member
 from ..io.location import Location, local_path
 
-# %% ../../nbs/sources/table_columns.ipynb #975fb4cd
+# %% ../../nbs/sources/table_columns.ipynb #2ce89d65
 URL_NAMES = ("url", "image_url", "video_url", "contenturl")
 PATH_NAMES = ("file_name", "image", "video", "image_path", "video_path", "path", "file_path", "filepath")
 _CAPTION_NAMES = ("caption", "text", "txt", "name")
@@ -47,7 +47,7 @@ def _named(columns: Sequence[str], option: str, name: str, table: str) -> str:
         raise ValueError(f"{table} has no column {name!r} for {option}=; its columns are {', '.join(columns)}")
     return column
 
-
+# %% ../../nbs/sources/table_columns.ipynb #454cf32e
 @dataclass(frozen=True)
 class Columns:
     "How to read one table's rows."

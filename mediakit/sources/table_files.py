@@ -24,7 +24,7 @@ from ..io.remote import Remote, stream
 from ..io.storage import temporary_file
 from .table_rows import ArrowRows, FrameRows, GroupCache, HubStream, ParquetRows, Rows
 
-# %% ../../nbs/sources/table_files.ipynb #06d36036
+# %% ../../nbs/sources/table_files.ipynb #fd6bc563
 _SUFFIXES = tuple(f".{kind}{end}" for end in ("", ".gz", ".bz2", ".xz") for kind in ("parquet", "csv", "tsv", "jsonl"))
 
 
@@ -42,7 +42,7 @@ def _datasets() -> Any:
 class _Copies:
     "Temporary files live as long as this does."
 
-
+# %% ../../nbs/sources/table_files.ipynb #08ce8a6d
 @dataclass
 class Opener:
     "Opens the sources of one dataset."

@@ -18,7 +18,7 @@ from ..core.errors import MediaError
 from ..io.location import Location, reading
 from ..io.windows import check_version, file_version
 
-# %% ../../nbs/sources/table_rows.ipynb #6cb12e91
+# %% ../../nbs/sources/table_rows.ipynb #815827fd
 class Rows(Protocol):
     "A table with random access."
 
@@ -60,7 +60,7 @@ class FrameRows:
     def fingerprint(self) -> object:
         return _sampled(self)
 
-
+# %% ../../nbs/sources/table_rows.ipynb #2f1f4ee1
 class ArrowRows:
     "A Hugging Face `Dataset`, with its media left as bytes and paths."
 
@@ -76,7 +76,7 @@ class ArrowRows:
     def fingerprint(self) -> object:
         return _sampled(self)
 
-# %% ../../nbs/sources/table_rows.ipynb #00b36255
+# %% ../../nbs/sources/table_rows.ipynb #151be10b
 MIXED_BYTES = 2**27
 
 
@@ -94,7 +94,7 @@ class GroupCache(OrderedDict[tuple[str, int], tuple[Any, int]]):
     def __reduce__(self) -> Any:
         return GroupCache, ()
 
-
+# %% ../../nbs/sources/table_rows.ipynb #e52e0175
 class ParquetRows:
     "One Parquet file, local or remote."
 

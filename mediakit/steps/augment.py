@@ -57,7 +57,7 @@ def _is_geometric(transform: Any) -> bool:
     advice = "set its attribute `geometric` to True or False, or split it in two"
     raise TypeError(f"it is not known whether {step_name(transform)} should move the companions too; {advice}")
 
-# %% ../../nbs/steps/augment.ipynb #272a2037
+# %% ../../nbs/steps/augment.ipynb #d15c1a87
 def _chosen(container: Any) -> list[Any] | None:
     "What one of torchvision's containers runs this time. None for any other transform."
     from torchvision.transforms import v2
@@ -102,7 +102,7 @@ def _albumentations(pipeline: Any, pictures: Pictures, seed: int) -> Pictures:
     moved = {name: torch.from_numpy(frames).movedim(-1, 1).contiguous() for name, frames in stacked.items()}
     return {name: frames if pictures[name].ndim == 4 else frames[0] for name, frames in moved.items()}
 
-
+# %% ../../nbs/steps/augment.ipynb #a7ec1df8
 def _apply(transform: Any, pictures: Pictures) -> Pictures:
     if (inner := _chosen(transform)) is not None:
         for part in inner:

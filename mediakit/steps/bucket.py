@@ -47,11 +47,11 @@ def bucket_size(
     check_count("resolution", resolution, multiple)
     return _nearest(int(height), int(width), int(resolution), int(multiple))
 
-# %% ../../nbs/steps/bucket.ipynb #2a5a3913
+# %% ../../nbs/steps/bucket.ipynb #d755c75c
 def _chance(probability: float, rng: np.random.Generator) -> bool:
     return probability == 1 or (probability > 0 and rng.random() < probability)  # a sure thing draws nothing
 
-
+# %% ../../nbs/steps/bucket.ipynb #fc2f1b6f
 @built_in
 @dataclass(frozen=True, kw_only=True)
 class Bucket(Step):

@@ -21,7 +21,7 @@ from ..io.dependencies import files_named, note_file, stamp
 from ..io.location import Location, reading
 from .sample_media import local_file
 
-# %% ../../nbs/steps/caption_sources.ipynb #d8dddda6
+# %% ../../nbs/steps/caption_sources.ipynb #a7d4497a
 def _content(path: str, is_json: bool) -> Any:
     with reading(path):
         text = decode_text(Location(path, path).read())
@@ -56,7 +56,7 @@ def _beside(folder: str, stem: str, extension: str) -> Iterator[dict[str, str]]:
     for name in sorted(names, key=lambda name: not name.startswith(stem))[:1]:
         yield _fields(_content(path := os.path.join(folder, name), extension.lower() == ".json"), path)
 
-
+# %% ../../nbs/steps/caption_sources.ipynb #49286bd8
 def _candidates(sample: Sample, extension: str, json_map: str | None) -> Iterator[dict[str, str]]:
     file = PurePath(path) if (path := local_file(sample)) else None
     listed = Notes.of(sample).root  # `from_folder` has then read its `.txt` file already

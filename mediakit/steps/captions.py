@@ -20,7 +20,7 @@ from ..core.samples import Sample
 from ..core.step import Step
 from .caption_sources import caption_map, find_caption
 
-# %% ../../nbs/steps/captions.ipynb #e6f80055
+# %% ../../nbs/steps/captions.ipynb #f26676b2
 _BETWEEN_TAGS = re.compile(r"(?<![0-9]),|,(?![0-9]{3}(?!\w))")
 
 
@@ -28,7 +28,7 @@ def is_dropped(chance: float, rng: np.random.Generator) -> bool:
     "Drawn from a stream of its own, which leaves `rng` as it was. A cache draws it again when it serves."
     return bool(np.random.Generator(rng.bit_generator.jumped()).random() < chance)  # type: ignore[attr-defined]
 
-
+# %% ../../nbs/steps/captions.ipynb #a615224e
 @built_in
 @dataclass(frozen=True, kw_only=True)
 class Captions(Step):

@@ -21,7 +21,7 @@ from ..tokens.encode import ChatOptions, encode
 from ..tokens.messages import MEDIA, Message, checked, media_parts, text_part, with_slots, without_slots
 from ..tokens.template import template_of
 
-# %% ../../nbs/steps/chat.ipynb #fb18206f
+# %% ../../nbs/steps/chat.ipynb #38cf769c
 @dataclass(frozen=True)
 class ChatStep(ChatOptions, Step):
     "What `Chat` and `Preference` share."
@@ -63,7 +63,7 @@ def _text_only(message: Message, has_media: bool) -> Message:
         "content": [text_part(without_slots(t) if has_media and message["role"] == "user" else t) for t in texts]
     }
 
-
+# %% ../../nbs/steps/chat.ipynb #783bafa7
 @built_in
 @dataclass(frozen=True)
 class Chat(ChatStep):

@@ -55,7 +55,7 @@ def _draw(count: int, file: str, kind: str, rng: np.random.Generator) -> list[st
     drawn: list[str | None] = [others[n] for n in rng.choice(len(others), min(count, len(others)), replace=False)]
     return drawn + [None] * (count - len(drawn))
 
-# %% ../../nbs/steps/companions.ipynb #3e04429e
+# %% ../../nbs/steps/companions.ipynb #38f896ab
 class Slot(NamedTuple):
     "A companion that is found, and not yet read."
 
@@ -74,7 +74,7 @@ _ONLY_FOR = {
     "reference": {"size", "fit", "draw", "background", "split", "processor", "augment"},
 }
 
-
+# %% ../../nbs/steps/companions.ipynb #69c7ff18
 @built_in
 @dataclass(frozen=True)
 class Companions(Step):

@@ -21,7 +21,7 @@ from ..io.hub import HubFile
 from ..io.location import Location, reading
 from ..io.remote import Remote, is_http, stream
 
-# %% ../../nbs/steps/fetch.ipynb #ea849b97
+# %% ../../nbs/steps/fetch.ipynb #ccef3013
 _KINDS = ("image", "video", "audio")
 
 
@@ -33,7 +33,7 @@ def _true_kind(stated: str, content: object) -> str:
         return stated if name in ("GIF", "WEBP", "AVIF") or b"acTL" in content[:4096] else "image"
     return "video" if looks_like_video(content[:512]) else stated
 
-
+# %% ../../nbs/steps/fetch.ipynb #e8d623cf
 @built_in
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Fetch(FetchOptions, Step):

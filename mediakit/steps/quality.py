@@ -26,7 +26,7 @@ from ..decode.pillow import open_picture, render
 from ..decode.video import Video
 from ..io.location import locate, reading
 
-# %% ../../nbs/steps/quality.ipynb #262ffe1e
+# %% ../../nbs/steps/quality.ipynb #ebbf80d3
 def _is_busy(jpeg_bytes: int, height: int, width: int) -> bool:
     "Whether a JPEG's pixels take too many bytes to be flat, which needs about a third of this."
     return jpeg_bytes > 0.1 * height * width + 1024
@@ -36,7 +36,7 @@ def _is_flat(pixels: Any) -> bool:
     "Whether every `[C,H,W]` picture in `pixels` is one colour."
     return bool(np.ptp(np.asarray(pixels), axis=(-2, -1)).max(initial=0) <= 2)
 
-
+# %% ../../nbs/steps/quality.ipynb #955a0169
 @built_in
 @dataclass(frozen=True, kw_only=True)
 class Quality(Step):

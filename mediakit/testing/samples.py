@@ -39,7 +39,7 @@ def _on_paper(shape: Image.Image) -> Image.Image:
     paper = Image.fromarray(np.where((rows % 30 == 15) | (columns % 30 == 15), 200, 232).astype(np.uint8))
     return Image.alpha_composite(paper.convert("RGBA"), shape).convert("RGB")
 
-# %% ../../nbs/testing/samples.ipynb #271e2cf8
+# %% ../../nbs/testing/samples.ipynb #ef7e1812
 class _Scene(NamedTuple):
     name: str  # colour_shape_way.extension
     size: tuple[int, int] = (180, 320)
@@ -69,7 +69,7 @@ _STILLS = {
     "yellow_square.jpg": (300, 400),
 }
 
-
+# %% ../../nbs/testing/samples.ipynb #81008119
 def _write_video(path: Path, scene: _Scene, frames: list[Image.Image]) -> None:
     if path.suffix == ".gif":
         frames[0].save(path, save_all=True, append_images=frames[1:], duration=1000 // scene.fps, loop=0)
@@ -92,7 +92,7 @@ def _write_video(path: Path, scene: _Scene, frames: list[Image.Image]) -> None:
             tone.sample_rate, tone.pts = 16000, 0
             file.mux([*sound.encode(tone), *sound.encode()])
 
-# %% ../../nbs/testing/samples.ipynb #921e7fa7
+# %% ../../nbs/testing/samples.ipynb #8b95bee3
 def _chats() -> Iterator[dict[str, object]]:
     "A LLaVA-style record for each video and image, one with two images, and one with none."
 
@@ -138,7 +138,7 @@ def write_samples(root: Path) -> None:
     (broken / "empty.mp4").touch()
     (broken / "error_page.jpg").write_text("<!DOCTYPE html><title>404 Not Found</title>\n")
 
-
+# %% ../../nbs/testing/samples.ipynb #a3475d02
 def made_once(name: str, write: Callable[[Path], None]) -> Path:
     "The folder `name` in the user's cache, filled by `write` on first use."
     folder = cache_folder() / name

@@ -131,7 +131,7 @@ def _encode(
     encoded.reading, encoded.media = Reading(words, blocks, pad_id or 0), media
     return encoded, slots
 
-# %% ../../nbs/tokens/encode.ipynb #22d7e802
+# %% ../../nbs/tokens/encode.ipynb #b61ecc0f
 def _truncated(encoded: Encoded, slots: list[Slot], processor: Any, options: ChatOptions, limit: int) -> Encoded | None:
     words, blocks, pad_id = encoded.reading
     kept = sum(block.stop <= limit for block in blocks)
@@ -170,7 +170,7 @@ def _fewer_frames(whole: list[Message], chat: list[Message], encoded: Encoded, e
     ]
     return [message | {"content": content} for message, content in zip(whole, parts, strict=True)]
 
-
+# %% ../../nbs/tokens/encode.ipynb #dbc449a3
 def encode(
     messages: object,
     processor: Any,

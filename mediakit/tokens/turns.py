@@ -13,7 +13,7 @@ from typing import Any
 
 from .messages import MEDIA, Message, Part, bad_chat, parts_of, text_part
 
-# %% ../../nbs/tokens/turns.ipynb #1c1779f4
+# %% ../../nbs/tokens/turns.ipynb #ef8223c0
 _ROLES = {
     "user": ("user", "human"),
     "assistant": ("assistant", "gpt", "chatgpt", "model", "bot", "function_call"),
@@ -49,7 +49,7 @@ def _call(call: Any) -> Any:
         return call
     return call | {"function": function | {"arguments": unquoted(function.get("arguments", {}))}}
 
-
+# %% ../../nbs/tokens/turns.ipynb #551f4bcb
 def read_message(turn: Any) -> Message:
     "One turn, with `role` and `content`."
     if not isinstance(turn, dict) or not turn.keys() & {"content", "value", "tool_calls"}:

@@ -32,7 +32,7 @@ def any_of(texts: Iterable[str]) -> re.Pattern[str]:
     "A pattern for any of `texts`, the longest first."
     return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
 
-# %% ../../nbs/tokens/vocabulary.ipynb #fa863f8f
+# %% ../../nbs/tokens/vocabulary.ipynb #16d9c6f9
 class Vocabulary:
     "A private copy of a tokenizer, so that the caller's settings neither matter nor change."
 
@@ -91,7 +91,7 @@ class Vocabulary:
                 start, taken = token.end, stop + 1
         return result[:-1]
 
-
+# %% ../../nbs/tokens/vocabulary.ipynb #3a09ae36
 def overlapping(tokens: list[Token], start: int, end: int) -> slice:
     "The tokens that hold any of the characters from `start` to `end`."
     first = bisect_left(tokens, start + 1, key=lambda token: token.end)

@@ -19,7 +19,7 @@ from .parts import Group, Part, Text, column, tile
 from .samples import companion_views
 from .transcript import SideBySide, TokenView
 
-# %% ../../nbs/viz/batches.ipynb #5d0c8e7c
+# %% ../../nbs/viz/batches.ipynb #eeba1135
 _MOST_ROWS = 32
 
 
@@ -62,7 +62,7 @@ def _tokens(batch: Batch, row: int) -> list[Part]:
         views[side.rstrip("_")] = TokenView(reading, labels[place], 0 if packed else ids.shape[1] - len(reading.words))
     return [SideBySide(views)] if views.keys() - {""} else list(views.values())
 
-
+# %% ../../nbs/viz/batches.ipynb #8b067230
 def batch_view(batch: Batch) -> Part:
     packed = "cu_seqlens" in batch
     rows = [{"key": key} for key in batch.get("key", [""] * (len(batch["cu_seqlens"]) - 1))] if packed else batch.rows()

@@ -24,7 +24,7 @@ from .parts import Part, Text, column
 from .samples import SIDE, problem, sample_view, thumbnail
 from .widgets import Explorer, control, markup, row
 
-# %% ../../nbs/viz/dataset_explorer.ipynb #aab84e03
+# %% ../../nbs/viz/dataset_explorer.ipynb #180e24a1
 def steps_view(ds: Dataset, record: Record, seed: int) -> Part:
     "The sample as its source gave it, and what each step changed."
     parts: list[Part] = []
@@ -49,7 +49,7 @@ def steps_view(ds: Dataset, record: Record, seed: int) -> Part:
         parts += [Text(text, "bad", lines=None) for text in problem(outcome.error, outcome.stage)]
     return column(Text(f"{outcome.key}, with seed {seed}", "title"), *parts, gap=6)
 
-
+# %% ../../nbs/viz/dataset_explorer.ipynb #237d3595
 class DatasetExplorer(Explorer):
     def __init__(self, ds: Dataset, page_size: int, seed: int) -> None:
         self.ds, self.page_size, self.seed = ds, page_size, seed

@@ -35,7 +35,7 @@ def jpeg(image: Image.Image) -> bytes:
     image.convert("RGB").save(file := io.BytesIO(), "JPEG", quality=80, optimize=True)
     return file.getvalue()
 
-# %% ../../nbs/viz/parts.ipynb #cacdd310
+# %% ../../nbs/viz/parts.ipynb #74614d7c
 class Part(Protocol):
     def html(self) -> str: ...
 
@@ -82,7 +82,7 @@ class Photo:
     def draw(self) -> Image.Image:
         return self.image if self.crisp else ImageOps.expand(self.image, 1, FAINT)
 
-
+# %% ../../nbs/viz/parts.ipynb #97a26fab
 @dataclass(frozen=True)
 class Markup:
     "HTML of our own, such as a player, and what stands for it in a picture."
@@ -123,7 +123,7 @@ def tile(image: Image.Image, text: str, side: int) -> Part:
     (image := image.copy()).thumbnail((side, side))
     return column(Photo(image), Text(text, "quiet", max(image.width, 84), 2), gap=1) if text else Photo(image)
 
-# %% ../../nbs/viz/parts.ipynb #bf7b38a4
+# %% ../../nbs/viz/parts.ipynb #4faea422
 @dataclass(frozen=True)
 class Bars:
     "A bar chart that lies on its side."
@@ -156,7 +156,7 @@ class Bars:
             rows.append(flow([row, label(value)]))
         return flow(rows, 0, 0)
 
-
+# %% ../../nbs/viz/parts.ipynb #d7c74d57
 class Picture:
     "A view. It shows itself in a notebook, and can be saved."
 

@@ -81,7 +81,7 @@ def overlaid(picture: Image.Image, companion: Tensor) -> Image.Image:
     dark = Image.blend(picture, Image.new("RGB", picture.size, "#301040"), 0.75)
     return Image.composite(picture, dark, as_image(companion[-1:]).convert("L").resize(picture.size))
 
-# %% ../../nbs/viz/samples.ipynb #fe5e71be
+# %% ../../nbs/viz/samples.ipynb #42a188b3
 def companion_views(
     row: Mapping[str, Any], main: Any, names: Collection[str], aligned: Collection[str], side: int
 ) -> list[Part]:
@@ -126,7 +126,7 @@ def _picture_views(sample: Sample, animate: bool) -> list[Part]:
     names, side = dict.fromkeys([*notes.aligned, *notes.pictures]), 200 if main is None or main.ndim == 3 else 104
     return parts + companion_views(sample, main, names, notes.aligned, side)
 
-
+# %% ../../nbs/viz/samples.ipynb #cb61976b
 def sample_view(sample: Sample, only: Collection[str] | None = None, animate: bool = False) -> Part:
     "A sample's media, tokens and fields, or `only` those that concern these fields."
     drawn = {"image", "video", "audio", NOTES, *Notes.of(sample).aligned, *Notes.of(sample).pictures}

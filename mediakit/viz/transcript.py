@@ -19,7 +19,7 @@ from .canvas import flow, label
 from .media import as_image
 from .parts import Picture, data_url, escaped, jpeg
 
-# %% ../../nbs/viz/transcript.ipynb #9cda8e9a
+# %% ../../nbs/viz/transcript.ipynb #5866de7a
 _PAGE = "white-space:pre-wrap;overflow-wrap:anywhere;unicode-bidi:plaintext;font:12px/1.7 monospace;color:#555"
 _PAGE += ";background:#f8f8f8;padding:8px;max-height:420px;overflow:auto"
 _LEARNED = "background:#c4f0c4;color:#000;border-right:1px solid #fff"
@@ -67,7 +67,7 @@ class TokenView(Picture):
     def draw(self) -> Image.Image:
         return label(self.text)
 
-
+# %% ../../nbs/viz/transcript.ipynb #62b399a6
 class SideBySide(Picture):
     "The two sides of a preference pair."
 

@@ -17,7 +17,7 @@ from .media import as_image, filmstrip, thinned, timeline_view
 from .parts import column, tile
 from .widgets import Explorer, control, copyable, markup, row
 
-# %% ../../nbs/viz/video_explorer.ipynb #d64c0742
+# %% ../../nbs/viz/video_explorer.ipynb #d9e4bc51
 def _samplers(n: int, fps: float) -> dict[str, tuple[str, list[Any], dict[str, Any]]]:
     "Each choice's function, arguments and options."
     return {
@@ -33,7 +33,7 @@ def _samplers(n: int, fps: float) -> dict[str, tuple[str, list[Any], dict[str, A
 def _call(name: str, arguments: list[Any], options: dict[str, Any]) -> str:
     return f"{name}({', '.join([*map(str, arguments), *(f'{key}={value!r}' for key, value in options.items())])})"
 
-
+# %% ../../nbs/viz/video_explorer.ipynb #a5213fba
 class VideoExplorer(Explorer):
     def __init__(self, video: Video, seed: int) -> None:
         self.video, self.seed, self.code = video, seed, ""

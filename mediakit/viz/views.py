@@ -29,7 +29,7 @@ from .parts import Group, Part, Picture, Text, column, tile
 from .samples import brief, dataset_view, sample_view
 from .transcript import token_view
 
-# %% ../../nbs/viz/views.ipynb #32608ddc
+# %% ../../nbs/viz/views.ipynb #2a373579
 _VIEWS: dict[type, Any] = {
     Clip: filmstrip,
     Audio: audio_view,
@@ -78,7 +78,7 @@ def _view(value: Any, frames: Frames | Mapping[str, Frames] | None = None) -> Pa
         )
     raise TypeError(f"show cannot draw a {type(value).__name__}")
 
-
+# %% ../../nbs/viz/views.ipynb #b0202495
 def show(
     value: Any,
     *,

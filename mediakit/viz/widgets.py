@@ -14,7 +14,7 @@ import ipywidgets as widgets
 
 from .parts import Part, Picture, Text, escaped
 
-# %% ../../nbs/viz/widgets.ipynb #2c94e86b
+# %% ../../nbs/viz/widgets.ipynb #9770f034
 def _static(widget: Any) -> str:
     if isinstance(widget, widgets.HTML):
         return f"<div>{widget.value}</div>"
@@ -45,7 +45,7 @@ def control(kind: Any, width: int, **options: Any) -> Any:
     "A widget whose label takes only the room that it needs."
     return kind(layout={"width": f"{width}px"}, style={"description_width": "initial"}, **options)
 
-
+# %% ../../nbs/viz/widgets.ipynb #3ee23f38
 class Explorer:
     "Shows itself in a notebook. `widget` is the ipywidgets box, to place in a layout of your own."
 

@@ -64,7 +64,7 @@ def _stored_tokens(fields: Sample) -> None:
             fields.pop(f"{side}attention_mask", None)
             fields[f"{side}token_ids"], fields[f"{side}loss_mask"] = (np.asarray(x, int).tolist() for x in (ids, mask))
 
-# %% ../../nbs/writers/members.ipynb #dc6544c5
+# %% ../../nbs/writers/members.ipynb #4ea46cec
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 
 
@@ -77,7 +77,7 @@ def _original(location: Location, kind: str) -> tuple[str, bytes]:
         container = Video(loaded)._reader.format if kind == "video" else None
         return extension_of(loaded.head(), container), loaded.read()
 
-
+# %% ../../nbs/writers/members.ipynb #f9c34b31
 @built_in
 @dataclass(frozen=True)
 class Members(Step):

@@ -56,7 +56,7 @@ def _pieces(stream: Stream, share: Share, size: int) -> Generator[_Piece, None, 
     with closing(stream.read(share)) as records:
         yield from (_Piece(some, 0) for some in iter(lambda: [record for record, _ in islice(records, size)], []))
 
-# %% ../../nbs/writers/ray_rounds.ipynb #3c90d2b6
+# %% ../../nbs/writers/ray_rounds.ipynb #067c08e7
 def _write(
     piece: _Piece, steps: Any, folder: Path, limits: tuple[int, int], options: dict[str, Any]
 ) -> dict[str, float]:
@@ -68,7 +68,7 @@ def _write(
         with Round(journal, 0, Dataset(piece, steps[0]), limits, workers=1, max_failure_rate=1, **options) as writing:
             return writing.run(show=False, may_be_empty=True)
 
-
+# %% ../../nbs/writers/ray_rounds.ipynb #e7b62090
 @dataclass
 class RayRound:
     "Writes one round. Its state is how many parts, and entries of the next, are in the journal."

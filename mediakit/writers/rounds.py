@@ -20,12 +20,12 @@ from ..engine.loader import Loader
 from .journal import Journal
 from .members import member_key
 
-# %% ../../nbs/writers/rounds.ipynb #b8663ddc
+# %% ../../nbs/writers/rounds.ipynb #5c545fa6
 def _tar_bytes(name: str, members: dict[str, bytes]) -> int:
     "A name of over 100 characters takes two more blocks."
     return sum(512 + 1024 * (len(f"{name}.{end}") > 100) + round_up(len(data), 512) for end, data in members.items())
 
-
+# %% ../../nbs/writers/rounds.ipynb #59fe1bf0
 class Round(ExitStack):
     "Writes what one loader delivers."
 
