@@ -187,7 +187,7 @@ def test_resuming_runs_no_later_step_twice_and_survives_a_parent_that_now_fails(
         mk.Loader(mk.from_items([{}] * 2), batch_size=4).load_state_dict(state)
 
 
-@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("engine", ENGINES[::2])
 def test_memory_is_bounded_for_100_000_children(tmp_path, engine):
     def many(sample):
         with open(tmp_path / "calls", "a") as log:

@@ -198,6 +198,28 @@ def test_a_users_step_is_in_the_state_the_ticket_and_the_cache(tmp_path):
     assert [mk.cache(ds.map(Plain(n)), tmp_path, encoders={}, **QUIET)[0]["level"] for n in (1, 2)] == [1, 2]
 
 
+def test_a_step_with_a_large_table_or_a_settings_name_leaves_the_state_small_and_whole():
+    class Labels(mk.Step):
+        def __init__(self, table):
+            self.table = table
+
+        def __call__(self, sample):
+            return sample
+
+    def seed(sample):
+        return [sample]
+
+    def loader(last=0, **options):
+        table = dict.fromkeys(range(10_000), "cat") | {"last": last}
+        return mk.Loader(mk.from_items([{}]).map(Labels(table)).flat_map(seed), **options)
+
+    loader().load_state_dict(state := saved(loader()))
+    assert len(json.dumps(state)) < 1000
+    for other, words in ((loader(last=1), r"Labels\.table was"), (loader(seed=1), "seed was 0 and is 1")):
+        with pytest.raises(ValueError, match=words):
+            other.load_state_dict(state)
+
+
 def test_a_subclass_of_a_built_in_step_needs_a_version_to_be_cached():
     class Mine(mk.Fetch):
         pass

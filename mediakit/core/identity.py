@@ -84,7 +84,7 @@ def describe(value: Any, strict: bool = False) -> Any:
         return step_name(value)
     return {"type": step_name(value)} | describe(parts, strict and not hasattr(value, "version"))
 
-# %% ../../nbs/core/identity.ipynb #ed0bc4e4
+# %% ../../nbs/core/identity.ipynb #b98c4541
 def describe_steps(steps: Steps) -> dict[str, Any]:
     "For a journal: the options of each step that has any, by its place among those."
     known = (step for step in every_step(steps) if is_dataclass(step) or (isinstance(step, Step) and step.in_state))
@@ -98,6 +98,8 @@ def step_options(steps: Steps) -> dict[str, Any]:
     for step in {id(step): step for step in every_step(steps)}.values():
         if isinstance(step, Step) and step.in_state and isinstance(described := describe(step), dict):
             options = {name: value for name, value in described.items() if name not in step.may_change}
+            if step.splits or not is_built_in(step):  # it may hold a whole table, and a state must stay small
+                options = {name: v if len(str(v)) < 500 else digest([v]) for name, v in options.items()}
             if options not in found.values():
                 others = sum(name.partition(" ")[0] == step_name(step) for name in found)
                 found[step_name(step) + (f" {others + 1}" if others else "")] = options

@@ -24,7 +24,7 @@ def check_counts(counts: Mapping[str, int | None], optional: bool = True) -> Non
         if count is not None or not optional:
             check_count(name, count)
 
-# %% ../../nbs/engine/setup.ipynb #345410b3
+# %% ../../nbs/engine/setup.ipynb #394881f1
 @dataclass(frozen=True, eq=False)
 class Setup:
     ds: Dataset
@@ -87,7 +87,7 @@ class Setup:
         "What a saved state must agree on."
         share, budget, records = self.share, self.budget, self.ds._records
         sized = isinstance(records, Records)
-        return {
+        settings = {
             "records": len(self.ds._indexed) if sized else None,
             "keys": records.fingerprint(),
             "seed": self.seed,
@@ -103,4 +103,6 @@ class Setup:
             "frame_buckets": list(budget.frame_buckets) or None,
             "steps": bool(self.steps) if self.lanes else self.steps,  # other ranks need another count
             "max_samples": self.max_samples,
-        } | step_options(self.ds._steps)
+        }
+        steps = step_options(self.ds._steps).items()
+        return settings | {f"the step {name}" if name in settings else name: options for name, options in steps}
