@@ -268,6 +268,7 @@ def test_a_cache_has_a_record_for_each_child(tmp_path, capsys, workers):
     assert main(["cache", "prune", str(tmp_path / "cache")]) == main(["cache", "info", str(tmp_path / "cache")]) == 0
     assert "samples: 3, and 2 that failed" in capsys.readouterr().out
     assert served(ds.exclude(["a.png@1", "a.png@3", "b.png"])) == ({"a.png@0": 10, "a.png@2": 12}, {})
+    assert len(mk.cache(ds, None, encoders={}, **QUIET).exclude(["a.png"])) == 1
     write_files(data, {"a.png": picture(11, (17, 16), "PNG")})
     assert served(ds)[0] == {"a.png@0": 11, "a.png@2": 13, "a.png@3": 14} and len(encoded) == 6
 

@@ -106,7 +106,8 @@ def test_what_cannot_be_replayed_says_why(tmp_path):
     with pytest.raises(mk.MediaError, match=r"b\.jpg"):
         loader().replay(ticket)
     (tmp_path / "b.jpg").unlink()
-    for name in ("0.jpg", "1.jpg"):
-        with pytest.raises(ValueError, match="other keys"):
-            loader().replay(ticket)
-        write_files(tmp_path, {name: picture(0)})
+    with pytest.raises(ValueError, match="another seed, source"):
+        loader().replay(ticket)
+    write_files(tmp_path, {"0.jpg": picture(0)})
+    with pytest.raises(ValueError, match="other keys"):
+        loader().replay(ticket)

@@ -4,6 +4,7 @@ import json
 import os
 import random
 import threading
+import time
 from dataclasses import dataclass
 
 import numpy as np
@@ -313,3 +314,54 @@ def test_a_sequence_of_paths_and_one_of_the_wrong_kind(tmp_path):
         mk.from_sequence([(1, 2)])[0]
     with pytest.raises(TypeError, match="a length and an index, not a generator"):
         mk.from_sequence(n for n in range(3))
+
+
+class Split:
+    version = 1
+
+    def __init__(self, name):
+        self.name = name
+
+    def __len__(self):
+        return 2
+
+    def __getitem__(self, index):
+        return {"caption": f"{self.name} {index}"}
+
+
+def test_sequences_are_told_apart(tmp_path):
+    train, test, changed = Split("train"), Split("test"), Split("train")
+    served = [mk.cache(mk.from_sequence(each), tmp_path / "cache", encoders={}, **QUIET) for each in (train, test)]
+    assert [ds[1]["caption"] for ds in served] == ["train 1", "test 1"]
+    changed.version = 2
+    with pytest.raises(ValueError, match="keys was"):
+        mk.Loader(mk.from_sequence(changed)).load_state_dict(saved(mk.Loader(mk.from_sequence(train))))
+    with pytest.raises(ValueError, match="'same' is used 2 times"):
+        mk.from_sequence(train, key=lambda index: "same")
+
+
+def test_the_writer_refuses_a_function_of_another_version(tmp_path):
+    def step(sample):
+        return sample
+
+    step.version, ds = 1, mk.from_items([{"caption": "a"}]).map(step)
+    assert mk.write_shards(ds, tmp_path, **QUIET).delivered == mk.write_shards(ds, tmp_path, **QUIET).delivered == 1
+    step.version = 2
+    with pytest.raises(ValueError, match="step was 1 and is 2"):
+        mk.write_shards(ds, tmp_path, **QUIET)
+
+
+def test_a_cache_keeps_the_frames_that_steps_plan():
+    videos = mk.from_items({"video": movie([0] * n), "n": n} for n in [1, 4] * 6).map(mk.Decode(clips=slice(None)))
+    for ds in (videos, mk.from_items({"n": n} for n in [1, 4] * 6).map(Stretch())):
+        loader = mk.Loader(mk.cache(ds, None, encoders={}, **QUIET), batch_frames=8, workers=0)
+        assert sorted(batch["n"].tolist() for batch in loader) == [[1] * 6] + [[4, 4]] * 3
+
+
+def test_a_late_global_draw_in_a_thread_is_warned_of():
+    def late(sample):
+        time.sleep(0.01)
+        return sample | {"draw": random.random() if int(sample["key"]) > 60 else 0}
+
+    with pytest.warns(UserWarning, match="late draws from a global random generator"):
+        list(mk.Loader(mk.from_items([{}] * 100).map(late), workers=1, executor="thread"))

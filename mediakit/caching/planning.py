@@ -36,13 +36,19 @@ from ..core.step import Step, StepFunction, Steps
 from ..encoders.encoder import Encoder, Job
 from ..io.dependencies import recording
 
-# %% ../../nbs/caching/planning.ipynb #6ce344de
+# %% ../../nbs/caching/planning.ipynb #d25c9d6c
 class _Watched(Chain):
     "Refuses what a cache would freeze."
 
     def __init__(self, steps: Steps, may_draw: bool) -> None:
         super().__init__(steps)
         self.may_draw = may_draw
+
+    def advance(self, job: Outcome, leg: Leg, seconds: dict[str, float]) -> Link | None:
+        "Steps plan first, as in a loader: a served sample has no pixels to count, and is batched by that note."
+        if not any(link.says.splits for link in self.routes[job.route][job.at :]):
+            super().advance(job, leg._replace(plans=True), seconds)
+        return None if job.sample is None else super().advance(job, leg, seconds)
 
     def invoke(self, link: Link, function: StepFunction, sample: Sample, given: dict[str, Any]) -> Any:
         if Notes.of(sample).dropout and not link.says.keeps_caption:

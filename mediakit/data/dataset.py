@@ -53,7 +53,7 @@ def _by_parent(keys: Iterable[str]) -> LeftOut:
         found.setdefault(parent, set()).add(rest)
     return {parent: frozenset(names) for parent, names in found.items()}
 
-# %% ../../nbs/data/dataset.ipynb #f34e9dbe
+# %% ../../nbs/data/dataset.ipynb #7d80e851
 @dataclass(frozen=True, eq=False, repr=False)
 class Dataset(Visible):
     "Made by `mk.from_folder` and its kin, and read by a `Loader`."
@@ -135,9 +135,12 @@ class Dataset(Visible):
         return self._sift(named, keep=True, left_out=_by_parent(own))
 
     def _sift(self, named: frozenset[str], keep: bool, left_out: LeftOut) -> "Dataset":
+        def stays(key: str) -> bool:  # a cache's records may be children, and go with their parent
+            return (key in named or ("@" in key and any(parent in named for parent, _ in _ancestors(key)))) == keep
+
         if not isinstance(records := self._records, Records):
-            return replace(self, _records=Sifted(records, lambda key: (key in named) == keep, sorted(named), left_out))
-        kept = np.fromiter(((records.key(index) in named) == keep for index in range(len(records))), bool)
+            return replace(self, _records=Sifted(records, stays, sorted(named), left_out))
+        kept = np.fromiter((stays(records.key(index)) for index in range(len(records))), bool)
         return replace(self, _records=Chosen(records, np.flatnonzero(kept), left_out=left_out))
 
     @cached_property

@@ -48,13 +48,13 @@ def _entries(flow: Flow, books: Books, orders: dict[int, Order], collates: bool)
 def _batch_counts(books: Books) -> dict[int, int]:
     return {lane: ledger.batches for lane, ledger in books.lanes.items()}
 
-# %% ../../nbs/engine/epoch.ipynb #13ee4f66
+# %% ../../nbs/engine/epoch.ipynb #01a07a83
 class Epoch:
     "One pass of one loader."
 
     def __init__(self, pipeline: Pipeline, books: Books, watch: FailureWatch, tickets: Tickets) -> None:
         self.pipeline, self.books, self.watch, self.tickets = pipeline, books, watch, tickets
-        self.setup, self.ended, self.waiting = pipeline.setup, set[int](), 0.0
+        self.setup, self.ended, self.waiting, self.next_look = pipeline.setup, set[int](), 0.0, 0.0
         self.orders = orders_of(self.setup.source, self.setup.share_in(books.epoch), books.lanes)
         self.entries: Driver | Generator[Entry, None, None] | None = None
 
@@ -90,6 +90,20 @@ class Epoch:
             stacklevel=5,
         )
 
+    def _watch_threads(self, driver: Driver) -> None:
+        if driver.ready or perf_counter() < self.next_look:
+            return
+        before = GlobalState()
+        driver.wait_for_a_batch()
+        self.next_look = perf_counter() + 0.002  # a look takes a fifth of that
+        if before.has_changed():
+            self.pipeline.watched = False
+            warnings.warn(
+                f"{' or '.join(self.pipeline.suspects)} draws from a global random generator, which threads share, so "
+                "these batches are not repeatable. Give the step a parameter `rng`, or use executor='process'",
+                stacklevel=5,
+            )
+
     def _stop(self) -> None:
         if self.entries is not None:
             self.entries.close()
@@ -98,6 +112,8 @@ class Epoch:
     def _next(self) -> Entry | None:
         "Enter entries in the books, up to the one with the next batch."
         began = perf_counter()
+        if self.pipeline.watched and isinstance(self.entries, Driver):
+            self._watch_threads(self.entries)
         with restoring():
             for entry in self.entries or self._start():
                 enter(entry, self.books, self.orders[entry.lane], self.watch)

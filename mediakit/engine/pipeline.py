@@ -36,7 +36,7 @@ def default_workers(executor: str, world_size: int) -> int:
     "This rank's share of the machine's cores, or of the cluster's."
     return max(cluster_cores() // world_size, 1) if executor == "ray" else spare_cores()
 
-# %% ../../nbs/engine/pipeline.ipynb #f26cc8d0
+# %% ../../nbs/engine/pipeline.ipynb #6386b51b
 class Pipeline:
     "It lives from one epoch to the next. The workers start when first needed."
 
@@ -71,6 +71,7 @@ class Pipeline:
         for link in (link for link in shared if link.says.global_rng):
             raise ValueError(f"{link.name} seeds the global random generators, which threads share; use processes")
         self.suspects = list(dict.fromkeys(link.name for link in shared if link.says.global_rng is None))
+        self.watched = bool(self.suspects)
         self.on_trial = bool(workers and (self.suspects or not assembly.is_ours))
 
     def running_pool(self) -> Threads:

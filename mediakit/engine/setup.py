@@ -24,7 +24,7 @@ def check_counts(counts: Mapping[str, int | None], optional: bool = True) -> Non
         if count is not None or not optional:
             check_count(name, count)
 
-# %% ../../nbs/engine/setup.ipynb #394881f1
+# %% ../../nbs/engine/setup.ipynb #e5b8b27b
 @dataclass(frozen=True, eq=False)
 class Setup:
     ds: Dataset
@@ -101,7 +101,7 @@ class Setup:
             "group_window": self.window and list(self.window),
             "buckets": budget.buckets or None,
             "frame_buckets": list(budget.frame_buckets) or None,
-            "steps": bool(self.steps) if self.lanes else self.steps,  # other ranks need another count
+            "steps": True if self.lanes and self.steps else self.steps,  # other ranks need another count
             "max_samples": self.max_samples,
         }
         steps = step_options(self.ds._steps).items()

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['VERSION', 'Ticket', 'Tickets']
 
-# %% ../../nbs/engine/tickets.ipynb #e3fad87e
+# %% ../../nbs/engine/tickets.ipynb #ac5fb882
 import warnings
 from collections.abc import Generator, Iterable, Mapping
 from contextlib import closing
@@ -19,6 +19,7 @@ from ..chain.family import Path, family_of
 from ..chain.job import Job, blame
 from ..core.generators import GlobalState, restoring
 from ..core.identity import chosen_options, digest
+from ..data.records import Records
 from .indexed_order import indexed, record_at
 from .order import Order
 from .pipeline import Flow, Pipeline
@@ -62,7 +63,7 @@ def _finished(ticket: Mapping[str, Any], pipeline: Pipeline) -> list[Job]:
         raise blame(job.error, job.key, job.stage) if job.dropped else job.error
     return [found[path] for path in paths]
 
-# %% ../../nbs/engine/tickets.ipynb #eedecd91
+# %% ../../nbs/engine/tickets.ipynb #caea7c66
 class Tickets:
     "One loader's."
 
@@ -75,7 +76,8 @@ class Tickets:
         setup = self.setup
         reading = self.is_stream and bool(setup.steps)  # its marks are then those of laps
         filling = setup.fill and (setup.budget.batch_size, setup.budget.batch_frames, setup.budget.batch_tokens)
-        return digest([setup.seed, reading, filling, chosen_options(setup.ds._steps)])
+        size = len(setup.ds._records) if isinstance(setup.ds._records, Records) else None
+        return digest([setup.seed, size, reading, filling, chosen_options(setup.ds._steps)])
 
     def issue(self, entry: Entry, when: When, ledger: Ledger) -> Ticket:
         "Call it before the batch is in the ledger."
@@ -99,7 +101,7 @@ class Tickets:
         if not isinstance(ticket, Mapping) or not ticket.keys() >= {*_FIELDS} or not ticket["samples"]:
             raise ValueError("this is not the ticket of a batch; if you stored it as text, pass json.loads(text)")
         if ticket["setup"] != self._digest or ("start" in ticket) != self.is_stream:
-            raise ValueError("this ticket is from a loader with another seed, kind of source, or options of its steps")
+            raise ValueError("this ticket is from a loader with another seed, source, or options of its steps")
 
     def replay(self, ticket: Mapping[str, Any], pipeline: Pipeline) -> Any:
         self._check(ticket)

@@ -5,20 +5,25 @@
 # %% auto #0
 __all__ = ['from_sequence']
 
-# %% ../../nbs/sources/sequence.ipynb #e7ad5153
+# %% ../../nbs/sources/sequence.ipynb #39d3303a
 import os
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from hashlib import sha256
 from typing import Any
 
+import cloudpickle
+
 from ..chain.job import Record
+from ..core.identity import describe, digest
 from ..core.samples import Sample
 from ..core.step import Origin, Step, Steps
 from ..data.dataset import Dataset
 from ..data.records import Records
 from .files import Identify, file_record
 
-# %% ../../nbs/sources/sequence.ipynb #0e902eaa
+# %% ../../nbs/sources/sequence.ipynb #e13bdd4c
 class _Read(Step):
     opens, in_state = True, False
 
@@ -27,8 +32,9 @@ class _Read(Step):
         if hasattr(items, "version"):
             self.version = items.version
 
-    def identity(self) -> None:
-        "A cache goes by the version."
+    def identity(self) -> Mapping[str, Any]:
+        "Two sequences of one class, such as a training and a test set, share a version."
+        return {"holds": sha256(cloudpickle.dumps(self.items.__getstate__() or self.items)).hexdigest()}
 
     def __call__(self, record: Sample, origin: Origin) -> Sample:
         item = self.items[record["index"]]
@@ -61,7 +67,11 @@ class _Sequence(Records):
     def record(self, index: int) -> Record:
         return Record.of({"key": self.key(index), "index": index})
 
-# %% ../../nbs/sources/sequence.ipynb #edc80006
+    def fingerprint(self) -> str:
+        keys = self.count if self.name is str else super().fingerprint()
+        return digest([keys, describe(getattr(self.items, "version", None))])
+
+# %% ../../nbs/sources/sequence.ipynb #701aedd7
 def from_sequence(
     items: Any,  # `items[index]` is a sample, or the path of a media file
     *,
@@ -72,4 +82,8 @@ def from_sequence(
         raise TypeError(f"from_sequence takes something with a length and an index, not a {type(items).__name__}")
     if key is not None and not callable(key):
         raise TypeError(f"key is a function from an index to a key, not {key!r}")
-    return Dataset._of(_Sequence(items, len(items), key or str))
+    source = _Sequence(items, len(items), key or str)
+    for name, count in Counter(map(source.key, range(min(len(items), 10**6) if key else 0))).most_common(1):
+        if count > 1:
+            raise ValueError(f"keys must be unique, and {name!r} is used {count} times")
+    return Dataset._of(source)

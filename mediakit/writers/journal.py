@@ -18,7 +18,7 @@ from ..books.report import Drop
 from ..core.identity import differences
 from ..io.storage import replacing, sync_folder
 
-# %% ../../nbs/writers/journal.ipynb #1f56c111
+# %% ../../nbs/writers/journal.ipynb #e7dd6baf
 VERSION = 1
 
 
@@ -49,7 +49,9 @@ class Journal(ExitStack):
         if not (path := self.home / "settings.json").exists() or not self._entry(0).exists():
             with replacing(path, durable=True) as file:
                 file.write(json.dumps(settings, indent=1).encode())
-        elif changed := list(differences(json.loads(path.read_bytes()), settings)):
+            return
+        then = {"versions": settings.get("versions")} | json.loads(path.read_bytes())  # the first release noted none
+        if changed := list(differences(then, settings)):
             raise ValueError(f"{self.folder} was written with other settings: {'; '.join(changed)}")
 
     def _recover(self) -> None:

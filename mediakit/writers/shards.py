@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['write_shards']
 
-# %% ../../nbs/writers/shards.ipynb #754b6a48
+# %% ../../nbs/writers/shards.ipynb #34de06db
 import json
 import os
 from collections import Counter
@@ -20,7 +20,7 @@ from ..books.failures import FailureWatch
 from ..books.report import Drop, Report
 from ..core.errors import check_count
 from ..core.geometry import Colour, Size
-from ..core.identity import describe_steps
+from ..core.identity import describe_steps, function_versions
 from ..core.timeline import Frames
 from ..data.dataset import Dataset
 from ..formats.text import storable
@@ -58,7 +58,7 @@ def _finish(journal: Journal, timings: dict[str, float]) -> Report:
     reasons = Counter((drop.outcome, drop.reason) for drop in drops)
     return Report(**counts, timings=timings, _reasons=reasons, _drops=tuple(drops))
 
-# %% ../../nbs/writers/shards.ipynb #0ee37fa5
+# %% ../../nbs/writers/shards.ipynb #9602cb35
 def write_shards(
     ds: Dataset,
     folder: str | os.PathLike[str],
@@ -109,6 +109,7 @@ def write_shards(
     }
     settings |= {"executor": "ray"} if executor == "ray" else {}  # it cuts the shards elsewhere
     settings |= {"data": ds._records.fingerprint(), "steps": describe_steps(ds._steps)}
+    settings["versions"] = function_versions(ds._steps)
 
     with Journal(Path(folder).expanduser().absolute(), settings) as journal:
         # An unfinished round is finished first. If that is a retry, it is the one that was asked for.
