@@ -15,6 +15,7 @@ PUBLIC = {
     *mediakit.__all__,
     "uniform",
     "at_fps",
+    "at_times",
     "window",
     "segments",
     "spread",

@@ -56,6 +56,11 @@ if TYPE_CHECKING:
     from mediakit.tokens.byte_level import byte_tokenizer as byte_tokenizer
     from mediakit.tokens.encode import encode_chat as encode_chat
     from mediakit.viz.views import show as show
+    from mediakit.steps.masks import MaskPatches as MaskPatches
+    from mediakit.steps.subtitles import Subtitles as Subtitles
+    from mediakit.steps.chunks import Chunks as Chunks
+    from mediakit.clips.views import Views as Views
+    from mediakit.core.span import Span as Span
 
 _HOMES = {
     "Audio": "core.audio",
@@ -64,6 +69,7 @@ _HOMES = {
     "Bucket": "steps.bucket",
     "Captions": "steps.captions",
     "Chat": "steps.chat",
+    "Chunks": "steps.chunks",
     "Clip": "core.clip",
     "Collate": "batching.collate",
     "Companions": "steps.companions",
@@ -74,6 +80,7 @@ _HOMES = {
     "Fetch": "steps.fetch",
     "Filtered": "core.errors",
     "Loader": "engine.loader",
+    "MaskPatches": "steps.masks",
     "MediaError": "core.errors",
     "Notes": "core.notes",
     "Placement": "core.geometry",
@@ -81,10 +88,13 @@ _HOMES = {
     "Quality": "steps.quality",
     "Report": "books.report",
     "Selection": "core.timeline",
+    "Span": "core.span",
     "Step": "core.step",
+    "Subtitles": "steps.subtitles",
     "Timeline": "core.timeline",
     "Tokenize": "steps.tokenize",
     "Video": "decode.video",
+    "Views": "clips.views",
     "bucket_size": "steps.bucket",
     "byte_tokenizer": "tokens.byte_level",
     "cache": "caching.cache",

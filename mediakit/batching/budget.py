@@ -45,16 +45,24 @@ class Budget:
     batch_frames: int | None = None
     frame_buckets: tuple[int, ...] = ()
     buckets: bool = False  # Only samples of one `Bucket` share a batch
+    spread: bool | None = None  # No two samples of one file share a batch
 
     @classmethod
-    def of(cls, limits: Mapping[str, int | None], collate: object, buckets: bool = False) -> "Budget":
+    def of(
+        cls, limits: Mapping[str, int | None], collate: object, buckets: bool = False, spread: bool = False
+    ) -> "Budget":
         "The budget of a loader's `batch_` options, given how `collate` pads."
         given: dict[str, Any] = {name: int(limit) for name, limit in limits.items() if limit} or {"batch_size": 1}
         if isinstance(collate, Collate) and "batch_tokens" in given:
             given |= {"pad_to_multiple_of": int(collate.pad_to_multiple_of), "pack": bool(collate.pack)}
         if isinstance(collate, Collate) and "batch_frames" in given:
             given["frame_buckets"] = tuple(map(int, collate.frame_buckets))
-        return cls(**given, buckets=buckets)
+        return cls(**given, buckets=buckets, spread=spread or None)
+
+    @property
+    def is_strict(self) -> bool:
+        "Whether some samples may never share a batch, so that any batch may be short."
+        return bool(self.buckets or self.spread)
 
     def fits(self, extents: Sequence[Extent]) -> bool:
         "Whether samples of these sizes may share a batch."

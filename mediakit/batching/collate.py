@@ -6,61 +6,39 @@
 __all__ = ['shape_of', 'plain_fields', 'Collate']
 
 # %% ../../nbs/batching/collate.ipynb #d42a36c4
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from operator import attrgetter
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from .media_fields import audio_fields, camera_fields, video_fields, view_fields
 from .token_batches import Columns, media_tensors, packed_tokens, padded_tokens
 from ..core.audio import Audio
 from ..core.batch import SIDES, Batch
 from ..core.clip import Clip
 from ..core.errors import check_choice, check_count
 from ..core.notes import Notes, notes_of_all
-from ..core.padding import is_array, next_bucket, real_mask, stack_padded, to_tensors
+from ..core.padding import is_array, real_mask, stack_padded, to_tensors
 from ..core.samples import Sample
 
 # %% ../../nbs/batching/collate.ipynb #18170c53
 def _fold_images(samples: Sequence[Sample]) -> Sequence[Sample]:
     "If each sample has an image or a video and both kinds occur, make the images clips."
+    if (
+        len({frozenset({"image", "video"}.intersection(Notes.of(sample).views)) for sample in samples} - {frozenset()})
+        > 1
+    ):
+        raise ValueError("views of images and of videos share a batch only with Decode(images_as_video=True)")
     kinds = {(isinstance(s.get("image"), Tensor), isinstance(s.get("video"), Clip)) for s in samples}
     if not kinds >= {(True, False), (False, True)} or (True, True) in kinds:
         return samples
     return [s | {"image": None, "video": Clip.still(s["image"])} if is_array(s.get("image")) else s for s in samples]
-
-
-def _video_fields(clips: list[Clip | None], repeat: bool, buckets: Sequence[int]) -> dict[str, Tensor]:
-    frames = to_tensors("video", [None if clip is None else clip.frames for clip in clips])
-    times = to_tensors("times", [None if clip is None else clip.times.astype(np.float32) for clip in clips])
-    indices = to_tensors("frame_indices", [None if clip is None else clip.indices for clip in clips])
-    counts = [len(row) for row in frames]
-    length = next_bucket(max(*counts, 1), buckets)
-    columns = {"video": frames, "times": times, "frame_indices": indices}
-    fields = {name: stack_padded(rows, length=length) for name, rows in columns.items()}
-    if repeat:
-        for field in fields.values():
-            for row, count in zip(field, counts, strict=True):
-                row[count:] = row[count - 1]
-    return fields | {
-        "frame_mask": torch.arange(length) < torch.tensor(counts)[:, None],
-        "num_frames": torch.tensor(counts),
-        "video_mask": real_mask([row.shape[-2:] for row in frames]),
-    }
-
-
-def _audio_fields(sounds: list[Audio | None]) -> dict[str, Tensor]:
-    kinds = {(sound.sample_rate, len(sound.samples)) for sound in sounds if sound is not None} or {(0, 2)}
-    if len(kinds) > 1:
-        raise ValueError("the sounds of one batch differ in rate or channels; give Decode sample_rate= and channels=")
-    rate, channels = kinds.pop()
-    rows = [torch.zeros(channels, 0) if sound is None else sound.samples for sound in sounds]
-    masks, rates = real_mask([row.shape[1:] for row in rows]), torch.tensor([rate * (s is not None) for s in sounds])
-    return {"audio": stack_padded(rows), "audio_mask": masks, "audio_sample_rate": rates}
 
 
 def _companion_fields(name: str, values: list[Any]) -> dict[str, Any]:
@@ -94,7 +72,8 @@ def plain_fields(name: str, values: list[Any]) -> dict[str, Any]:
     return {name: values}
 
 # %% ../../nbs/batching/collate.ipynb #e2364117
-_PLAIN, _LISTS = frozenset({str, int, float, bool}), attrgetter("pictures", "aligned", "listed")
+_PLAIN = frozenset({str, int, float, bool})
+_LISTS = attrgetter("pictures", "aligned", "listed", "views", "cameras", "patches")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,6 +86,7 @@ class Collate:
     side: str = "right"  # Or "left": where token padding goes
     pad_to_multiple_of: int = 1  # For the token length
     pack: bool = False  # Join the samples' tokens into one row, with no padding between them
+    inputs: Mapping[str, str] | Sequence[str] | None = None  # For `batch.inputs`: each argument's name, and its field
     inputs_only: bool = False  # Keep only `batch.inputs`
 
     def __post_init__(self) -> None:
@@ -115,6 +95,10 @@ class Collate:
         check_count("pad_to_multiple_of", self.pad_to_multiple_of)
         for bucket in self.frame_buckets:
             check_count("each of frame_buckets", bucket)
+        if isinstance(self.inputs, str):
+            raise TypeError("inputs is a list of fields, or a dict such as {'pixel_values_videos': 'video'}")
+        if self.inputs is not None and not isinstance(self.inputs, Mapping):
+            object.__setattr__(self, "inputs", {name: name for name in self.inputs})
 
     def _token_fields(self, columns: Columns, samples: Sequence[Sample]) -> dict[str, Tensor]:
         "Takes the token columns out of `columns`."
@@ -145,6 +129,20 @@ class Collate:
             columns.update({side + name: values for name, values in own.items()} if side else {})
         return fields and fields | media_tensors(columns, self.pack)
 
+    def _column(self, name: str, values: list[Any], batch: Batch, listed: bool, has_audio: bool) -> dict[str, Any]:
+        "The fields that one column becomes."
+        if name == "audio" and all(isinstance(v, Audio | None) for v in values) and (any(values) or has_audio):
+            batch._shapes = {name: [None] * len(values), **batch._shapes}
+            return audio_fields(values)
+        if listed or all(value is None for value in values):
+            return {name: values}
+        if (name == "video" or name in batch._cameras) and all(isinstance(value, Clip | None) for value in values):
+            fields = video_fields(values, self.pad_frames == "repeat", self.frame_buckets)
+            return camera_fields(name, fields, name == batch._cameras[0]) if name in batch._cameras else fields
+        if name in batch._pictures or name in batch._aligned:
+            return _companion_fields(name, values)
+        return plain_fields(name, values)
+
     def __call__(self, samples: Sequence[Sample]) -> Batch:
         given = dict.fromkeys(chain.from_iterable(samples))
         if "image" in given and "video" in given:
@@ -160,30 +158,22 @@ class Collate:
         batch.update(self._sides(columns, samples))
         notes = notes_of_all(samples, given)
         distinct = dict.fromkeys(map(_LISTS, notes))
-        pictures, aligned, listed = (dict.fromkeys(name for own in distinct for name in own[n]) for n in range(3))
-        batch._pictures, batch._aligned = tuple(pictures), tuple(aligned)
+        pictures, aligned, listed, views, cameras, patches = (
+            tuple(dict.fromkeys(name for own in distinct for name in own[n])) for n in range(6)
+        )
+        batch._pictures = (*pictures, *(name for name in cameras if name != "video"))
+        batch._aligned, batch._views, batch._cameras = aligned, views, cameras
+        batch._patches = max(own[5] for own in distinct) if patches else ()
+        batch._names = cast(Mapping[str, str] | None, self.inputs)
         batch._readings = [own.readings or {} for own in notes]
         arrays = (name for name, values in columns.items() if not _PLAIN.issuperset(map(type, values)))
         batch._shapes = {name: shapes for name in arrays if any(shapes := list(map(shape_of, columns[name])))}
         for name, values in columns.items():
-            if (
-                name == "audio"
-                and all(isinstance(v, Audio | None) for v in values)
-                and (any(values) or "has_audio" in columns)
-            ):
-                fields: dict[str, Any] = _audio_fields(values)
-                batch._shapes = {name: [None] * len(values), **batch._shapes}
-            elif name in listed or all(value is None for value in values):
-                fields = {name: values}
-            elif name in pictures or name in aligned:
-                fields = _companion_fields(name, values)
-            elif name == "video" and all(isinstance(value, Clip | None) for value in values):
-                fields = _video_fields(values, self.pad_frames == "repeat", self.frame_buckets)
-            else:
-                fields = plain_fields(name, values)
+            column = partial(self._column, name, batch=batch, listed=name in listed, has_audio="has_audio" in columns)
+            fields = view_fields(name, values, column) if name in views else column(values)
             for field, value in fields.items():
                 # A sample's own column is never overwritten by one made here, such as `num_frames` from a table.
                 if field != name and field in columns:
                     raise ValueError(f"samples have a field {field!r}, which collating {name!r} also makes; rename it")
                 batch[field] = value
-        return Batch(batch.inputs) if self.inputs_only else batch
+        return batch._only_inputs() if self.inputs_only else batch

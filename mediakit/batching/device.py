@@ -6,6 +6,7 @@
 __all__ = ['Normalize', 'Statistics', 'Transfer']
 
 # %% ../../nbs/batching/device.ipynb #50b4a866
+import warnings
 from collections.abc import MutableMapping, Sequence
 from copy import copy
 from math import prod
@@ -23,6 +24,7 @@ from ..core.padding import new_tensor
 Normalize = str | tuple[float | Sequence[float], float | Sequence[float]]
 Statistics = tuple[tuple[float, ...], tuple[float, ...]]
 
+_MODEL_PIXELS = {"pixel_values", "pixel_values_videos"}
 _PRESETS: dict[str, Statistics] = {
     "imagenet": ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
     "clip": ((0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)),
@@ -107,7 +109,10 @@ class Transfer:
         if not isinstance(batch, MutableMapping):
             raise TypeError(f"normalize= needs batches that are dicts, not {type(batch).__name__}")
         batch, companions = copy(batch), batch._pictures if isinstance(batch, Batch) else ()
-        for name in {"image", "video", *companions} & batch.keys():
+        raw = (name for name in _MODEL_PIXELS if getattr(batch.get(name), "dtype", None) == torch.uint8)
+        if not (names := {"image", "video", *companions, *raw} & batch.keys()) and batch.keys() & _MODEL_PIXELS:
+            warnings.warn("normalize= does nothing here: the batch's pixel_values are floats already", stacklevel=2)
+        for name in names:
             if name in companions and isinstance(batch[name], list):
                 batch[name] = [None if pixels is None else self.floats(name, pixels) for pixels in batch[name]]
             else:

@@ -49,6 +49,7 @@ class Report(Visible):
     pending: int = 0  # Read, but in no batch yet. Work that is only prefetched is not counted as read
     timings: dict[str, float] = field(default_factory=dict)  # Seconds by step over all workers; "collate"; "waiting"
     padding_waste: dict[str, float] = field(default_factory=dict)  # The share of "frames" and of "tokens"
+    notices: tuple[str, ...] = ()  # What the source warned of, such as columns that it did not use
     _reasons: Counter[tuple[str, str]] = field(default_factory=Counter)
     _drops: tuple[Drop, ...] = ()
     _shapes: Counter[tuple[str, Any]] = field(default_factory=Counter)  # Samples by bucket and by length
@@ -115,7 +116,7 @@ class Report(Visible):
     def __repr__(self) -> str:
         names = ("delivered", "filtered", "failed", "left_over", "pending")
         counts = " + ".join(f"{getattr(self, name):,} {name.replace('_', ' ')}" for name in names)
-        lines = [f"Epoch {self.epoch}: {self.read:,} read = {counts}", *self._top_reasons()]
+        lines = [f"Epoch {self.epoch}: {self.read:,} read = {counts}", *self._top_reasons(), *self.notices]
         if any(self.padding_waste.values()):
             lines.append(
                 "padding: " + ", ".join(f"{share:.1%} of {unit}" for unit, share in self.padding_waste.items())

@@ -117,4 +117,5 @@ def cache(
     _check_used([own for plan in books.found.values() for own in sample_plans(plan).values()], encoders)
     plans = [books.found[number] for number in range(len(books.slots))]
     serve = Serve(books.entries, encoders, any(says.buckets for says in declarations))
-    return Dataset._of(served_records(books.records, plans, books.variants, serve))
+    served = served_records(books.records, plans, books.variants, serve)
+    return replace(ds, _records=served, _steps=served.opening)

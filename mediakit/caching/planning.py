@@ -32,6 +32,7 @@ from ..core.identity import describe
 from ..core.notes import Notes, stored_notes
 from ..core.padding import is_array
 from ..core.samples import Sample
+from ..core.span import holds_spans, spans_as_json
 from ..core.step import Step, StepFunction, Steps
 from ..encoders.encoder import Encoder, Job
 from ..io.dependencies import recording
@@ -39,6 +40,8 @@ from ..io.dependencies import recording
 # %% ../../nbs/caching/planning.ipynb #d25c9d6c
 class _Watched(Chain):
     "Refuses what a cache would freeze."
+
+    shares = False  # each sample's files are noted as it reads them
 
     def __init__(self, steps: Steps, may_draw: bool) -> None:
         super().__init__(steps)
@@ -77,11 +80,17 @@ def _split(sample: Sample, keep: Collection[str]) -> tuple[dict[str, Any], dict[
     for name, value in sample.items():
         if name == "key" or str(name).startswith("_"):
             continue
-        if name in ("image", "video", "audio") and ("audio" if name == "audio" else "pixels") not in keep:
+        is_media = name in ("image", "video", "audio", *Notes.of(sample).cameras)
+        if is_media and ("audio" if name == "audio" else "pixels") not in keep:
+            continue
+        if name == "span" and holds_spans(value):
+            fields["_span"] = spans_as_json(value)
             continue
         if isinstance(value, Clip):
-            fields["_clip"], value = {n: describe(v) for n, v in vars(value).items() if n != "frames"}, value.frames
+            facts, value = {n: describe(v) for n, v in vars(value).items() if n != "frames"}, value.frames
+            fields |= {"_clip": facts} if name == "video" else {"_clips": {**fields.get("_clips", {}), name: facts}}
         elif isinstance(value, Audio):
+            fields |= {"_padding": value.padding} if value.padding else {}
             fields["_sample_rate"], value = value.sample_rate, as_int16(value)
         if is_array(value):
             arrays[name] = value if isinstance(value, Tensor) else torch.from_numpy(np.array(value))

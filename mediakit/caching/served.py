@@ -22,6 +22,7 @@ from ..core.identity import built_in
 from ..core.notes import Notes
 from ..core.samples import Sample
 from ..core.seeding import derive_rng
+from ..core.span import spans_from_json
 from ..core.step import Origin, Step, Steps
 from ..core.timeline import Indices
 from ..data.records import Records
@@ -68,12 +69,14 @@ class Serve(Step):
                 sample, uses = sample | bare | {"caption_dropped": True}, bare_uses
         sample |= self.entries.read(plan["kept"]) if plan["kept"] else {}
         sample |= {name: sample[name].numpy().tobytes() for name in sample.pop("_bytes", ())}
-        if clip := sample.pop("_clip", None):
-            sample["video"] = Clip(
-                frames=sample["video"], **clip | {n: np.array(clip[n]) for n in ("indices", "times")}
-            )
+        clips = sample.pop("_clips", {}) | ({"video": sample.pop("_clip")} if "_clip" in sample else {})
+        for name, clip in clips.items():
+            sample[name] = Clip(frames=sample[name], **clip | {n: np.array(clip[n]) for n in ("indices", "times")})
         if rate := sample.pop("_sample_rate", None):
-            sample["audio"] = Audio(samples=sample["audio"] / 32768, sample_rate=rate)
+            padding = sample.pop("_padding", 0)
+            sample["audio"] = Audio(samples=sample["audio"] / 32768, sample_rate=rate, padding=padding)
+        if "_span" in sample:
+            sample["span"] = spans_from_json(sample.pop("_span"))
         for name, suffix, entry in uses:
             sample |= self.encoders[name]._fields(suffix, self.entries.read(entry))
         return sample if Notes.of(sample) == Notes() else Notes.add(sample)

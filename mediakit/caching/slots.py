@@ -13,8 +13,10 @@ from dataclasses import fields, is_dataclass
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from ..decode.video import Video
+from ..io.location import Still
 
 # %% ../../nbs/caching/slots.ipynb #a2516bae
 def _plain(value: Any) -> Any:
@@ -22,7 +24,9 @@ def _plain(value: Any) -> Any:
     if isinstance(value, bytes | bytearray | memoryview):
         return hashlib.sha256(value).hexdigest()
     if isinstance(value, Video):
-        return [value._location, value.fps]
+        return [value._location, value.fps, *([value.start, value.duration] if value._is_cut else [])]
+    if isinstance(value, Still | Image.Image):
+        return value.pixels if isinstance(value, Still) else np.asarray(value.convert("RGBA"))
     if hasattr(value, "shape") and hasattr(value, "__array__"):
         return [list(value.shape), str(value.dtype), np.asarray(value).tobytes()]
     if is_dataclass(value):

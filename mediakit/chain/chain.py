@@ -11,7 +11,7 @@ from copy import copy
 from time import perf_counter, sleep
 from typing import Any, NamedTuple
 
-from .job import Job, Record, checked_sample, suffix
+from .job import Job, Record, checked_sample, file_of_span, suffix
 from .links import Link, Route, routes_of
 from ..core.errors import MediaError
 from ..core.generators import seed_globals, torch_has_drawn
@@ -46,6 +46,8 @@ def move_on(job: Job, link: Link, result: Mapping[str, Any]) -> None:
     if job.sample and (notes := job.sample.get(NOTES)) is not None and sample.setdefault(NOTES, notes) is not notes:
         sample[NOTES] = carried(notes, sample[NOTES])
     job.sample, job.at = sample, job.at + 1
+    if "span" in sample and job.file is None:
+        job.file = file_of_span(job, sample)
     if link.next_depth != link.depth:
         outer = job.keys[link.next_depth] + suffix(job.numbers)
         if sample["key"] == job.own_key:
@@ -55,6 +57,8 @@ def move_on(job: Job, link: Link, result: Mapping[str, Any]) -> None:
 # %% ../../nbs/chain/chain.ipynb #3fb24b81
 class Chain:
     "Steps in order."
+
+    shares = True  # Whether spans of one file may be run together
 
     def __init__(self, steps: Steps) -> None:
         self.routes = routes_of(tuple(steps))
@@ -74,6 +78,8 @@ class Chain:
         job = Job(record.key, sample, position)
         if url := sample.get("__url__") or sample.get("url"):
             job.url = url
+        if "span" in sample:
+            job.file = file_of_span(job, sample)
         if record.left_out:
             job.left_out = record.left_out
         if sample["key"] != record.key:

@@ -48,7 +48,7 @@ def _made(chain: Chain, job: Job, link: Link, leg: Leg) -> Iterator[Mapping[str,
 def child_of(parent: Job, link: Link, number: int, item: Mapping[str, Any] | Exception, last: bool = False) -> Job:
     "The job of one child, past the step that made it."
     child = copy(parent)
-    for name in ("todo", "left_out", "children", "bookmark", "worker", "page", "error"):
+    for name in ("todo", "left_out", "children", "bookmark", "worker", "page", "error", "file"):
         vars(child).pop(name, None)
     child.key, child.source_key = f"{parent.key}@{number}", parent.source_key or parent.key
     child.own_key = parent.own_key and f"{parent.own_key}@{number}"

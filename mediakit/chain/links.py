@@ -26,6 +26,7 @@ class Link(NamedTuple):
     stream: int  # Among those of them that take `rng`; 0 if it does not
     takes_origin: bool
     plans: bool  # It has a `plan` of its own
+    foresees: bool  # Or a `foresee`
     depth: int  # How many mixes it stands inside
     next_depth: int
 
@@ -50,8 +51,9 @@ def _links(row: list[tuple[StepFunction, int]]) -> Iterator[Link]:
         stream = streams[name] if "rng" in takes else 0
         origin = "origin" in list(takes)[1:] and takes["origin"].default is takes["origin"].empty
         next_depth = row[place + 1][1] if place + 1 < len(row) else 0
-        plans = type(declared(step)).plan is not Step.plan
-        yield Link(step, declared(step), name, turns[name], stream, origin, plans, depth, next_depth)
+        kind = type(declared(step))
+        plans, foresees = kind.plan is not Step.plan, kind.foresee is not Step.foresee
+        yield Link(step, declared(step), name, turns[name], stream, origin, plans, foresees, depth, next_depth)
 
 
 def routes_of(steps: Steps) -> dict[Route, tuple[Link, ...]]:

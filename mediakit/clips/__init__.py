@@ -1,5 +1,5 @@
 """Samplers: which frames of a video to read."""
 
-from mediakit.clips.samplers import at_fps, on_grid, segments, spread, uniform, window
+from mediakit.clips.samplers import at_fps, at_times, on_grid, segments, spread, uniform, window
 
-__all__ = ["at_fps", "on_grid", "segments", "spread", "uniform", "window"]
+__all__ = ["at_fps", "at_times", "on_grid", "segments", "spread", "uniform", "window"]

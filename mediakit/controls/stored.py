@@ -102,7 +102,8 @@ class _Generate:
             ):
                 return {}
         note = {"format": 1, "version": self.version, "stamp": stamp(file), "hash": content_hash(file)}
-        picture = open_video(sample, source, Limits()) if kind == "video" else read_image(source)
+        whole = sample | {"span": None}  # a control goes with the file, and serves each of its spans
+        picture = open_video(whole, source, Limits()) if kind == "video" else read_image(source)
         path.parent.mkdir(parents=True, exist_ok=True)
         path.unlink(missing_ok=True)  # first, so that a kill cannot leave the old control under the new note
         with replacing(books) as out:

@@ -28,9 +28,11 @@ class Audio(Visible):
 
     samples: LazyTensor = _SAMPLES  # float32 `[C,L]`, with full scale at 1
     sample_rate: int
+    padding: int = 0  # How many of the last samples are added silence. A batch's `audio_mask` is false there
 
     def __post_init__(self) -> None:
         check_count("sample_rate", self.sample_rate)
+        check_count("padding", self.padding, 0)
         if len(shape := vars(self)["samples"].shape) != 2:
             raise ValueError(f"samples must be [C,L], not {list(shape)}")
 
@@ -44,7 +46,8 @@ class Audio(Visible):
 
     def __repr__(self) -> str:
         channels = len(vars(self)["samples"])
-        return f"Audio({channels} channel{'s' * (channels != 1)}, {self.sample_rate} Hz, {self.duration:.2f} s)"
+        padded = f", of which {self.padding / self.sample_rate:.2f} s is padding" if self.padding else ""
+        return f"Audio({channels} channel{'s' * (channels != 1)}, {self.sample_rate} Hz, {self.duration:.2f} s{padded})"
 
 # %% ../../nbs/core/audio.ipynb #6839c28f
 def as_int16(audio: Audio) -> NDArray[np.int16]:
@@ -54,8 +57,9 @@ def as_int16(audio: Audio) -> NDArray[np.int16]:
 
 
 def as_wav(audio: Audio) -> bytes:
-    "A 16-bit WAV file."
+    "A 16-bit WAV file, with no padding."
+    levels = as_int16(audio).T
     with wave.open(file := io.BytesIO(), "wb") as writer:
         writer.setparams((len(vars(audio)["samples"]), 2, audio.sample_rate, 0, "NONE", ""))
-        writer.writeframes(as_int16(audio).T.tobytes())
+        writer.writeframes(levels[: max(len(levels) - audio.padding, 1)].tobytes())
     return file.getvalue()

@@ -6,6 +6,7 @@
 __all__ = ['MODALITY_IDS', 'PER_TOKEN', 'SIDES', 'MADE_BY_COLLATE', 'MEDIA_INPUTS', 'map_tensors', 'Batch']
 
 # %% ../../nbs/core/batch.ipynb #c3482d0c
+import warnings
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from copy import copy
 from types import MappingProxyType
@@ -67,6 +68,10 @@ class Batch(dict[str, Any], Visible):
     _normalized: tuple[tuple[float, ...], tuple[float, ...]] | None = None
     _pictures: tuple[str, ...] = ()  # Companions that are pixels
     _aligned: tuple[str, ...] = ()
+    _views: tuple[str, ...] = ()  # Fields with an axis of views after the rows
+    _cameras: tuple[str, ...] = ()
+    _patches: tuple[int, ...] = ()  # The shape of a patch of `bool_masked_pos`
+    _names: Mapping[str, str] | None = None  # The field of each input, from `Collate(inputs=)`
     _readings: Sequence[Mapping[str, Any]] = ()  # Each row's tokens as text, by side
     _shapes: Mapping[str, Sequence[tuple[int, ...] | None]] = MappingProxyType({})  # Of each row, before padding
 
@@ -95,18 +100,38 @@ class Batch(dict[str, Any], Visible):
                     row[name] = None if shape is None else row[name][tuple(map(slice, shape))]
         return rows
 
-    @property
-    def inputs(self) -> dict[str, Any]:
-        "Keyword arguments for a transformers model."
-        tensors = {name: value for name, value in self.items() if isinstance(value, Tensor)}
-        inputs: dict[str, Any] = {
-            name: tensors[name] for name in (*PER_TOKEN, "position_ids", *MEDIA_INPUTS) if name in tensors
-        }
+    def _input_fields(self) -> dict[str, str]:
+        "The field of each input."
+        if self._names is not None:
+            if missing := [field for field in self._names.values() if field not in self]:
+                raise KeyError(f"Collate(inputs=) names {missing[0]!r}, and the batch has {', '.join(self)}")
+            return dict(self._names)
+        tensors = {name for name, value in self.items() if isinstance(value, Tensor)}
+        known = (*PER_TOKEN, "position_ids", *MEDIA_INPUTS, "bool_masked_pos")
+        fields = {name: name for name in known if name in tensors}
         for name, field in (("pixel_values", "video"), ("pixel_values", "image"), ("labels", "label")):
             if field in tensors:
-                inputs.setdefault(name, tensors[field])
+                fields.setdefault(name, field)
+        if "label" in self and fields.keys() == {"pixel_values"}:
+            advice = "see from_folder(labels=True), and from_table's labels=True or types={'label': int}"
+            warnings.warn(
+                f"batch.inputs has no labels, since 'label' is not a number in each sample; {advice}", stacklevel=3
+            )
+        return fields
+
+    @property
+    def inputs(self) -> dict[str, Any]:
+        "Keyword arguments for a transformers model. `Collate(inputs=)` chooses others."
+        inputs = {name: self[field] for name, field in self._input_fields().items()}
         # With a cache, transformers does not look for packed samples, and they would attend to each other.
         return inputs | {"use_cache": False} if "position_ids" in inputs and "attention_mask" not in inputs else inputs
+
+    def _only_inputs(self) -> "Batch":
+        "A batch of just `inputs`, which still knows which of them are pixels."
+        fields, batch, pixels = self._input_fields(), Batch(self.inputs), {"image", "video", *self._pictures}
+        batch._pictures = tuple(name for name, field in fields.items() if field in pixels)
+        batch._names = None if self._names is None else {name: name for name in fields}
+        return batch
 
     def to(self, device: Device | str | int, *, non_blocking: bool = False) -> "Batch":
         "A batch with every tensor on `device`."

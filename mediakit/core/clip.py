@@ -44,10 +44,12 @@ class Clip(Visible):
     frames: LazyTensor = LazyTensor()  # uint8 `[T,3,H,W]`
     indices: Indices  # Each frame's place in the video
     times: Seconds  # Each frame's true time
-    duration: float  # Of the whole video
-    fps: float | None = None  # This and the next two come from the `Selection`
+    duration: float  # Of the whole video, or of its span
+    start: float = 0.0  # Where time 0 lies in the file; not 0 in a span
+    fps: float | None = None  # This and the rest come from the `Selection`
     frames_per_clip: int | None = None
     retimed: bool = False
+    looped: bool = False
 
     def __post_init__(self) -> None:
         shape = tuple(vars(self)["frames"].shape)
@@ -77,4 +79,5 @@ class Clip(Visible):
     def __repr__(self) -> str:
         _, _, height, width = vars(self)["frames"].shape
         span = f", {self.times.min():.2f} to {self.times.max():.2f} s" if len(self) else ""
-        return f"Clip({len(self)} frames, {width}x{height}{span})"
+        offset = f" after {self.start:.2f} s" if self.start else ""
+        return f"Clip({len(self)} frames, {width}x{height}{span}{offset})"

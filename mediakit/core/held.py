@@ -6,7 +6,8 @@
 __all__ = ['Held', 'held']
 
 # %% ../../nbs/core/held.ipynb #a61ff047
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, Self
 
@@ -20,6 +21,18 @@ class Held(dict[Hashable, Any]):
 
     def __exit__(self, *_: object) -> None:
         _current.reset(self._token)
+        self.close()
+
+    @contextmanager
+    def visited(self) -> Iterator[None]:
+        "Use it for a while, and leave it open for the next sample."
+        token = _current.set(self)
+        try:
+            yield
+        finally:
+            _current.reset(token)
+
+    def close(self) -> None:
         while self:
             value = self.popitem()[1]
             if hasattr(value, "close"):

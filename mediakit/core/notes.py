@@ -25,8 +25,12 @@ class Notes(NamedTuple):
     aligned: tuple[str, ...] = ()  # Fields that `Augment` moves with the picture
     pictures: tuple[str, ...] = ()  # Fields that `normalize=` converts
     listed: tuple[str, ...] = ()  # Fields that `Collate` does not stack
+    views: tuple[str, ...] = ()  # Fields that hold a list with a value for each view
+    cameras: tuple[str, ...] = ()  # Fields that were read at the same times, the leading one first
+    patches: tuple[int, ...] = ()  # The frames, height and width of a patch of `bool_masked_pos`
     pad_id: int | None = None  # What `Collate` pads `input_ids` with
     root: str | None = None  # The dataset's folder, where the search for captions and companions starts
+    roots: tuple[str, ...] | None = None  # A table's: paths in its cells start at the first, and stay under one
     namesakes: bool | None = None  # Whether another folder under `root` has a file of this stem
     last_reply_only: bool | None = None  # `Chat` supervises no earlier reply
     readings: Mapping[str, Any] | None = None  # The tokens as text, for `mk.show`, by the prefix of their fields
@@ -56,7 +60,7 @@ class Notes(NamedTuple):
 _EMPTY = Notes()
 
 # %% ../../nbs/core/notes.ipynb #b563576a
-_STORED = frozenset({"_bucket", "_frames", "_pictures", "_aligned", "_listed", "_pad_id"})
+_STORED = frozenset({"_bucket", "_frames", "_pictures", "_aligned", "_listed", "_pad_id", "_cameras", "_patches"})
 
 
 def notes_of_all(samples: Sequence[Mapping[str, Any]], fields: Collection[str]) -> list[Notes]:

@@ -60,6 +60,12 @@ class Step:
         """
         return None
 
+    def foresee(self, sample: Sample, *args: Any, **kwargs: Any) -> None:
+        """Called for several spans of one file before the step runs on any of them, so that they can share work.
+
+        It gets the same `rng` and `origin` as the step. It may be left out, so it must change no result.
+        """
+
     def needs_rng(self, sample: Sample) -> bool:
         "False spares making a generator for this sample."
         return True

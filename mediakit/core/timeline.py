@@ -30,6 +30,7 @@ class Timeline(Visible):
         *,
         keyframes: ArrayLike = (0,),  # The frames where decoding can start
         duration: float | None = None,  # When the last frame ends; by default it lasts as long as the one before
+        fps: float | None = None,  # By default the number of frames over `duration`
     ) -> None:
         self.times: Seconds = np.array(times, np.float64)
         if self.times.ndim != 1 or not len(self) or self.times[0] != 0 or not (np.diff(self.times) >= 0).all():
@@ -42,6 +43,9 @@ class Timeline(Visible):
         self.duration = float(duration)
         if not self.times[-1] <= self.duration < np.inf or self.duration <= 0:
             raise ValueError(f"duration must be above 0 and reach the last frame, not {duration!r}")
+        if fps is not None:
+            check_positive("fps", fps)
+        self._fps = fps
         self.times.flags.writeable = self.keyframes.flags.writeable = False
 
     @classmethod
@@ -57,7 +61,7 @@ class Timeline(Visible):
     @property
     def fps(self) -> float:
         "The average rate."
-        return round(len(self) / self.duration, 9)
+        return round(self._fps or len(self) / self.duration, 9)
 
     def __repr__(self) -> str:
         return f"Timeline({len(self)} frames, {self.duration:.2f} s, {len(self.keyframes)} keyframes)"
@@ -72,6 +76,7 @@ class Selection:
     fps: float | None = None  # The rate to play them at; None for bare indices
     frames_per_clip: int | None = None  # Each run of this many frames is one clip; None if they are all one
     retimed: bool = False  # True if playing them at `fps` is faster or slower than real time
+    looped: bool = False  # True if they run to the video's end and start again
 
 
 Sampler = Callable[[Timeline, np.random.Generator], Selection | Iterable[int]]

@@ -8,11 +8,12 @@ __all__ = ['Dataset']
 # %% ../../nbs/data/dataset.ipynb #8f8ea321
 import operator
 import os
-from collections.abc import Callable, Generator, Iterable, Iterator
+import warnings
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -24,8 +25,11 @@ from ..core.display import Visible
 from ..core.errors import Filtered, check_count
 from ..core.samples import Sample
 from ..core.step import StepFunction, Steps, declared, every_step, step_name
+from .exclusion import address, matches, surviving
+from .opened import Column, column_values
 from .records import Chosen, LeftOut, Records, Share, Stream
 from .selection import choose
+from .splits import balanced_indices, split_mask
 from .streams import Laps, Sifted, Taken
 from .wrappers import Filter, FlatMap
 
@@ -53,13 +57,29 @@ def _by_parent(keys: Iterable[str]) -> LeftOut:
         found.setdefault(parent, set()).add(rest)
     return {parent: frozenset(names) for parent, names in found.items()}
 
-# %% ../../nbs/data/dataset.ipynb #7d80e851
+# %% ../../nbs/data/dataset.ipynb #12c5074d
+def _unmatched(named: frozenset[str], records: Records, splits: bool) -> list[str]:
+    "Those of `named` that are no record, no parent of one, and could be no child of one."
+    keys = set(map(records.key, range(len(records))))
+    parents = {parent for key in keys if "@" in key for parent, _ in _ancestors(key)}
+    missing = (key for key in named if key not in keys and key not in parents)
+    return sorted(key for key in missing if not (splits and any(parent in keys for parent, _ in _ancestors(key))))
+
+
+def _warn_of_unmatched(keys: list[str], what: str, stacklevel: int = 3) -> None:
+    if keys:
+        message = f"exclude: {len(keys):,} of the {what} match nothing here, such as {keys[0]!r}"
+        warnings.warn(message, stacklevel=stacklevel)
+
+# %% ../../nbs/data/dataset.ipynb #f9f670fd
 @dataclass(frozen=True, eq=False, repr=False)
 class Dataset(Visible):
     "Made by `mk.from_folder` and its kin, and read by a `Loader`."
 
     _records: Stream
     _steps: Steps = ()
+    _classes: tuple[str, ...] | None = None
+    _notices: tuple[str, ...] = ()  # For the report
 
     @classmethod
     def _of(cls, source: Stream) -> "Dataset":
@@ -114,16 +134,61 @@ class Dataset(Visible):
                 return replace(self, _records=Chosen(self._records, range(times * len(self._records)), copies=True))
         return replace(self, _records=Laps(self._records, times))
 
-    def exclude(self, keys: Iterable[str] | Report | str | os.PathLike[str]) -> "Dataset":
-        "Without the samples that have these keys, or that failed or were filtered out in this report or saved report."
+    @property
+    def classes(self) -> list[str]:
+        "The name of each `label`."
+        if self._classes is None:
+            raise AttributeError("this dataset has no classes; see labels=True in from_folder and from_table")
+        return list(self._classes)
+
+    def split(
+        self,
+        fraction: float,  # The share that is held out
+        *,
+        stratify: Column | None = None,  # Hold out that share of each value of this column
+        group: Column | None = None,  # Keep the records that share a value of this column on one side
+        seed: int = 0,
+    ) -> tuple["Dataset", "Dataset"]:
+        "`(train, held_out)`."
+        mask = split_mask(records := self._indexed, self._steps, fraction, stratify, group, seed)
+        train, held_out = (replace(self, _records=Chosen(records, np.flatnonzero(side))) for side in (~mask, mask))
+        return train, held_out
+
+    def balance(self, column: Column = "label") -> "Dataset":
+        "As many records of each value of `column` as the commonest has, by repeating the others."
+        records = self._indexed
+        classes, keys = (
+            column_values(records, self._steps, column, "balance"),
+            list(map(records.key, range(len(records)))),
+        )
+        return replace(self, _records=Chosen(records, balanced_indices(classes, keys), copies=True))
+
+    def exclude(self, keys: "Iterable[str] | Dataset | Report | str | os.PathLike[str]") -> "Dataset":
+        "Without the samples that have these keys, that are in this dataset, or that this report or saved report dropped."
+        if isinstance(keys, Dataset):
+            return self._without(keys)
         if isinstance(keys, str | os.PathLike):
             if not os.fspath(keys).lower().endswith((".csv", ".parquet")):
                 raise TypeError("exclude takes a list of keys, a report or its .csv or .parquet file, not one key")
             from mediakit.books.report_files import failed_keys  # it needs pandas
 
             keys = failed_keys(keys)
-        named = frozenset(map(str, keys.failures["key"] if isinstance(keys, Report) else keys))
-        return self._sift(named, keep=False, left_out=_by_parent(named) if self._splits else {})
+        given: Iterable[Any] = keys.failures["key"] if isinstance(keys, Report) else keys
+        named = frozenset(str(key["key"] if isinstance(key, Mapping) else key) for key in given)
+        left_out = _by_parent(named) if self._splits else {}
+        if isinstance(self._records, Records):
+            _warn_of_unmatched(_unmatched(named, self._records, self._splits), "keys")
+        return self._sift(named, keep=False, left_out=left_out)
+
+    def _without(self, other: "Dataset") -> "Dataset":
+        if isinstance(other._records, Laps) and other._records.laps is None:
+            raise ValueError("the dataset to exclude has no end; exclude it before its repeat()")
+        if not isinstance(self._records, Records):
+            theirs = {address(record) for record, _ in surviving(other._records, other._steps)}
+            return replace(self, _records=Sifted(self._records, lambda r: address(r) not in theirs, sorted(theirs)))
+        found = matches(self._records, self._steps, other._records, other._steps)
+        _warn_of_unmatched(found.unmatched, "records of the other dataset", stacklevel=4)
+        return self._sift(frozenset(found.keys), keep=False, left_out=_by_parent(found.keys) if self._splits else {})
 
     def _only(self, keys: Iterable[str], settled: Iterable[str]) -> "Dataset":
         "The records that have these keys, or children with them, less their children that are `settled`."
@@ -139,7 +204,7 @@ class Dataset(Visible):
             return (key in named or ("@" in key and any(parent in named for parent, _ in _ancestors(key)))) == keep
 
         if not isinstance(records := self._records, Records):
-            return replace(self, _records=Sifted(records, stays, sorted(named), left_out))
+            return replace(self, _records=Sifted(records, lambda record: stays(record.key), sorted(named), left_out))
         kept = np.fromiter((stays(records.key(index)) for index in range(len(records))), bool)
         return replace(self, _records=Chosen(records, np.flatnonzero(kept), left_out=left_out))
 

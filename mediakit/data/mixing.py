@@ -6,6 +6,7 @@
 __all__ = ['mix']
 
 # %% ../../nbs/data/mixing.ipynb #85601110
+import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
@@ -109,6 +110,16 @@ class _Interleaved(Stream):
         return digest([*self.names, *(part.fingerprint() for part in self.parts), self.weights])
 
 # %% ../../nbs/data/mixing.ipynb #a6d14a3f
+def _classes(datasets: list[Dataset]) -> tuple[str, ...] | None:
+    lists = {ds._classes for ds in datasets if ds._classes is not None}
+    if len(lists) > 1:
+        advice = "give each source the same list as labels="
+        warnings.warn(
+            f"mix: the sets have different classes, so one label means different things; {advice}", stacklevel=3
+        )
+    return lists.pop() if len(lists) == 1 else None
+
+
 def mix(
     datasets: Sequence[Dataset] | Mapping[str, Dataset],
     *,
@@ -126,11 +137,11 @@ def mix(
         for weight in weights:
             check_positive("each weight", weight)
     steps, sources = (Branch(tuple(ds._steps for ds in named.values())),), [ds._records for ds in named.values()]
+    about = _classes(list(named.values())), tuple(dict.fromkeys(n for ds in named.values() for n in ds._notices))
     indexed = [source for source in sources if isinstance(source, Records)]
     if len(indexed) < len(sources):
-        return Dataset(
-            _Interleaved(list(named), sources, None if weights is None else list(map(float, weights))), steps
-        )
+        shares = None if weights is None else list(map(float, weights))
+        return Dataset(_Interleaved(list(named), sources, shares), steps, *about)
     counts = np.array(list(map(len, indexed)))
     if weights is not None:
         counts = np.round(np.multiply(weights, (counts / weights).max())).astype(np.int64)
@@ -138,4 +149,4 @@ def mix(
     if weights is not None:
         order = np.argsort((place + 0.5) / counts[part], kind="stable")
         part, place = part[order], place[order]
-    return Dataset(_Mixed(list(named), indexed, part, place, weights is not None), steps)
+    return Dataset(_Mixed(list(named), indexed, part, place, weights is not None), steps, *about)

@@ -176,7 +176,7 @@ class Laps(Stream):
 @dataclass(frozen=True)
 class Sifted(Stream):
     stream: Stream
-    keep: Callable[[str], bool]  # By key
+    keep: Callable[[Record], bool]
     about: Sequence[str]  # What `keep` depends on
     left_out: LeftOut = field(default_factory=dict)
 
@@ -186,7 +186,7 @@ class Sifted(Stream):
 
     def read(self, share: Share, mark: Mark = None) -> Marked:
         with closing(self.stream.read(share, mark)) as records:
-            yield from ((without(record, self.left_out), mark) for record, mark in records if self.keep(record.key))
+            yield from ((without(record, self.left_out), mark) for record, mark in records if self.keep(record))
 
     def fingerprint(self) -> str:
         return digest([self.stream.fingerprint(), *self.about, *listed(self.left_out)])

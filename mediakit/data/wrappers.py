@@ -45,7 +45,7 @@ class FlatMap(_Wrapper):
     def __init__(self, function: StepFunction) -> None:
         super().__init__(function)
         self.step_name, says = step_name(function), declared(function)
-        self.where, self.buckets = says.where, says.buckets
+        self.where, self.buckets, self.keeps_caption = says.where, says.buckets, says.keeps_caption
 
     def identity(self) -> Mapping[str, Any]:
         return {"splits": self.function}

@@ -140,11 +140,11 @@ def _ends_early(demuxer: Demuxer) -> bool:
     return demuxer.format == "mpegts" and all(demuxer.file_size % cell for cell in (188, 192, 204))
 
 
-def demuxed_table(demuxer: Demuxer) -> Packets:
-    "The table of any file, by reading all of its packets."
+def demuxed_table(demuxer: Demuxer, packets: Iterator[Packet] | None = None) -> Packets:
+    "The table of any file, by reading all of its packets, or just these."
     rows, last, vp8 = [], None, demuxer.stream.codec_context.name in ("vp8", "libvpx")
     try:
-        for last in demuxer.rest():
+        for last in demuxer.rest() if packets is None else packets:
             hidden = last.is_discard or (vp8 and not memoryview(last)[0] & 0x10)
             rows.append((_given(last.pts), _given(last.dts), _given(last.pos), last.size, last.is_keyframe, hidden))
     except av.FFmpegError as error:

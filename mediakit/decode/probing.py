@@ -14,13 +14,14 @@ from ..core.facts import Facts
 from ..core.held import Held, held
 from ..core.limits import MAX_PIXELS, Limits
 from .formats import image_format
+from .frame_lists import video_source
 from .image import picture_facts
 from .pyav import indexed
 from .registry import claimant
 from .sequences import media_kind
 from .track import open_track
 from .video import Video
-from ..io.location import FrameFiles, Location, Source, locate, reading
+from ..io.location import FrameFiles, Location, Source, reading
 from ..io.shelf import once
 
 # %% ../../nbs/decode/probing.ipynb #187612ea
@@ -67,7 +68,7 @@ def _kind(location: Location, limits: Limits) -> str:
 
 # %% ../../nbs/decode/probing.ipynb #8c576026
 def probe(
-    source: Source | FrameFiles | Video,  # A path, a URL, bytes, a binary file, a folder of frames or a `Video`
+    source: Source | FrameFiles | Video,  # A path, a URL, bytes, a binary file, some frames or a `Video`
     *,
     kind: str | None = None,  # "image", "video" or "audio": what to read it as. By default its content tells
     max_pixels: int = MAX_PIXELS,
@@ -80,7 +81,7 @@ def probe(
         if isinstance(source, Video) and kind in (None, "video"):
             return _with_sound(source)
         source = source._location if isinstance(source, Video) else source
-        location = source if isinstance(source, FrameFiles) else locate(source, limits)
+        location = video_source(source, limits)
         with reading(location.name):
             if isinstance(location, FrameFiles):
                 if kind not in (None, "video"):

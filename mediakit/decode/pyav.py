@@ -21,7 +21,7 @@ from ..core.geometry import Fit, Orientation, Pixels
 from ..core.limits import Limits
 from .container import main_sound
 from .decoder import DRAFT, Decoder
-from .index import build_index
+from .index import FrameIndex, build_index
 from .packets import Demuxer
 from .pillow import flatten
 from .reader import Reader
@@ -73,10 +73,12 @@ def _to_rgb(frame: av.VideoFrame, size: tuple[int, int], filter: str, scaler: Vi
 class PyAVReader(Reader):
     "What is known of a video file. It holds nothing open."
 
+    demuxer: type[Demuxer] = Demuxer
+
     def __init__(self, location: Location, limits: Limits) -> None:
         self.location, self.limits, self.version = location, limits, file_version(location.content)
         with self.open() as demuxer:
-            self.index, first = build_index(demuxer, limits)
+            self.index, first = self._indexed(demuxer)
             codec = demuxer.stream.codec_context
             self.pixel_shape = demuxer.stream.sample_aspect_ratio or codec.sample_aspect_ratio or 1
             self.format, self.codec = demuxer.format, codec.codec.canonical_name
@@ -87,6 +89,9 @@ class PyAVReader(Reader):
         self.size = self.orientation.turn((first.height, max(round(first.width * self.pixel_shape), 1)))
         limits.check_frame(*self.size)
 
+    def _indexed(self, demuxer: Demuxer) -> tuple[FrameIndex, av.VideoFrame]:
+        return build_index(demuxer, self.limits)
+
     def check_unchanged(self) -> None:
         check_version(self.location.content, self.version, retryable=True)  # a step that runs again opens it anew
 
@@ -94,7 +99,7 @@ class PyAVReader(Reader):
     def open(self) -> Iterator[Demuxer]:
         self.check_unchanged()
         try:
-            with Demuxer(self.location) as demuxer:
+            with self.demuxer(self.location) as demuxer:
                 yield demuxer
         except av.FFmpegError as error:
             raise MediaError(f"FFmpeg cannot read the video ({error.strerror})", reason="corrupt") from error

@@ -34,7 +34,8 @@ class Reader(ABC):
     format: str | None = None  # FFmpeg's name for the container, if FFmpeg reads it
     transparent: bool | None = None  # None if it may differ from frame to frame
     may_sound: bool = False  # Whether the file is worth asking for a sound track
-    origin: float | None = None  # When the first frame is shown on that track's clock, if known
+    origin: float | None = None  # When the file's first frame is shown on that track's clock, if known
+    begins: float = 0.0  # Where `timeline` starts in the file, if it covers only a part
 
     @abstractmethod
     def frames(self, wanted: Sequence[int], fit: Fit, draft: bool) -> Iterator[tuple[int, Pixels]]:

@@ -8,13 +8,15 @@ __all__ = ['Backend', 'UserBackend', 'user_backends', 'claimant', 'register_read
 
 # %% ../../nbs/decode/registry.ipynb #8a69be32
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from ..core.errors import MediaError, check_choice
 from ..core.limits import Limits
+from ..core.span import Span, bounds
 from .decord import open_with_decord
 from .formats import image_format
+from .partial import part_reader
 from .pyav import indexed
 from .reader import CheckedReader, PlainReader, Reader
 from .sequences import AnimationReader, FramesReader, folder_frames
@@ -29,6 +31,7 @@ class Backend:
     name: str
     reader: Callable[..., Any]
     draft: bool = False  # Whether it has that mode
+    parts: bool = field(default=False, compare=False)  # Whether it can index just a span
 
     built_in: ClassVar[bool] = True
 
@@ -36,6 +39,14 @@ class Backend:
         "The reader of one video. It is made once for a sample, whoever asks."
         content = location.content if isinstance(location, Location) else location
         return once(content, (id(self.reader), limits, fps), lambda: self._open(_source(location, fps), limits, fps))
+
+    def open_span(self, location: Location | FrameFiles, limits: Limits, fps: float | None, span: Span) -> Reader:
+        "A reader that has at least the frames of `span`."
+        start, end = bounds(span)
+        part = None
+        if self.parts and isinstance(location, Location) and fps is None and not location.folder:
+            part = None if claimant(location.head()) else part_reader(location, limits, start, end)
+        return part or self.open(location, limits, fps)
 
     def _open(self, source: Location | FrameFiles, limits: Limits, fps: float | None) -> Reader:
         reader: Reader = self.reader(source, limits, fps)
@@ -58,7 +69,9 @@ def _source(location: Location | FrameFiles, fps: float | None) -> Location | Fr
         return folder_frames(location.folder)
     if fps is not None and isinstance(location, Location):
         location.head()  # a folder that is missing should be reported as that
-        raise ValueError(f"fps= is for folders of frames; to sample {location.name} at a rate, use mk.clips.at_fps")
+        raise ValueError(
+            f"fps= is for folders, lists and arrays of frames; to sample {location.name} at a rate, use mk.clips.at_fps"
+        )
     return location
 
 # %% ../../nbs/decode/registry.ipynb #86f2d7d1
@@ -87,7 +100,7 @@ def _open_any(source: Location | FrameFiles, limits: Limits, fps: float | None) 
         raise MediaError(f"{error.message}; {advice}", reason="not_media") from error
 
 
-_BACKENDS = {"pyav": Backend("pyav", _open_any, draft=True), "decord": Backend("decord", open_with_decord)}
+_BACKENDS = {"pyav": Backend("pyav", _open_any, draft=True, parts=True), "decord": Backend("decord", open_with_decord)}
 
 # %% ../../nbs/decode/registry.ipynb #5b632a1f
 def register_reader(

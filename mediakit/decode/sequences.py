@@ -8,7 +8,7 @@ __all__ = ['is_animated', 'media_kind', 'AnimationReader', 'folder_frames', 'Fra
 # %% ../../nbs/decode/sequences.ipynb #3bd5a9a9
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 
 import numpy as np
 from PIL import Image
@@ -23,7 +23,7 @@ from .pillow import displayed_size, open_picture, render
 from .reader import Reader
 from ..io.dependencies import files_in
 from ..io.listing import natural_key
-from ..io.location import FrameFiles, Location, reading
+from ..io.location import FrameFiles, Location, Still, reading
 
 # %% ../../nbs/decode/sequences.ipynb #b450b30d
 def is_animated(image: Image.Image) -> bool:
@@ -90,13 +90,20 @@ def folder_frames(folder: str) -> FrameFiles:
     return FrameFiles(folder, tuple(Location(path, path) for path in paths))
 
 
+def _opened(frame: Location, limits: Limits) -> AbstractContextManager[Image.Image]:
+    if isinstance(frame.content, Still):
+        limits.check_frame(*frame.content.pixels.shape[:2])
+        return nullcontext(Image.fromarray(frame.content.pixels))
+    return open_picture(frame, limits)
+
+
 class FramesReader(Reader):
-    "Image files as video."
+    "Image files, or pictures in memory, as video."
 
     def __init__(self, files: FrameFiles, limits: Limits, fps: float) -> None:
         self.files, self.limits = files.frames, limits
         self.timeline = Timeline.constant(len(files), fps, keyframes=range(len(files)))
-        with reading(self.files[0].name), open_picture(self.files[0], limits) as image:
+        with reading(self.files[0].name), _opened(self.files[0], limits) as image:
             self.size = displayed_size(image)
 
     def frames(self, wanted: Sequence[int], fit: Fit, draft: bool) -> Iterator[tuple[int, Pixels]]:
@@ -104,9 +111,9 @@ class FramesReader(Reader):
 
     def _frame(self, file: Location, fit: Fit) -> Pixels:
         with reading(file.name):
-            if plain := plain_jpeg(file, self.limits):
+            if not isinstance(file.content, Still) and (plain := plain_jpeg(file, self.limits)):
                 same = (plain.height, plain.width) == self.size
                 if same and (pixels := plain.render(fit, self.limits)) is not None:
                     return pixels
-            with open_picture(file, self.limits) as image:
+            with _opened(file, self.limits) as image:
                 return _fitted(image, self.size, fit, self.limits)

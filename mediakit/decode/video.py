@@ -6,27 +6,35 @@
 __all__ = ['Video']
 
 # %% ../../nbs/decode/video.ipynb #4d0a2e22
+from typing import Any
+
 import numpy as np
 
+from ..clips.timing import cut_timeline
 from ..core.clip import Clip
 from ..core.display import Visible
 from ..core.errors import check_positive
-from ..core.geometry import Colour, Filter, Fit, Placement, Size
+from ..core.geometry import Colour, Filter, Fit, Pixels, Placement, Size
 from ..core.limits import MAX_BYTES, MAX_PIXELS, Limits
-from ..core.timeline import Frames, Seconds, select
+from ..core.span import Span, bounds
+from ..core.timeline import Frames, Indices, Seconds, Selection, select
+from .frame_lists import video_source
 from .registry import Backend, find_backend
-from ..io.location import FrameFiles, Source, locate, reading
+from .sharing import expect, shared_frames
+from ..io.location import FrameFiles, Source, reading
 
 # %% ../../nbs/decode/video.ipynb #82b32579
 class Video(Visible):
-    "A video file, an animated image or a folder of frames. It holds nothing open, so it can be pickled and shared."
+    "A video file, an animated image or some frames. It holds nothing open, so it can be pickled and shared."
 
     def __init__(
         self,
-        source: Source | FrameFiles,  # A path, a URL, bytes or a binary file
+        source: Source | FrameFiles | Any,  # A path, a URL, bytes or a binary file; a folder, list or array of frames
         *,
+        start: float = 0,  # Only the frames shown from here,
+        end: float | None = None,  # and before here, in seconds
         backend: str | Backend = "pyav",  # Or "decord", or a name given to `mk.register_reader`
-        fps: float | None = None,  # The rate of a folder of frames; 1 if not given
+        fps: float | None = None,  # The rate of a folder, list or array of frames; 1 if not given
         max_pixels: int = MAX_PIXELS,
         max_bytes: int = MAX_BYTES,
     ) -> None:
@@ -34,12 +42,27 @@ class Video(Visible):
         if fps is not None:
             check_positive("fps", fps)
         self._backend, self._limits = backend, Limits(max_pixels, max_bytes)
-        self._location = location = source if isinstance(source, FrameFiles) else locate(source, self._limits)
-        self._name = location.name
+        self._location = location = video_source(source, self._limits)
+        self._name, span = location.name, Span(start, end)
+        self._is_cut, self._first = span != Span(), 0  # the reader's number for frame 0
+        self._span: Span | None = None  # the sample's, once that has been applied
+        self._zero = 0.0  # where that span counts from: not 0 if the sample held a `Video` that was cut already
         with reading(self._name):
-            self._reader = self._found.open(location, self._limits, fps)
-        self.timeline = self._reader.timeline
+            if self._is_cut:
+                self._reader = self._found.open_span(location, self._limits, fps, span)
+            else:
+                self._reader = self._found.open(location, self._limits, fps)
+        self.timeline, self.start = self._reader.timeline, self._reader.begins
         self.height, self.width = self._reader.size
+        if self._is_cut:
+            self._cut(span, self.start)
+
+    def _cut(self, span: Span, now: float) -> None:
+        "Keep `span`, on whose clock the first frame is shown at `now`."
+        with reading(self._name):
+            start, end = bounds(span, now + self.duration)
+        first, zero, self.timeline = cut_timeline(self.timeline, start - now, end - now)
+        self._is_cut, self._first, self.start = True, self._first + first, round(self.start + zero, 9)
 
     def __len__(self) -> int:
         return len(self.timeline)
@@ -47,7 +70,7 @@ class Video(Visible):
     @property
     def nbytes(self) -> int:
         "Roughly the memory that it holds: its index, and the file if that is in memory."
-        return self._location.nbytes + 64 * len(self)
+        return self._location.nbytes + 64 * len(self._reader.timeline)
 
     @property
     def times(self) -> Seconds:
@@ -80,17 +103,27 @@ class Video(Visible):
         geometry = Fit(size, fit, fill, filter)
         with reading(self._name):
             chosen = select(frames, self.timeline, rng)
-            height, width = geometry.plan(self.height, self.width, self._limits).size
+            placement = geometry.plan(self.height, self.width, self._limits)
+            height, width = placement.size
             self._limits.check_bytes(len(chosen.indices) * 3 * height * width)
             pixels = np.empty((len(chosen.indices), 3, height, width), np.uint8)
             rows: dict[int, list[int]] = {}
             for row, number in enumerate(chosen.indices.tolist()):
-                rows.setdefault(number, []).append(row)
-            for number, frame in self._reader.frames(sorted(rows), geometry, draft):
+                rows.setdefault(self._first + number, []).append(row)
+            for number, frame in shared_frames(self._reader, sorted(rows), geometry, placement, draft):
                 for row in rows[number]:
                     pixels[row] = frame
-        return Clip(frames=pixels, times=self.times[chosen.indices], duration=self.duration, **vars(chosen))
+        return self._clip(pixels, chosen)
+
+    def _clip(self, pixels: Pixels, chosen: Selection) -> Clip:
+        times = self.times[chosen.indices]
+        return Clip(frames=pixels, times=times, duration=self.duration, start=self.start, **vars(chosen))
+
+    def _expect(self, indices: Indices, placement: Placement, draft: bool) -> None:
+        "Say that these frames will be read, so that another read of the file may decode them on its way."
+        expect(self._reader, (self._first + np.unique(indices)).tolist(), placement, draft)
 
     def __repr__(self) -> str:
         facts = f"{len(self)} frames, {self.width}x{self.height}, {self.fps:.4g} fps, {self.duration:.2f} s"
+        facts += f" from {self.start:.2f} s" if self._is_cut else ""
         return f"Video({self._name.rsplit('/', 1)[-1]!r}, {facts})"

@@ -20,6 +20,7 @@ from ..core.audio import Audio
 from ..core.batch import MADE_BY_COLLATE, Batch
 from ..core.clip import Clip
 from ..core.errors import check_choice
+from ..core.notes import Notes
 from ..core.samples import Sample
 from .frozen_models import call_model
 
@@ -48,6 +49,8 @@ def _input(row: Sample, name: str) -> Any:
     value = row.get(name)
     value = value.frames if isinstance(value, Clip) else value.samples if isinstance(value, Audio) else value
     value = torch.from_numpy(np.array(value)) if isinstance(value, np.ndarray) else value
+    if name in Notes.of(row).views:
+        raise TypeError(f"a cache encodes one {name} of each sample, and no views; use flat_map, or variants=")
     if name in _MEDIA and not isinstance(value, Tensor | None):
         raise TypeError(f"the encoder needs one decoded {name}, not a {type(value).__name__}; add mk.Decode")
     return value

@@ -9,6 +9,7 @@ __all__ = ['Loader']
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from copy import copy, deepcopy
+from dataclasses import replace
 from inspect import GEN_CLOSED, getgeneratorstate
 from typing import Any, Self, cast
 
@@ -63,6 +64,7 @@ class Loader:
         batch_frames: int | None = None,  # The most frames in a batch, padding included
         batch_tokens: int | None = None,  # The most tokens in a batch, padding included
         shuffle: bool = False,
+        spread: bool = False,  # Put at most one clip of a file in each batch
         seed: int = 0,
         drop_last: bool = False,  # Count a short last batch, or each bucket's, as left over
         fill_batches: bool = False,  # Or fill it with repeats of its samples, flagged in `is_repeat`
@@ -101,14 +103,14 @@ class Loader:
         check_choice("on_error", on_error, ("skip", "raise"))
         rank, world_size = find_rank(rank, world_size)
         collate, buckets = collate or Collate(), any(declared(step).buckets for step in every_step(ds._steps))
-        budget = Budget.of(limits, collate, buckets)
+        budget = Budget.of(limits, collate, buckets, bool(spread))
         groups = budget.batch_frames or (budget.batch_tokens and not budget.pack and (shuffle or group_window))
-        window = int(group_window or (16384 if buckets else 1024)), int(buffer_bytes)
+        window = int(group_window or (16384 if budget.is_strict else 1024)), int(buffer_bytes)
         self._setup = Setup(
             ds,
             Share(bool(shuffle), (int(seed),), rank, world_size, int(shuffle_buffer), int(buffer_bytes)),
             budget,
-            window=window if buckets or (groups and group_window != 1) else None,
+            window=window if budget.is_strict or (groups and group_window != 1) else None,
             lanes=lanes and int(lanes),
             steps=steps and int(steps),
             max_samples=max_samples and int(max_samples),
@@ -166,7 +168,8 @@ class Loader:
 
     def report(self, *, gather: bool = False) -> Report:
         "The account of the current or last epoch. With `gather`, that of all ranks, which must all call it."
-        return joined_report(gathered(self._books, self._setup.share.world_size)) if gather else self._books.report()
+        report = joined_report(gathered(self._books, self._setup.share.world_size)) if gather else self._books.report()
+        return replace(report, notices=self._setup.ds._notices)
 
     def state_dict(self, *, gather: bool = False) -> Any:
         "Where the loader is, as of the last batch handed over: a JSON-safe dict, or with `gather` all ranks' list."

@@ -26,6 +26,7 @@ from ..stages.grouping import grouped
 from ..stages.legs import Stage, stages_of
 from ..stages.prefetch import Pace, add_seconds, inline_map, parallel_map
 from ..stages.splitting import with_children
+from ..stages.spreading import SpreadWindow
 from ..workers.executors import Processes, Threads
 from ..workers.ranks import spare_cores
 from ..workers.ray_workers import RayWorker, cluster_cores, running_ray
@@ -61,7 +62,8 @@ class Pipeline:
         self.setup, self.assembly, self.chain, self.ordered = setup, assembly, Chain(setup.ds._steps), ordered
         self.workers, self.executor, self.timeout, self.prefetch_bytes = workers, executor, timeout, prefetch_bytes
         plans = bool(setup.budget.batch_frames or setup.budget.buckets)
-        self.stages = stages_of(self.chain.routes, plans=plans, groups=setup.window is not None)
+        early = bool(setup.budget.spread and not plans and not setup.budget.batch_tokens)
+        self.stages = stages_of(self.chain.routes, plans=plans, groups=setup.window is not None, early=early)
         self.pool: tuple[Threads, Callable[[], Any]] | None = None
         self.votes, self.collates_in_caller = setup.together, False
 
@@ -154,6 +156,8 @@ class Flow(ExitStack):
         setup = self.pipeline.setup
         assert setup.window is not None
         resumed: dict[str, Any] = {"pending": list(ledger.waiting()), "begun": set(ledger.group)}
+        if setup.budget.spread:
+            resumed["window"] = SpreadWindow(setup.budget, (setup.seed, self.epoch) if setup.share.shuffle else None)
         return self._own(grouped(items, setup.budget, most=setup.window[0], most_bytes=setup.window[1], **resumed))
 
     def run(self, jobs: Generator[Job, None, None], ledger: Ledger | None) -> Iterator[Any]:

@@ -41,7 +41,15 @@ def _size(count: int) -> str:
 def _step_row(stage: Stage, pipeline: Pipeline, driver: str, each: str) -> Row:
     if stage.kind == "group":
         count, size = pipeline.setup.window or (0, 0)
-        by = "bucket" if pipeline.setup.budget.buckets else "length"
+        budget = pipeline.setup.budget
+        reasons = {
+            "bucket": budget.buckets,
+            "length": budget.batch_frames or budget.batch_tokens,
+            "file": budget.spread,
+        }
+        by = " and ".join(
+            name for name, holds in reasons.items() if holds and not (name == "length" and budget.buckets)
+        )
         return Row("group", f"by {by}", driver, f"{count:,} samples or {_size(size)}{each}")
     lists: dict[str, None] = {}  # An ordered set
     for route, span in stage.spans.items():

@@ -74,8 +74,8 @@ class Setup:
         if self.steps:
             return self.steps
         budget, total = self.budget, self.ds._size
-        if total is None or budget.batch_tokens or budget.batch_frames or budget.buckets:
-            what = "a stream, flat_map, buckets, batch_frames= or batch_tokens="
+        if total is None or budget.batch_tokens or budget.batch_frames or budget.is_strict:
+            what = "a stream, flat_map, buckets, spread=, batch_frames= or batch_tokens="
             raise TypeError(f"with {what}, the number of batches needs steps=")
         size, lanes = budget.batch_size or 1, self.own_lanes
         counts = [min(len(range(lane, total, self.all_lanes)), self.max_samples or total) for lane in lanes]

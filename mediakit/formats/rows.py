@@ -11,7 +11,7 @@ import re
 import zlib
 from abc import ABC, abstractmethod
 from array import array
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
 from typing import IO, Any
@@ -95,11 +95,14 @@ _INSIDE = r'[^"]*+(?:""[^"]*+)*+'
 
 def _patterns(delimiter: str) -> tuple[str, str]:
     "For a whole row, and for one that ends inside a quoted cell."
+    delimiter = re.escape(delimiter)
     cell = rf'(?: *+"{_INSIDE}" *+|(?! *")[^{delimiter}\n]*+)'
     return rf"(?:{cell}[{delimiter}])*+{cell}\r?\n?", rf'(?:{cell}[{delimiter}])*+ *+"{_INSIDE}'
 
 
 def _cells(text: str, delimiter: str) -> list[str]:
+    if delimiter == " ":
+        return [quoted or bare for quoted, bare in re.findall(r'"([^"]*)"(?!\S)|(\S+)', text)]
     if '"' not in text or not re.fullmatch(_patterns(delimiter)[0], text):
         return [cell.strip() for cell in text.split(delimiter)]
     try:
@@ -115,10 +118,12 @@ def _lenient(line: bytes) -> str:
         return line.decode(errors="replace")
 
 # %% ../../nbs/formats/rows.ipynb #7f7f18fe
-def _find_header(lines: list[str], wanted: Collection[str]) -> tuple[int, str, list[str]]:
+def _find_header(
+    lines: list[str], wanted: Collection[str], delimiters: str = _DELIMITERS
+) -> tuple[int, str, list[str]]:
     "How many lines come before the rows, the delimiter, and the columns."
     used = [number for number, line in enumerate(lines) if line.strip(f" \n{_DELIMITERS}")]
-    tables = {d: [_cells(lines[number], d) for number in used] for d in _DELIMITERS}
+    tables = {d: [_cells(lines[number], d) for number in used] for d in delimiters}
     links = next((n for n in range(len(used)) if any(scheme_of(c) for t in tables.values() for c in t[n])), len(used))
     for name in wanted:
         for n in range(links):
@@ -129,7 +134,7 @@ def _find_header(lines: list[str], wanted: Collection[str]) -> tuple[int, str, l
         raise MediaError("the table is empty", reason="empty")
     first = links if links < len(used) else 0
     widths = {d: min(len(row) for row in table[first : first + 5]) for d, table in tables.items()}
-    delimiter = "\t" if widths["\t"] > 1 else max(widths, key=widths.__getitem__)
+    delimiter = "\t" if widths.get("\t", 0) > 1 else max(widths, key=widths.__getitem__)
     row = tables[delimiter][first]
     if links == len(used):
         above = next(
@@ -145,14 +150,42 @@ def _find_header(lines: list[str], wanted: Collection[str]) -> tuple[int, str, l
     return used[first], delimiter, [{url: "url", caption: "caption"}.get(n, "") for n in range(len(row))]
 
 # %% ../../nbs/formats/rows.ipynb #a7c9b79d
+def _given_header(lines: list[str], columns: Sequence[str], delimiter: str | None) -> tuple[int, str, list[str]]:
+    "As `_find_header`. A first row that repeats the names is a header after all."
+    used = [(number, line) for number, line in enumerate(lines) if line.strip()]
+    if not used:
+        raise MediaError("the table is empty", reason="empty")
+
+    def fitting(mark: str) -> int:
+        return sum(len(_cells(line, mark)) == len(columns) for _, line in used)
+
+    delimiter = delimiter or max(f"{_DELIMITERS} ", key=fitting)
+    repeats = [cell.casefold() for cell in _cells(used[0][1], delimiter)] == [name.casefold() for name in columns]
+    return used[0][0] + repeats, delimiter, list(columns)
+
+
 class DelimitedRows(TextRows):
     "CSV and its kin."
 
-    def __init__(self, name: str, path: str, wanted: Collection[str]) -> None:  # `wanted` in lower case, best first
+    def __init__(
+        self,
+        name: str,
+        path: str,
+        wanted: Collection[str],  # Names that mark the header: in lower case, best first
+        delimiter: str | None = None,
+        columns: Sequence[str] | None = None,  # For a file with no header
+    ) -> None:
         with open(path := text_as_lines(path, self), "rb") as file:
             head = list(islice(file, 50))
         lines = list(map(_lenient, head))
-        skip, self.delimiter, self.header = _find_header(lines, wanted)
+        if columns is None:
+            skip, self.delimiter, self.header = _find_header(lines, wanted, delimiter or _DELIMITERS)
+        else:
+            skip, self.delimiter, self.header = _given_header(lines, columns, delimiter)
+        # Spaces do not quote, so those that are left over belong to the path.
+        self.roomy = next(
+            (at for at, name in enumerate(self.header) if name.casefold() in wanted), len(self.header) - 1
+        )
         self.names = [
             n if n and n not in self.header[:at] else f"{n or 'column'}_{at + 1}" for at, n in enumerate(self.header)
         ]
@@ -180,7 +213,7 @@ class DelimitedRows(TextRows):
     def _rows(self, file: IO[bytes]) -> Iterator[tuple[int, bytes]]:
         at, blank, whole = file.tell(), _BLANK + self.delimiter.encode() + b'"', self.whole.fullmatch
         for line in file:
-            if 34 in line and not whole(line):
+            if 34 in line and self.delimiter != " " and not whole(line):
                 line = self._continued(line, file)
                 file.seek(at + len(line))
             if line.lstrip(blank):
@@ -189,6 +222,9 @@ class DelimitedRows(TextRows):
 
     def _parse(self, text: str) -> dict[str, Any]:
         cells = _cells(text, self.delimiter)
+        if self.delimiter == " " and len(cells) > len(self.names):
+            *before, rest = text.strip().split(None, self.roomy)
+            cells = [*before, *rest.rsplit(None, len(self.names) - self.roomy - 1)]
         if len(self.names) == 1 and len(cells) > 1:  # a URL may hold commas
             cells = [text.strip().rstrip(self.delimiter)]
         if any(cells[len(self.names) :]):

@@ -13,11 +13,14 @@ from typing import Any
 from ..core.errors import MediaError
 from ..core.notes import Notes
 from ..core.samples import Sample
+from ..core.span import bad_span
 from ..decode.formats import IMAGE_SUFFIXES
+from ..decode.frame_lists import FrameList
+from ..formats.clock import span_of
 from ..io.guard import Untrusted
-from ..tokens.messages import MEDIA, Message, bad_chat, media_parts, parts_of, with_slots
+from ..tokens.messages import MEDIA, Message, Part, bad_chat, media_parts, parts_of, with_slots
 from ..tokens.pairs import is_pair, read_pair
-from ..tokens.turns import SYSTEM_FIELDS, TURN_FIELDS, read_turns, unquoted, with_system
+from ..tokens.turns import SYSTEM_FIELDS, TIMING, TURN_FIELDS, read_turns, unquoted, with_system
 
 # %% ../../nbs/sources/chat_formats.ipynb #68adaa12
 MODALITIES = {"text": "text", "image": "image", "multiimage": "image", "video": "video"}
@@ -28,7 +31,9 @@ def modality_of(name: object) -> str | None:
     return MODALITIES.get("".join(filter(str.isalpha, str(name).lower())))
 
 
-def _located(file: Any, root: str) -> str | bytes:
+def _located(file: Any, root: str) -> Any:
+    if isinstance(file, FrameList):
+        return FrameList(_located(frame, root) for frame in file)
     if not isinstance(file, str) or not file:
         raise bad_chat(f"an image or video is a path, not {str(file)[:80]!r}")
     if file.startswith("data:"):
@@ -37,6 +42,10 @@ def _located(file: Any, root: str) -> str | bytes:
         except ValueError as error:
             raise MediaError("a data: URL is not valid base64", reason="corrupt") from error
     return Untrusted(file) if "://" in file else os.path.join(root, file)
+
+
+def _is_still(file: Any) -> bool:
+    return isinstance(file, str) and os.path.splitext(file)[1].lower() in IMAGE_SUFFIXES - {".gif", ".webp"}
 
 
 def _files(record: Sample, messages: list[Message], modality: str | None) -> dict[str, list[Any]]:
@@ -52,12 +61,37 @@ def _files(record: Sample, messages: list[Message], modality: str | None) -> dic
         files = {"image": [], "video": files["image"]}
     if modality and not any(files.values()):
         raise MediaError(f"the record's modality is {modality}, but it names no file", reason="media_count")
-    stills = IMAGE_SUFFIXES - {".gif", ".webp"}
-    if len(files["video"]) > 1 and all(os.path.splitext(str(file))[1].lower() in stills for file in files["video"]):
-        raise MediaError("a video is a file or a folder of frames, not a list of frames", reason="unsupported")
+    if len(files["video"]) > 1 and all(map(_is_still, files["video"])):
+        files["video"] = [files["video"]]
+    files["video"] = [FrameList(file) if isinstance(file, list) and file else file for file in files["video"]]
     return files
 
 # %% ../../nbs/sources/chat_formats.ipynb #fd39ef18
+def _per_video(record: Sample, name: str, count: int) -> list[Any]:
+    "A record's value for each of its videos: one for all, or a list."
+    if not isinstance(value := record.get(name), list):
+        return [value] * count
+    if len(value) != count:
+        raise bad_span(f"{name} has {len(value)} values for {count} videos")
+    return value
+
+
+def _timing(record: Sample, parts: list[Part], files: list[Any], used: int) -> Sample:
+    "The `span` of the first `used` videos, and the `fps` of their frames. Takes what says so out of the parts."
+    spans, rates, count = [], set(), len(files)
+    for part, file, *shared in zip(
+        parts, files, *(_per_video(record, name, count) for name in TIMING[:2]), strict=False
+    ):
+        start, end, fps, sample_fps = (part.pop(name, None) for name in TIMING)
+        spans.append(span_of(*(shared if start is None and end is None else (start, end))))
+        if isinstance(file, FrameList) and (sample_fps or fps):
+            rates.add(sample_fps or fps)
+    if len(rates) > 1:
+        raise MediaError("the lists of frames in one chat must have one fps", reason="unsupported")
+    timing = {"fps": rates.pop()} if rates else {}
+    return timing | {"span": spans[0] if used == 1 else spans[:used]} if any(spans[:used]) else timing
+
+
 def chat_sample(record: Any, *, root: str, modality: str | None, system: str | None, reply: int | None) -> Sample:
     "The sample of a record; with `reply`, of the chat through that one of its replies."
     answers = {}
@@ -77,6 +111,7 @@ def chat_sample(record: Any, *, root: str, modality: str | None, system: str | N
     else:
         files = _files(record, messages, modality)
     messages = with_slots(messages, len(files["image"]), len(files["video"]))
+    videos = [part for part in media_parts(messages) if part["type"] == "video"]
     if reply is not None:
         messages = messages[: replies[in_prompt + reply] + 1]
     elif in_prompt and len(replies) > in_prompt + 1:
@@ -101,6 +136,9 @@ def chat_sample(record: Any, *, root: str, modality: str | None, system: str | N
         if count := sum(part["type"] == kind for part in media_parts(messages)):
             found = [_located(file, root) for file in files[kind][:count]]
             sample[kind] = found[0] if count == 1 else found
+    if "video" in sample:
+        count = sum(part["type"] == "video" for part in media_parts(messages))
+        sample |= _timing(record, videos, files["video"], count)
     if record.get("tools"):
         sample["tools"] = unquoted(record["tools"])
     return Notes.add(sample, last_reply_only=True) if reply is not None or in_prompt else sample

@@ -7,9 +7,10 @@ __all__ = ['from_folder']
 
 # %% ../../nbs/sources/folder.ipynb #1aa432d4
 import os
+import warnings
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import PurePath
 
@@ -19,8 +20,9 @@ from ..core.step import Steps
 from ..data.dataset import Dataset
 from ..data.records import Records
 from ..decode.formats import SUFFIXES
-from ..io.listing import walk
+from ..io.listing import visible_entries, walk
 from .files import Identify, file_record
+from .labels import Labels, classes_of
 
 # %% ../../nbs/sources/folder.ipynb #676c86d4
 def _media_files(root: str, kinds: Iterable[str], skip: tuple[str, ...]) -> Iterator[tuple[str, str | None]]:
@@ -48,6 +50,7 @@ def _folder_and_stem(key: str) -> tuple[str, str]:
 class _Folder(Records):
     root: str
     files: list[tuple[str, str | None]]
+    labels: Mapping[str, int] | None = None  # By top folder
 
     @property
     def opening(self) -> Steps:
@@ -68,16 +71,39 @@ class _Folder(Records):
     def record(self, index: int) -> Record:
         key, caption = self.files[index]
         record = file_record(key, os.path.join(self.root, key), caption and os.path.join(self.root, caption))
+        if self.labels is not None:
+            record["label"] = self.labels[key.partition("/")[0]]
         shared = bool(self._namesakes) and _folder_and_stem(key)[1] in self._namesakes
         return Record(key, record | {"caption": "", "_root": self.root, "_namesakes": shared})
 
 # %% ../../nbs/sources/folder.ipynb #c7650678
+_SPLITS = {"train", "val", "valid", "validation", "test"}
+
+
+def _classes(root: str, keys: list[str], labels: Labels, skipped: tuple[str, ...]) -> tuple[str, ...]:
+    for key in (key for key in keys if "/" not in key):
+        raise ValueError(f"labels= needs a folder for each class, and {key} lies directly in {root}")
+    classes = classes_of(labels, (key.partition("/")[0] for key in keys), root)
+    if labels is True:
+        folders = (entry for entry in visible_entries(root) if entry.is_dir())
+        empty = sorted(e.name for e in folders if e.name not in classes and os.path.join(e.path, "") not in skipped)
+        if empty:
+            message = f"{len(empty):,} folders have no media and are not counted as classes, such as {empty[0]!r}"
+            warnings.warn(f"{root}: {message}; to fix the numbers, list the classes as labels=", stacklevel=3)
+        if _SPLITS.issuperset(map(str.lower, classes)):
+            warnings.warn(
+                f"{root}: the classes are {', '.join(classes)}; did you mean one of those folders?", stacklevel=3
+            )
+    return classes
+
+
 def from_folder(
     folder: str | os.PathLike[str],
     *,
     media: Collection[str]
     | None = None,  # Of "image", "video" and "audio"; by default sound only where there is nothing else
     skip: Iterable[str | os.PathLike[str]] = (),  # Folders inside it to pass over, such as one of masks
+    labels: Labels = False,  # True gives a `label` by the top folder; a list gives the classes in their order
 ) -> Dataset:
     "A dataset of the media files under `folder`."
     root = os.path.abspath(os.path.expanduser(folder))
@@ -89,6 +115,10 @@ def from_folder(
     skipped = tuple(os.path.join(path, "") for path in inner if path.startswith(os.path.join(root, "")))
     for kinds in [media] if media else [("image", "video"), ("audio",)]:
         if files := list(_media_files(root, kinds, skipped)):
-            return Dataset._of(_Folder(root, files))
+            if labels is False:
+                return Dataset._of(_Folder(root, files))
+            classes = _classes(root, [key for key, _ in files], labels, skipped)
+            numbers = {name: number for number, name in enumerate(classes)}
+            return replace(Dataset._of(_Folder(root, files, numbers)), _classes=classes)
     wanted = " or ".join(f"{kind} files" for kind in media) if media else "images or videos, and no sound files,"
     raise FileNotFoundError(f"{os.fspath(folder)}: no {wanted} in this folder or under it")

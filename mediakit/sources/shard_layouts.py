@@ -18,6 +18,7 @@ from ..core.batch import MADE_BY_COLLATE
 from ..core.errors import MediaError
 from ..core.identity import built_in
 from ..core.samples import Sample
+from ..core.span import spans_from_json
 from ..core.step import Step
 from ..decode.formats import AUDIO_SUFFIXES, IMAGE_SUFFIXES, VIDEO_SUFFIXES
 from ..decode.sequences import media_kind
@@ -112,6 +113,8 @@ class ReadShard(Step):
         if isinstance(meta.get("conversations"), list) and "messages" not in meta:
             with suppress(MediaError):  # only a step that needs it should fail for it
                 fields["messages"] = read_turns(meta)[0]
+        if "_span" in meta:
+            fields["span"] = spans_from_json(meta["_span"])
         if not fields.get("caption"):
             fields["caption"] = others.get("txt", "")
         if self.source_fps and not fields.get("fps") and isinstance(media.get("video"), FrameFiles):

@@ -7,10 +7,12 @@ __all__ = ['from_table']
 
 # %% ../../nbs/sources/table.ipynb #2a7c4b35
 import os
+import warnings
 from bisect import bisect_right
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
@@ -26,23 +28,36 @@ from ..data.dataset import Dataset
 from ..data.records import Records
 from ..data.streams import Parts
 from ..io.http import trusted
-from .table_columns import PATH_NAMES, URL_NAMES, Columns, ReadRow
+from .labels import Labels
+from .table_cells import MADE_PATH, Cells
+from .table_columns import Columns, ReadRow
 from .table_files import Opener
+from .table_options import TableOptions, unused_span
 from .table_rows import MIXED_BYTES, HubStream, ParquetRows, Rows
+from .table_spans import SplitRow
 
 # %% ../../nbs/sources/table.ipynb #6ae2b8ed
 class _Table(NamedTuple):
     prefix: str  # Of its keys
     rows: Any
     columns: Columns
+    cells: Cells
 
     def record(self, index: int) -> Record:
+        return self.record_of(f"{self.prefix}{index}", lambda: self.rows[index])
+
+    def record_of(self, key: str, row: Callable[[], Sample]) -> Record:
         try:
-            return Record.of(self.columns.record(f"{self.prefix}{index}", self.rows[index]))
+            return Record.of(self.columns.record(key, self.cells.read(row())))
         except MediaError as error:
-            if error.reason not in ("bad_row", "bad_json", "corrupt"):  # the table is at fault, not this row
+            if error.reason not in (
+                "bad_row",
+                "bad_json",
+                "bad_span",
+                "corrupt",
+            ):  # the table is at fault, not this row
                 raise
-            return Record.of({"key": f"{self.prefix}{index}", "_problem": (error.reason, error.message, error.source)})
+            return Record.of({"key": key, "_problem": (error.reason, error.message, error.source)})
 
     def blocks(self) -> list[tuple[int, int, int]]:
         "Runs of rows that are best read together, each with the bytes that this holds in memory."
@@ -52,7 +67,15 @@ class _Table(NamedTuple):
 
 
 def _fingerprint(tables: list[_Table]) -> str:
-    return digest((t.prefix, t.columns.media, t.columns.caption, t.columns.kind, t.rows.fingerprint()) for t in tables)
+    return digest(
+        (t.prefix, t.columns.media, t.columns.caption, t.columns.kind, t.rows.fingerprint(), *t.cells.fingerprint())
+        for t in tables
+    )
+
+
+def _opening(tables: list[_Table]) -> Steps:
+    splits = any(table.cells.spans and table.cells.spans.splits for table in tables)
+    return (ReadRow(), SplitRow()) if splits else (ReadRow(),)
 
 # %% ../../nbs/sources/table.ipynb #fff8f39c
 class _Indexed(Records):
@@ -61,7 +84,7 @@ class _Indexed(Records):
 
     @property
     def opening(self) -> Steps:
-        return (ReadRow(),)
+        return _opening(self.tables)
 
     def __len__(self) -> int:
         return self.starts[-1]
@@ -107,7 +130,7 @@ class _Streamed(Parts):
 
     @property
     def opening(self) -> Steps:
-        return (ReadRow(),)
+        return _opening(self.tables)
 
     @property
     def parts(self) -> int:
@@ -120,7 +143,7 @@ class _Streamed(Parts):
             return
         prefix = table.prefix + f"{place}:" * (table.rows.parts > 1)
         for number, row in enumerate(table.rows.part(place)):
-            yield Record.of(table.columns.record(f"{prefix}{number}", row))
+            yield table.record_of(f"{prefix}{number}", partial(dict, row))
 
     def fingerprint(self) -> str:
         return digest(["stream", _fingerprint(self.tables)])
@@ -145,6 +168,12 @@ def from_table(
     | os.PathLike[str]
     | Sequence[str | os.PathLike[str]]
     | None = None,  # For paths; by default the file's folder
+    path: str | None = None,  # In place of `url`, a template such as "{id}_{start:06d}.mp4"
+    span: tuple[str, str] | str | bool | None = None,  # The columns of the start and the end, or one of pairs; or False
+    types: Mapping[str, Callable[[Any], Any]] | None = None,  # Such as {"label": int}
+    labels: Labels = False,  # True numbers the names in the column `label`; a list gives the classes in their order
+    columns: Sequence[str] | None = None,  # The names, for a text file with no header
+    delimiter: str | None = None,  # One character; by default the file tells
     split: str | None = None,
     stream: bool = False,
     storage_options: Mapping[str, Any] | None = None,  # For reading the table itself, as in `from_shards`
@@ -153,16 +182,22 @@ def from_table(
     if media is not None:
         check_choice("media", media, ("image", "video"))
     roots = [root] if isinstance(root, str | os.PathLike) else root or []
-    wanted = [url.strip().casefold()] if url else [*URL_NAMES, *PATH_NAMES]
-    opened = Opener(wanted, split, stream, trusted(storage_options)).open(source)
-    tables = []
-    for name, rows, home, repositories in opened:
-        if not rows.columns and len(opened) > 1:  # an empty part
-            continue
-        columns = Columns.find(name, rows.columns, _first_row(rows), url, caption, kind=media, roots=())
+    options = TableOptions(url, path, span, types or {}, labels, columns, delimiter)
+    opened = Opener(options.wanted, split, stream, trusted(storage_options), delimiter, columns).open(source)
+    used = [item for item in opened if item.rows.columns or len(opened) == 1]  # not the empty parts
+    classes, tables, notices = options.classes(used), [], list[str]()
+    for name, rows, home, repositories in used:
+        cells, first = options.cells(name, rows, classes), _first_row(rows)
+        names, own_url = ([*rows.columns, MADE_PATH], MADE_PATH) if path else (rows.columns, url)
+        found = Columns.find(name, names, first, own_url, caption, kind=media, roots=())
         given = tuple(os.path.abspath(os.path.expanduser(folder)) for folder in roots)
-        own = home if not given or columns.media == "file_name" else ()  # a media folder's names start at its metadata
-        columns = replace(columns, roots=(*own, *given), repositories=repositories)
-        tables.append(_Table(f"{name}:" if len(opened) > 1 else "", rows, columns))
+        own = home if not given or found.media == "file_name" else ()  # a media folder's names start at its metadata
+        found = replace(found, roots=(*own, *given), repositories=repositories)
+        tables.append(_Table(f"{name}:" if len(opened) > 1 else "", rows, found, cells))
+        if span is None and not notices and media != "image" and "image" not in found.media.casefold():
+            notices += unused_span(rows.columns, first)
+    for notice in notices:
+        warnings.warn(notice, stacklevel=2)
     streams = stream or any(isinstance(table.rows, HubStream) for table in tables)
-    return Dataset._of(_Streamed(tables) if streams else _Indexed(tables))
+    ds = Dataset._of(_Streamed(tables) if streams else _Indexed(tables))
+    return replace(ds, _classes=classes, _notices=tuple(notices))

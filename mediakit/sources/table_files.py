@@ -9,7 +9,7 @@ __all__ = ['Opened', 'Opener']
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -51,6 +51,8 @@ class Opener:
     split: str | None
     streaming: bool
     options: FetchOptions
+    delimiter: str | None = None
+    columns: Sequence[str] | None = None
     cache: GroupCache = field(default_factory=GroupCache)
 
     def open(self, source: Any) -> list[Opened]:
@@ -60,6 +62,8 @@ class Opener:
         ]
         if not found:
             raise ValueError("the list of tables is empty")
+        if (self.delimiter or self.columns) and not all(isinstance(item.rows, DelimitedRows) for item in found):
+            raise ValueError("delimiter= and columns= are for CSV files and other lists in plain text")
         files = [item.name for item in found if item.name]
         names = iter(short_names(files))
         return [item._replace(name=next(names) if item.name else f"table{n}") for n, item in enumerate(found)]
@@ -136,6 +140,10 @@ class Opener:
                 is_json = re.match(rb'[\xef\xbb\xbf\s]*(\[\s*)?\{\s*"', text.read(4096)) or ".json" in os.path.basename(
                     name
                 )
-            rows = JsonRows(name, path) if is_json else DelimitedRows(name, path, self.wanted)
+            rows = (
+                JsonRows(name, path)
+                if is_json
+                else DelimitedRows(name, path, self.wanted, self.delimiter, self.columns)
+            )
             vars(rows)["copies"] = copies
             return Opened(file, rows, home)

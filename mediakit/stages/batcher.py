@@ -89,9 +89,9 @@ class Batcher:
         return None
 
     def _end_group(self) -> Iterator[Entry]:
-        if self.budget.buckets and self.drop_last and self.budget.has_room(self.extents):
+        if self.budget.is_strict and self.drop_last and self.budget.has_room(self.extents):
             for job in self.held:
-                message = "its bucket's batch was short"
+                message = "its bucket's batch was short" if self.budget.buckets else "too few other files were waiting"
                 self._drop(job, Drop(job.key, "batch", "drop_last", message, None, False, "left_over"))
             self.held, self.extents = [], []
         else:

@@ -55,11 +55,14 @@ def _merged(routes: dict[Route, list[_Part]]) -> Iterator[Stage]:
         yield Stage(kind, where, taken)
 
 
-def stages_of(routes: Mapping[Route, tuple[Link, ...]], *, plans: bool, groups: bool) -> list[Stage]:
+def stages_of(
+    routes: Mapping[Route, tuple[Link, ...]], *, plans: bool, groups: bool, early: bool = False
+) -> list[Stage]:
     before, after = dict[Route, list[_Part]](), dict[Route, list[_Part]]()
     for route, links in routes.items():
         parts, start = _before_grouping(links)
-        before[route] = [*parts, *_runs("plan" if plans else "work", links, start, len(links))]
-        first = next((at for at in range(start, len(links)) if plans and links[at].plans), len(links))
+        first = next((at for at in range(start, len(links)) if (plans or early) and links[at].plans), len(links))
+        end = first if early else len(links)  # early: samples wait before the step that makes them large, unplanned
+        before[route] = [*parts, *_runs("plan" if plans else "work", links, start, end)]
         after[route] = list(_runs("work", links, first, len(links)))
     return [*_merged(before), *([Stage("group", "loader", {})] if groups else []), *_merged(after)]

@@ -9,17 +9,20 @@ __all__ = ['Pace', 'inline_map', 'add_seconds', 'parallel_map']
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
+from functools import partial
 from itertools import islice, takewhile
 from typing import Any
 
 from ..chain.chain import Chain, Leg, Seconds
-from ..chain.running import Cost, run_job
+from ..chain.job import Job
+from ..chain.running import Cost, run_job, take_on
+from ..chain.together import LONGEST_RUN, file_of, in_runs, together
 from ..core.stopping import PATIENCE, check_stop
 from ..workers.executors import Threads
 
 # %% ../../nbs/stages/prefetch.ipynb #f81922d9
 _CHUNK_SECONDS = 0.1  # Long enough to hide the hand-over to a worker
-_CHUNK_RECORDS, _CHUNK_BYTES = 64, 2**23
+_CHUNK_RECORDS, _CHUNK_BYTES, _RUN_BYTES = 64, 2**23, 2**27
 _CHUNKS_PER_WORKER = 4  # Room for the others to go on while one has a slow sample
 
 
@@ -31,6 +34,7 @@ class Pace:
         self.seconds: deque[float] = deque(maxlen=_CHUNK_RECORDS)
         self.sizes: deque[int] = deque(maxlen=_CHUNK_RECORDS)
         self.chunk, self.room = 1, workers
+        self.run, self.run_room = 1, workers  # The same for spans of one file, which gain from going to one worker
 
     def note(self, count: int, cost: Cost) -> None:
         self.seconds.extend([sum(cost.seconds.values()) / count] * count)
@@ -47,6 +51,8 @@ class Pace:
         if self.batch_size and self.chunk < batch <= min(3 * self.chunk, 2 * _CHUNK_BYTES // largest, fits // slots):
             self.chunk = batch if quick >= 8 else self.chunk  # near enough to spare a copy, see `next_chunk`
         self.room = min(max(2 * batch, slots * self.chunk), fits)
+        self.run = max(min(LONGEST_RUN, _RUN_BYTES // largest, fits // (2 * self.workers * self.lanes)), 1)
+        self.run_room = 2 * self.workers * self.run
         if self.lanes > 1:  # a lane is asked for one batch in its turn
             self.room = max(min(max(batch, self.room // self.lanes), fits // self.lanes), self.workers)
             self.chunk = min(self.chunk, max(self.room // 2, 1))
@@ -59,16 +65,30 @@ class Pace:
 # %% ../../nbs/stages/prefetch.ipynb #fe6b7fff
 def inline_map(chain: Chain, items: Iterable[Any], leg: Leg, seconds: Seconds) -> Generator[Any, None, None]:
     "Run `leg` on this thread."
-    for item in items:
-        if leg.takes(item):
+    finish = partial(take_on, chain, leg=leg, seconds=seconds)
+    for run in in_runs(items):
+        if len(run) > 1:
+            yield from together(chain, run, leg, seconds, finish, lambda _: check_stop())
+            continue
+        if leg.takes(run[0]):
             check_stop()
-            run_job(chain, item, leg, seconds)
-        yield item
+            run_job(chain, run[0], leg, seconds)
+        yield run.pop()
 
 
 def add_seconds(total: Seconds, more: Seconds) -> None:
     for name, spent in more.items():
         total[name] = total.get(name, 0) + spent
+
+
+def _rest_of_run(file: str, stream: Iterator[Any], most: int) -> tuple[list[Any], list[Any]]:
+    "Up to `most` more items of the run of `file`, and the one that was taken to find its end."
+    rest: list[Any] = []
+    for item in islice(stream, max(most, 0)):
+        if item is None or (isinstance(item, Job) and item.file != file):
+            return rest, [item]
+        rest.append(item)
+    return rest, []
 
 
 class _Chunk:
@@ -85,21 +105,27 @@ def parallel_map(
     executor: Threads, items: Iterator[Any], leg: Leg, seconds: Seconds, pace: Pace, ordered: bool = True
 ) -> Generator[Any, None, None]:
     "Run `leg` in the workers."
-    chunks, done = deque[_Chunk](), list[Any]()
+    chunks, done, peeked, room = deque[_Chunk](), list[Any](), list[Any](), 0
     under_way, fed, more = 0, 0, True  # `fed` counts the samples that may reach a batch
 
     def source() -> Iterator[Any]:
         nonlocal more
-        yield from items
+        for item in items:
+            yield item
+            while peeked:
+                yield peeked.pop()
         more = False
 
     stream = source()
     try:
         while True:
             starved = False
-            while more and not starved and under_way + (size := pace.next_chunk(fed)) <= pace.room:
+            while more and not starved and under_way + (size := pace.next_chunk(fed)) <= max(pace.room, room):
                 part = list(takewhile(lambda item: item is not None, islice(stream, size)))
                 starved = len(part) < size
+                if part and not starved and (file := file_of(part[-1])) is not None:
+                    rest, peeked[:] = _rest_of_run(file, stream, pace.run - len(part))
+                    part, room = part + rest, pace.run_room if rest else 0
                 if part:
                     chunks.append(_Chunk(part, executor, leg))
                     under_way, fed = under_way + len(part), fed + len(chunks[-1].jobs)
@@ -123,6 +149,6 @@ def parallel_map(
                 yield None
     finally:  # a notebook keeps the traceback, and it must not keep the samples
         done.clear()
-        chunk = watched = part = None  # type: ignore[assignment]
+        chunk = watched = part = rest = None  # type: ignore[assignment]
         while chunks:
             chunks.pop().future.cancel()

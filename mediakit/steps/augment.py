@@ -11,17 +11,19 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from copy import copy, deepcopy
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ..core.clip import Clip
+from ..core.errors import MediaError, check_count
 from ..core.identity import built_in
 from ..core.notes import Notes
 from ..core.samples import Sample
 from ..core.step import Step, step_name
+from .per_view import each_view, joined_views
 
 # %% ../../nbs/steps/augment.ipynb #931e69ac
 Pictures = dict[str, Tensor]  # The main one is under ""
@@ -103,6 +105,19 @@ def _albumentations(pipeline: Any, pictures: Pictures, seed: int) -> Pictures:
     return {name: frames if pictures[name].ndim == 4 else frames[0] for name, frames in moved.items()}
 
 # %% ../../nbs/steps/augment.ipynb #a7ec1df8
+def _called(transform: Any, pixels: Tensor) -> Tensor:
+    "To torchvision, a plain `[T,C,H,W]` tensor is a batch of images, and `AugMix` draws anew for each."
+    from torchvision import tv_tensors
+    from torchvision.transforms import v2
+
+    if pixels.ndim != 4 or not isinstance(transform, v2.Transform):
+        return cast(Tensor, transform(pixels))
+    if isinstance(fills := getattr(transform, "_fill", None), dict) and Tensor in fills:
+        (transform := copy(transform))._fill = {tv_tensors.Video: fills[Tensor]} | fills
+    result = transform(tv_tensors.Video(pixels))
+    return cast(Tensor, result.as_subclass(Tensor) if isinstance(result, Tensor) else result)
+
+
 def _apply(transform: Any, pictures: Pictures) -> Pictures:
     if (inner := _chosen(transform)) is not None:
         for part in inner:
@@ -117,10 +132,14 @@ def _apply(transform: Any, pictures: Pictures) -> Pictures:
         if name and pictures[name].shape[-3] != 3 and hasattr(transform, "_fill"):
             (own := copy(transform))._fill = dict.fromkeys(transform._fill, 0)
         with _seeded(seed):
-            moved[name] = own(pictures[name])
+            moved[name] = _called(own, pictures[name])
     return moved
 
 # %% ../../nbs/steps/augment.ipynb #34a6eed1
+def _pixels(picture: Clip | Tensor) -> Tensor:
+    return picture.frames if isinstance(picture, Clip) else picture
+
+
 @built_in
 @dataclass(frozen=True)
 class Augment(Step):
@@ -130,27 +149,55 @@ class Augment(Step):
     _: KW_ONLY
     shuffle: bool = False  # Run them in a random order
     keep_original: bool = False  # Keep the picture as it was, as `unaugmented`
+    views: int = 1  # Draw this many times, for batches of `[B,V,...]`
 
     global_rng = keeps_caption = True
 
     def __post_init__(self) -> None:
         given = self.transforms if isinstance(self.transforms, list | tuple) else [self.transforms]
         object.__setattr__(self, "transforms", tuple(map(_built, given)))
+        check_count("views", self.views)
 
-    def __call__(self, sample: Sample, rng: np.random.Generator | None = None) -> Sample:
-        kind = next((kind for kind in ("video", "image") if sample.get(kind) is not None), None)
-        if kind is None:
-            return sample
-        if not isinstance(main := sample[kind], Clip | Tensor):
-            raise TypeError(f"Augment needs one decoded {kind}, so it goes after mk.Decode")
-        original, rng = main.frames if isinstance(main, Clip) else main, np.random.default_rng(rng)
-        pictures = {"": original.clone() if self.keep_original else original}
-        pictures |= {name: sample[name] for name in Notes.of(sample).aligned if sample.get(name) is not None}
+    def _varied(self, pictures: Pictures, rng: np.random.Generator) -> Pictures:
         with _seeded(int(rng.integers(2**31))):
             for n in rng.permutation(len(self.transforms)) if self.shuffle else range(len(self.transforms)):
                 pictures = _apply(self.transforms[n], pictures)
-        result = pictures.pop("")
-        sample = sample | {name: p.clamp(0, 1) if p.is_floating_point() else p for name, p in pictures.items()}
-        if self.keep_original:
-            sample = Notes.add(sample | {"unaugmented": original}, pictures=(*Notes.of(sample).pictures, "unaugmented"))
-        return sample | {kind: replace(main, frames=result) if isinstance(main, Clip) else result}
+        return pictures
+
+    def _one(self, main: Any, companions: Pictures, rng: np.random.Generator) -> tuple[Any, Pictures]:
+        "A picture or a clip, and its companions."
+        if not isinstance(main, Clip | Tensor):
+            raise TypeError(f"Augment needs decoded pictures, not a {type(main).__name__}; it goes after mk.Decode")
+        pictures = {"": _pixels(main), **companions}
+        if self.keep_original or self.views > 1:  # a transform may work in place
+            pictures = {name: pixels.clone() for name, pixels in pictures.items()}
+        result = (pictures := self._varied(pictures, rng)).pop("")
+        moved = {name: p.clamp(0, 1) if p.is_floating_point() else p for name, p in pictures.items()}
+        return replace(main, frames=result) if isinstance(main, Clip) else result, moved
+
+    def _view(self, sample: Sample, rng: np.random.Generator) -> Sample:
+        notes, kinds = Notes.of(sample), [kind for kind in ("video", "image") if sample.get(kind) is not None]
+        lead, *others = notes.cameras or kinds[:1]
+        if isinstance(main := sample[lead], list | tuple):
+            changed = {lead: [self._one(item, {}, rng)[0] for item in main]}
+        else:
+            changed = {name: self._one(sample[name], {}, deepcopy(rng))[0] for name in others}
+            aligned = {name: sample[name] for name in notes.aligned if sample.get(name) is not None}
+            changed[lead], moved = self._one(main, aligned, rng)
+            sample = sample | moved
+        if not self.keep_original:
+            return sample | changed
+        if isinstance(main, list | tuple):
+            return sample | changed | {"unaugmented": list(main)}
+        return Notes.add(sample | changed | {"unaugmented": _pixels(main)}, pictures=(*notes.pictures, "unaugmented"))
+
+    def __call__(self, sample: Sample, rng: np.random.Generator | None = None) -> Sample:
+        notes, rng = Notes.of(sample), np.random.default_rng(rng)
+        if sample.get("video") is None and sample.get("image") is None and not notes.cameras:
+            return sample
+        if self.views == 1 and not notes.views:
+            return self._view(sample, rng)
+        plain = each_view(sample)
+        if any(isinstance(plain[0].get(kind), list | tuple) for kind in ("video", "image")):
+            raise MediaError("views need one image or video in each sample", reason="media_count")
+        return joined_views(sample, [self._view(view, rng) for view in plain for _ in range(self.views)])

@@ -18,10 +18,11 @@ from ..core.identity import built_in
 from ..core.limits import MAX_PIXELS, Limits
 from ..core.notes import Notes
 from ..core.samples import Sample
+from ..core.span import bounds
 from ..core.step import Step
 from ..decode.probing import probe
 from ..io.location import locate, reading
-from .sample_media import main_media, open_video
+from .sample_media import main_media, open_video, span_in
 
 # %% ../../nbs/steps/bucket.ipynb #67968246
 def _nearest(height: float, width: float, resolution: int, multiple: int) -> tuple[int, int]:
@@ -101,6 +102,8 @@ class Bucket(Step):
         location = locate(sample["audio"], limits)
         with reading(location.name):
             duration = probe(location, kind="audio", max_pixels=self.max_pixels).duration or 0
+            start, end = bounds(span, duration) if (span := span_in(sample)) else (0, duration)
+            duration = end - start
             if not (seconds := round(floor(duration / self.audio_multiple + 1e-6) * self.audio_multiple, 6)) > 0:
                 raise MediaError(
                     f"{duration:.3f} s is under audio_multiple={self.audio_multiple:g}", reason="too_short"

@@ -15,8 +15,9 @@ from torch import Tensor
 from ..core.clip import Clip
 from ..core.identity import built_in
 from ..core.notes import Notes
-from ..core.samples import Sample, as_list
+from ..core.samples import Sample
 from ..core.step import Step
+from .sample_media import media_in
 from ..tokens.encode import ChatOptions, encode
 from ..tokens.messages import MEDIA, Message, checked, media_parts, text_part, with_slots, without_slots
 from ..tokens.template import template_of
@@ -37,13 +38,16 @@ class ChatStep(ChatOptions, Step):
 
     def _with_media(self, sample: Sample, messages: list[Message]) -> list[Message]:
         "`messages` with the sample's images and videos in their places."
+        if Notes.of(sample).views and self.markers:
+            raise ValueError("a chat has one place for each picture, and so takes no views")
         if not self.markers:
             return [_text_only(m, any(sample.get(kind) is not None for kind in MEDIA)) for m in checked(messages)]
         sees, media, parts = template_of(self.processor).sees, {}, media_parts(checked(messages))
         for kind in MEDIA:
-            if (value := sample.get(kind)) is None:  # the parts may hold their own
-                value = [part[kind] for part in parts if part["type"] == kind and part.get(kind) is not None]
-            media[kind] = as_list(value)
+            if sample.get(kind) is None:  # the parts may hold their own
+                media[kind] = [part[kind] for part in parts if part["type"] == kind and part.get(kind) is not None]
+            else:
+                media[kind] = media_in(sample, kind)
             if sees and not all(isinstance(item, Clip | Tensor | Image.Image) for item in media[kind]):
                 raise TypeError(f"the {kind} is not decoded; put mk.Decode before mk.{type(self).__name__}")
         messages = checked(with_slots(messages, len(media["image"]), len(media["video"])))

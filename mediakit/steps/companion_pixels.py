@@ -84,11 +84,12 @@ class CompanionReader:
             return video.read(self.select(video), **geometry).frames
         if self.clip is None:
             raise MediaError("a video cannot be aligned with an image")
-        if (last := self.clip.times.max()) > video.duration - EPSILON:
+        times = self.clip.times + (self.clip.start - video.start)  # a companion's own file is not cut to the span
+        if (last := times.max()) > video.duration - EPSILON:
             raise MediaError(f"it lasts {video.duration:.2f} s, and the clip needs a frame at {last:.2f} s")
         if options.alpha:
             return torch.full((len(self.clip), 1, *self.placement.size), 255, dtype=torch.uint8)
-        frames = video.read(nearest(video.timeline, self.clip.times), **geometry).frames
+        frames = video.read(nearest(video.timeline, times), **geometry).frames
         return frames.float().mean(1, keepdim=True) if options.kind == "mask" else frames
 
     def _read(self, slot: Slot) -> Tensor:

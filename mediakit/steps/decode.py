@@ -6,14 +6,15 @@
 __all__ = ['Decode']
 
 # %% ../../nbs/steps/decode.ipynb #0b00fdec
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import numpy as np
+from numpy.random import Generator
 
 from ..clips.samplers import uniform
-from ..core.audio import Audio, Wave
+from ..clips.views import Views, view_selections
 from ..core.clip import Clip
 from ..core.errors import MediaError, check_choice, check_count, check_positive
 from ..core.geometry import Colour, Filter, Fit, Size, to_rgb
@@ -21,17 +22,18 @@ from ..core.identity import built_in, is_built_in
 from ..core.limits import MAX_BYTES, MAX_PIXELS, Limits
 from ..core.notes import Notes
 from ..core.samples import Sample
+from ..core.span import bad_span, holds_spans
 from ..core.step import Step
-from ..core.timeline import Frames, Selection, select
-from ..decode.audio import check_sound, clip_sound, read_audio
-from ..decode.image import read_image
-from ..decode.probing import probe
+from ..core.timeline import Frames, Selection, Timeline, select
+from ..decode.audio import check_sound
 from ..decode.registry import Backend, check_backend
-from ..decode.track import open_track
 from ..decode.video import Video
-from ..decode.waves import fit_length
-from ..io.location import locate, reading
-from .sample_media import open_video
+from ..io.location import reading
+from .cameras import at_same_times, camera_files, common_timeline
+from .framing import Framing, image_size
+from .per_view import joined_views
+from .sample_media import is_several, media_in, open_video, open_videos, span_in
+from .sounds import SoundReader
 
 # %% ../../nbs/steps/decode.ipynb #781676e1
 @built_in
@@ -50,6 +52,8 @@ class Decode(Step):
     only: str | None = None  # "image", "video" or "audio", to give each its own options in its own step
     images_as_video: bool = False  # Give a lone image as a `video` of one frame, so that all batches look alike
     image_frames: int = 1  # With `images_as_video`, how many frames an image fills
+    views: Views | None = None  # Several clips and crops of each video, from one decode
+    fields: Sequence[str] | None = None  # The fields of several cameras, to read at the same times in place of `video`
     audio: bool | None = None  # True also gives each clip its sound; None decodes only sound files; False, no sound
     sample_rate: int | None = 44100
     channels: int | None = 2
@@ -77,9 +81,15 @@ class Decode(Step):
             check_positive("peak", self.peak)
         if isinstance(self.clips, int | str | type):
             raise TypeError(f"clips is a sampler such as mk.clips.uniform(8), or a list of indices, not {self.clips!r}")
-
-    def _options(self, *names: str) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in names}
+        if self.views is not None and not isinstance(self.views, Views):
+            raise TypeError(f"views is an mk.Views(clips=, crops=), not {self.views!r}")
+        if self.views and self.views.crops > 1 and self.fit != "crop":
+            raise ValueError(f"several crops need fit='crop', not {self.fit!r}")
+        if self.fields is not None:
+            names = (self.fields,) if isinstance(self.fields, str) else tuple(self.fields)
+            if not names or len(set(names)) < len(names) or {"image", "audio"} & set(names) or self.only == "audio":
+                raise ValueError(f"fields lists different names of videos or pictures to read, not {self.fields!r}")
+            object.__setattr__(self, "fields", names)
 
     @property
     def _limits(self) -> Limits:
@@ -88,107 +98,129 @@ class Decode(Step):
     def _geometry(self, sample: Sample) -> dict[str, Any]:
         if (crop := Notes.of(sample).crop) is not None and self.size is not None:
             raise ValueError("Bucket has chosen the size, so Decode takes no size=")
-        return self._options("fit", "fill", "filter") | {"size": crop or self.size}
+        if self.views and self.views.crops > 1 and not (crop or self.size):
+            raise ValueError("several crops need a size: give Decode size=, or put mk.Bucket before it")
+        return {"size": crop or self.size, "fit": self.fit, "fill": self.fill, "filter": self.filter}
 
-    def _select(self, video: Video, rng: np.random.Generator | None) -> Selection:
+    def _framing(self, sample: Sample) -> Framing:
+        return Framing(self._geometry(sample), self.views or Views(), self._limits)
+
+    def _select(self, video: Video, rng: Generator | None, timeline: Timeline | None = None) -> list[Selection]:
+        "The frames of each view's clip."
+        timeline = timeline or video.timeline
         try:
             with reading(video._name):
-                return select(self.clips, video.timeline, rng)
+                if self.views is None:
+                    return [select(self.clips, timeline, rng)]
+                return view_selections(self.views, self.clips, timeline, rng)
         except IndexError as error:
             if callable(self.clips):  # a sampler knew the length, so this is its bug
                 raise
             raise MediaError(str(error), reason="too_short") from error
 
-    def _video(self, sample: Sample, source: Any, rng: np.random.Generator | None) -> tuple[Video, Clip]:
-        video = open_video(sample, source, self._limits, self.backend)
-        return video, video.read(self._select(video, rng), draft=self.draft, **self._geometry(sample))
+    def _images(self, sample: Sample) -> dict[str, Any]:
+        "What is to be read as pictures, by field."
+        if self.only not in (None, "image"):
+            return {}
+        images = camera_files(sample, self.fields, still=True) if self.fields else {}
+        if sample.get("image") is None:
+            return images
+        if holds_spans(sample.get("span")) and not self.fields and sample.get("video") is sample.get("audio") is None:
+            raise bad_span("the sample has a span, but only an image to cut")
+        return images | {"image": sample["image"]}
 
-    def _image(self, sample: Sample, source: Any) -> Any:
-        return read_image(source, background=self.background, **self._geometry(sample), **vars(self._limits))
-
-    def _levelled(self, wave: Wave, rate: int) -> Audio:
-        if self.peak and (loudest := float(np.abs(wave).max(initial=0))):
-            wave = wave * np.float32(self.peak / loudest)
-        return Audio(samples=wave, sample_rate=rate)
-
-    def _sound_file(self, source: Any, seconds: float | None) -> Audio:
-        if isinstance(source, Audio):
-            return source
-        audio = read_audio(source, end=seconds, **self._options("sample_rate", "channels", "max_bytes"))
-        wave, rate = vars(audio)["samples"], audio.sample_rate
-        return self._levelled(fit_length(wave, round(seconds * rate)) if seconds else wave, rate)
-
-    def _clip_sound(self, video: Video, clip: Clip, file: Any) -> Audio | None:
-        "From the video, or from the sample's own sound `file`."
-        if file is None and not video._reader.may_sound:
-            return None
-        location: Any = video._location if file is None else locate(file, self._limits)
-        with reading(location.name):
-            try:
-                track = open_track(location, self._limits, video._reader.origin if file is None else None)
-            except MediaError as error:
-                if error.reason == "no_audio" and file is None:
-                    return None
-                raise
-            rate = self.sample_rate or track.rate
-            return self._levelled(clip_sound(track, clip, video.fps, rate, self.channels, self.keep_pitch), rate)
-
-    def _companions(self, sample: Sample, source: Any, clip: Clip | None, rng: np.random.Generator | None) -> Sample:
-        from mediakit.steps.companion_pixels import CompanionReader  # it needs torch, and video alone does not
-
-        facts = source if clip is not None else probe(source, kind="image", max_pixels=self.max_pixels)
-        height, width = facts.height or 0, facts.width or 0
-        placement, choose = (
-            Fit(**self._geometry(sample)).plan(height, width, self._limits),
-            partial(self._select, rng=rng),
-        )
-        reader = CompanionReader(source, placement, clip, choose, self.fill, self.filter, self._limits)
-        return reader.fill_in(sample)
-
-    def needs_rng(self, sample: Sample) -> bool:
-        return sample.get("video") is not None or bool(Notes.of(sample).companions)
-
-    def plan(self, sample: Sample, rng: np.random.Generator | None = None) -> Sample | None:
-        "For `batch_frames` and buckets: count the frames that a call would give, and keep the videos open."
-        if (value := sample.get("video")) is None:
-            images = sample.get("image")
-            count = len(images) if isinstance(images, list | tuple) else self.image_frames * (images is not None)
-            return Notes.add(sample, frames=count)
+    def _videos(self, sample: Sample, rng: Generator | None) -> Iterator[tuple[str, Video, list[Selection]]]:
+        "Each video that is to be read, with its field and its frames."
         if self.only not in (None, "video"):
-            return None
-        many = isinstance(value, list | tuple)
-        videos = [open_video(sample, item, self._limits, self.backend) for item in (value if many else [value])]
-        count = sum(len(self._select(video, rng).indices) for video in videos)
-        return Notes.add(sample | {"video": videos if many else videos[0]}, frames=count)
+            return
+        if not self.fields:
+            videos = open_videos(sample, self._limits, self.backend)
+            yield from (("video", video, self._select(video, rng)) for video in videos)
+            return
+        moving = camera_files(sample, self.fields, still=False)
+        cameras = {name: open_video(sample, source, self._limits, self.backend) for name, source in moving.items()}
+        for lead in list(cameras.values())[:1]:
+            chosen = self._select(lead, rng, common_timeline(cameras))
+            for name, video in cameras.items():
+                yield name, video, chosen if video is lead else [at_same_times(lead, own, video) for own in chosen]
 
-    def __call__(self, sample: Sample, rng: np.random.Generator | None = None) -> Sample:
-        source: Any = None
-        sample, clip, notes = dict(sample), None, Notes.of(sample)
-        wanted = {name: sample[name] for name in ("image", "video", "audio") if sample.get(name) is not None}
-        wanted = {name: value for name, value in wanted.items() if self.only in (None, name)}
-        if isinstance(images := wanted.get("image"), list | tuple):
-            sample["image"] = [self._image(sample, item) for item in images]
-        elif images is not None:
-            source, sample["image"] = images, self._image(sample, images)
-        if isinstance(videos := wanted.get("video"), list | tuple):
-            if self.audio:
-                raise MediaError("audio=True needs one video in each sample", reason="media_count")
-            sample["video"] = [self._video(sample, item, rng)[1] for item in videos]
-        elif videos is not None:
-            source, clip = self._video(sample, videos, rng)
-            sample["video"] = clip
-            if notes.bucket is not None:
-                sample = Notes.add(sample, opened=(), frames=len(clip))
-        if self.audio and isinstance(source, Video) and clip is not None:
-            sample["audio"] = self._clip_sound(source, clip, sample.get("audio"))
-        elif isinstance(sounds := wanted.get("audio"), list | tuple) and self.audio is not False:
-            sample["audio"] = [self._sound_file(item, None) for item in sounds]
-        elif sounds is not None and self.audio is not False:
-            sample["audio"] = self._sound_file(sounds, notes.seconds)
+    def _with_sound(self, sample: Sample, video: Any, clip: Clip | None) -> Sample:
+        reader = SoundReader(self._limits, self.sample_rate, self.channels, self.peak, self.keep_pitch)
+        sample, files = dict(sample), media_in(sample, "audio") if self.only in (None, "audio") else []
+        if self.audio and clip is not None:
+            sample["audio"] = reader.of_clip(video, clip, sample.get("audio"))
+        elif self.audio is not False and is_several("audio", sample.get("audio")) and files:
+            sample["audio"] = [reader.of_file(file, span_in(sample, n, len(files))) for n, file in enumerate(files)]
+        elif self.audio is not False and files:
+            sample["audio"] = reader.of_file(files[0], span_in(sample), Notes.of(sample).seconds)
         if self.audio:
             sample["has_audio"] = sample.setdefault("audio", None) is not None
-        if notes.companions and source is not None:
-            sample = self._companions(sample, source, clip, rng)
+        return sample
+
+    def _completed(self, sample: Sample, lead: str, source: Any, view: int, rng: Generator | None) -> Sample:
+        "One view, with what goes with the picture in its field `lead`."
+        clip = sample[lead] if isinstance(source, Video) else None
+        sample = self._with_sound(sample, source, clip)
+        if Notes.of(sample).companions and source is not None:
+            from mediakit.steps.companion_pixels import CompanionReader  # it needs torch, and video alone does not
+
+            size = (source.height, source.width) if clip is not None else image_size(source, self._limits)
+            placements = self._framing(sample).placements(size)
+            placement, choose = placements[view % len(placements)], lambda video: self._select(video, rng)[0]
+            reader = CompanionReader(source, placement, clip, choose, self.fill, self.filter, self._limits)
+            sample = reader.fill_in(sample)
         if self.images_as_video and sample.get("video") is None and hasattr(sample.get("image"), "shape"):
             sample["video"] = Clip.still(sample.pop("image"), self.image_frames)
         return sample
+
+    def needs_rng(self, sample: Sample) -> bool:
+        return sample.get("video") is not None or bool(self.fields or Notes.of(sample).companions)
+
+    def plan(self, sample: Sample, rng: np.random.Generator | None = None) -> Sample | None:
+        "For `batch_frames` and buckets: count the frames that a call would give, and keep the videos open."
+        views = self.views or Views()
+        if sample.get("video") is None and not self.fields:
+            images = sample.get("image")
+            count = len(images) if isinstance(images, list | tuple) else self.image_frames * (images is not None)
+            return Notes.add(sample, frames=count * views.clips * views.crops)
+        if self.only not in (None, "video"):
+            return None
+        videos = list(self._videos(sample, rng))
+        counted = videos[:1] if self.fields else videos
+        count = views.crops * sum(len(own.indices) for _, _, chosen in counted for own in chosen)
+        if not self.fields and is_several("video", sample["video"]):
+            return Notes.add(sample | {"video": [video for _, video, _ in videos]}, frames=count)
+        return Notes.add(sample | {name: video for name, video, _ in videos}, frames=count)
+
+    def foresee(self, sample: Sample, rng: np.random.Generator | None = None) -> None:
+        "Says which frames a call would read, so that clips of one file share a decode."
+        for _, video, chosen in self._videos(sample, rng):
+            placement = self._framing(sample).placements((video.height, video.width))[0]
+            video._expect(np.concatenate([own.indices for own in chosen]), placement, self.draft)
+
+    def __call__(self, sample: Sample, rng: np.random.Generator | None = None) -> Sample:
+        decoded: dict[str, list[Any]] = {}  # By field: each of its files, or each view of its one file
+        several = [kind for kind in ("image", "video") if is_several(kind, sample.get(kind))]
+        sources: dict[str, Any] = self._images(sample)
+        for name, value in sources.items():
+            items = value if name in several else [value]
+            decoded[name] = [view for item in items for view in self._framing(sample).pictures(item, self.background)]
+        videos = list(self._videos(sample, rng))
+        for name, video, chosen in videos:
+            decoded.setdefault(name, []).extend(self._framing(sample).clips(video, chosen, self.draft))
+        if videos and "video" in several and self.audio:
+            raise MediaError("audio=True needs one video in each sample", reason="media_count")
+        leads = [(name, video) for name, video, _ in videos] + list(sources.items())
+        lead, source = next((pair for pair in leads if pair[0] not in several), ("", None))
+        if self.fields:
+            sample = Notes.add(sample, cameras=tuple(name for name in self.fields if name in decoded))
+        if isinstance(source, Video) and Notes.of(sample).bucket is not None:
+            sample = Notes.add(sample, opened=(), frames=sum(map(len, decoded[lead])))
+        if self.views is None or not decoded:
+            fields = {name: values if name in several else values[0] for name, values in decoded.items()}
+            return self._completed(sample | fields, lead, source, 0, rng)
+        if decoded.keys() & several:
+            raise MediaError("views need one image or video in each sample", reason="media_count")
+        count = self.views.clips * self.views.crops
+        views = [sample | {name: own[n % len(own)] for name, own in decoded.items()} for n in range(count)]
+        return joined_views(sample, [self._completed(view, lead, source, n, rng) for n, view in enumerate(views)])

@@ -15,6 +15,7 @@ from ..core.identity import built_in
 from ..core.samples import Sample
 from ..core.step import Step
 from ..decode.formats import image_format, kind_by_name, looks_like_video
+from ..decode.frame_lists import FrameList
 from ..io.guard import scheme_of
 from ..io.http import Client, FetchOptions
 from ..io.hub import HubFile
@@ -50,7 +51,8 @@ class Fetch(FetchOptions, Step):
 
     async def _content(self, url: Any, kind: str, client: Client) -> Any:
         if isinstance(url, list | tuple):
-            return [await self._content(item, kind, client) for item in url]
+            contents = [await self._content(item, kind, client) for item in url]
+            return FrameList(contents) if isinstance(url, FrameList) else contents
         if isinstance(url, Location) and isinstance(url.content, HubFile) and url.content.is_remote:
             with reading(url.name):
                 return await asyncio.to_thread(url.content.read, self)

@@ -18,13 +18,14 @@ from ..core.facts import Facts
 from ..core.geometry import Fit
 from ..core.identity import built_in
 from ..core.limits import MAX_PIXELS, Limits
-from ..core.samples import Sample, as_list
+from ..core.samples import Sample
 from ..core.step import Step
 from ..decode.image import header_facts, picture_facts
 from ..decode.jpeg import plain_jpeg
 from ..decode.pillow import open_picture, render
 from ..decode.video import Video
 from ..io.location import locate, reading
+from .sample_media import is_video_array, media_in, open_video
 
 # %% ../../nbs/steps/quality.ipynb #ebbf80d3
 def _is_busy(jpeg_bytes: int, height: int, width: int) -> bool:
@@ -76,8 +77,7 @@ class Quality(Step):
             facts = picture_facts(location, limits, header_facts(image))  # the file is open: later probes are free
             return facts.size, self.drop_blank and not busy and _is_flat(render(image, Fit(), limits))
 
-    def _video(self, source: Any) -> tuple[tuple[int, int], bool]:
-        video = source if isinstance(source, Video) else Video(source, max_pixels=self.max_pixels)
+    def _video(self, video: Video) -> tuple[tuple[int, int], bool]:
         self._check_shape(video.height, video.width)
         frames = [0, *segments(4, pick="cheap")(video.timeline).indices] if self.drop_blank else []
         return (video.height, video.width), bool(frames) and all(
@@ -86,14 +86,17 @@ class Quality(Step):
 
     def __call__(self, sample: Sample) -> Sample:
         sample = dict(sample)
-        for kind, inspect in (("image", self._image), ("video", self._video)):
-            for item in as_list(sample.get(kind)):
+        for kind in ("image", "video"):
+            for number, item in enumerate(items := media_in(sample, kind)):
                 pixels = vars(item)["frames"] if isinstance(item, Clip) else item
-                if hasattr(pixels, "shape"):
+                if hasattr(pixels, "shape") and not is_video_array(kind, item):
                     self._check_shape(*pixels.shape[-2:])
                     blank = self.drop_blank and _is_flat(pixels)
+                elif kind == "image":
+                    (sample["original_height"], sample["original_width"]), blank = self._image(item)
                 else:
-                    (sample["original_height"], sample["original_width"]), blank = inspect(item)
+                    video = open_video(sample, item, Limits(self.max_pixels), number=number, count=len(items))
+                    (sample["original_height"], sample["original_width"]), blank = self._video(video)
                 if blank:
                     raise Filtered("blank", f"the {kind} is all one colour")
         return sample

@@ -19,6 +19,7 @@ from ..core.notes import Notes
 from ..core.samples import Sample
 from ..core.step import Step
 from .chat import Chat
+from .plain_tokens import PlainTokens
 from .preference import Preference
 from ..tokens.messages import MEDIA, without_slots
 from ..tokens.pairs import is_pair
@@ -55,6 +56,8 @@ class Tokenize(Step):
     preference: bool = False
     max_length: int | None = None
     too_long: str = "drop"  # Or "truncate"
+    chat: bool = True  # False gives the caption's own tokens, with no chat around them and no labels
+    pad: bool = False  # With `chat=False`, pad every text to `max_length`, as SigLIP was trained
     global_rng = False
 
     def __post_init__(self) -> None:
@@ -62,10 +65,16 @@ class Tokenize(Step):
         check_choice("too_long", self.too_long, ("drop", "truncate"))
         if self.max_length is not None:
             check_count("max_length", self.max_length)
+        if self.chat and self.pad:
+            raise ValueError("pad=True needs chat=False; a chat is padded by mk.Collate")
+        if not self.chat and (self.tokenizer is None or self.system or self.prompts or self.preference):
+            raise ValueError("chat=False needs a tokenizer, and takes no system=, prompts= or preference=")
         _ = self._encoder
 
     @cached_property
-    def _encoder(self) -> Chat | Preference | None:
+    def _encoder(self) -> Chat | Preference | PlainTokens | None:
+        if not self.chat:
+            return PlainTokens(self.tokenizer, self.max_length, self.too_long, self.pad)
         options: dict[str, Any] = {"train_on": self.train_on, "max_length": self.max_length, "too_long": self.too_long}
         step, tokenizer = Preference if self.preference else Chat, getattr(self.tokenizer, "tokenizer", self.tokenizer)
         return None if tokenizer is None else step(tokenizer, markers=False, **options)
@@ -105,6 +114,10 @@ class Tokenize(Step):
         return chat | {"messages": with_system(read_turns(chat)[0], sample, self.system)}
 
     def __call__(self, sample: Sample) -> Sample:
+        if isinstance(self._encoder, PlainTokens):
+            return self._encoder(
+                sample, next(filter(None, (_text(sample.get(n)) for n in ("caption", "txt", "text"))), "")
+            )
         sample, sides = dict(sample), ("chosen_", "rejected_") if self.preference else ("",)
         if all(sample.get(f"{side}token_ids") is not None for side in sides):
             for side in sides:

@@ -6,15 +6,14 @@
 __all__ = ['batch_view']
 
 # %% ../../nbs/viz/batches.ipynb #8373aaab
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from ..core.audio import Audio
 from ..core.batch import SIDES, Batch
 from ..core.encoded import Reading
-from .media import as_image, audio_view, thinned
+from ..core.span import Span
+from .media import MOST_VIEWS, as_image, audio_view, thinned, under_mask
 from .parts import Group, Part, Text, column, tile
 from .samples import companion_views
 from .transcript import SideBySide, TokenView
@@ -31,20 +30,37 @@ def _plain(batch: Batch, pixels: Tensor) -> Tensor:
     return torch.cat([pixels[..., :3, :, :] * std + mean, pixels[..., 3:, :, :]], -3)
 
 
-def _pictures(batch: Batch, row: int) -> list[Part]:
-    def picture(name: str, pixels: Tensor, real_frame: bool = True) -> Any:
-        real = batch[f"{name}_mask"][row] if f"{name}_mask" in batch else None
-        if real is None or real.shape != pixels.shape[1:]:  # an `after` step may have resized the pixels
-            real = torch.ones(pixels.shape[1:], dtype=torch.bool)
-        return as_image(_plain(batch, pixels), real & real_frame)
+def _picture(batch: Batch, name: str, at: tuple[int, ...], most: int, side: int) -> list[Part]:
+    "One row, or one view of it, of a field of images or of clips."
+    pixels, real = _plain(batch, batch[name][at]), batch[f"{name}_mask"][at] if f"{name}_mask" in batch else None
+    if "bool_masked_pos" in batch:
+        mask = batch["bool_masked_pos"][at if "bool_masked_pos" in batch._views else at[0]]
+        pixels = under_mask(pixels, mask, batch._patches)
+    if real is None or real.shape != pixels.shape[-2:]:  # an `after` step may have resized the pixels
+        real = torch.ones(pixels.shape[-2:], dtype=torch.bool)
+    if pixels.ndim == 3:
+        return [tile(as_image(pixels, real), "", 200 if len(at) == 1 else side)]
+    tiles, times = [], batch.get(f"{name}_times", batch.get("times"))
+    for i in thinned(len(pixels), most):
+        is_real = "frame_mask" not in batch or bool(batch["frame_mask"][at][i])
+        text = "padding" if not is_real else "" if times is None else f"{times[at][i]:.2f} s"
+        tiles.append(tile(as_image(pixels[i], real.cpu() & is_real), text, side))
+    return tiles
 
-    tiles = [tile(picture("image", batch["image"][row]), "", 200)] if isinstance(batch.get("image"), Tensor) else []
-    if isinstance(batch.get("video"), Tensor):
-        frames = batch["video"][row]
-        for i in thinned(len(frames), 8):
-            real = "frame_mask" not in batch or bool(batch["frame_mask"][row, i])
-            text = "padding" if not real else f"{batch['times'][row, i]:.2f} s" if "times" in batch else ""
-            tiles.append(tile(picture("video", frames[i], real), text, 104))
+
+def _pictures(batch: Batch, row: int) -> list[Part]:
+    tiles: list[Part] = []
+    for name in dict.fromkeys(("image", "video", *batch._cameras)):
+        if not isinstance(batch.get(name), Tensor):
+            continue
+        if name in batch._views and batch[name].ndim > 4:
+            views = range(min(batch[name].shape[1], MOST_VIEWS))
+            parts = [(f"view {n}", _picture(batch, name, (row, n), 3, 72)) for n in views]
+        else:
+            parts = [("", _picture(batch, name, (row,), 8, 104))]
+        for title, own in parts:
+            title = " ".join(filter(None, (name if batch._cameras else "", title)))
+            tiles += [column(Text(title, "quiet"), Group(own), gap=1)] if title else own
     return tiles
 
 
@@ -71,15 +87,20 @@ def batch_view(batch: Batch) -> Part:
         own = [name for name in ("image", "video", *batch._pictures) if isinstance(row.get(name), Tensor)]
         row |= {name: _plain(batch, row[name]) for name in own}
         main, names = row.get("video", row.get("image")), dict.fromkeys([*batch._aligned, *batch._pictures])
+        names = {name: None for name in names if name not in batch._cameras}
         side = 104 if "video" in own else 200
         media = _pictures(batch, number) + companion_views(row, main, names, batch._aligned, side)
         if isinstance(row.get("audio"), Tensor) and "audio_sample_rate" in batch:
-            media.append(
-                audio_view(Audio(samples=row["audio"], sample_rate=int(batch["audio_sample_rate"][number])), 300)
-            )
+            at = (number, 0) if "audio" in batch._views else (number,)
+            if rate := int(batch["audio_sample_rate"][at]):
+                samples = batch["audio"][at] if len(at) > 1 else row["audio"]
+                padding = samples.shape[1] - int(batch["audio_mask"][at].sum()) if "audio_mask" in batch else 0
+                media.append(audio_view(Audio(samples=samples, sample_rate=rate, padding=max(padding, 0)), 300))
         tokens = _tokens(batch, number)
         width = 760 if len(media) > 1 or tokens else max(min(main.shape[-1], 200) if main is not None else 0, 150)
+        width = 760 if batch._views or batch._cameras else width
         key = f"{row.get('key', '')}{' (repeat)' * bool(row.get('is_repeat'))}"
+        key += f"  {row['span']}" if isinstance(row.get("span"), Span) else ""
         texts = [Text(key, "quiet", width, 1), Text(str(row.get("caption") or ""), width=width, lines=2)]
         parts.append(column(*[Group(texts, gap=10)] if width == 760 else texts, Group(media), *tokens))
     rest = [Text(f"and {len(rows) - _MOST_ROWS} more", "quiet")] if len(rows) > _MOST_ROWS else []

@@ -21,20 +21,13 @@ from ..chain.job import Job, Record
 from ..chain.links import Link
 from ..chain.running import outcomes
 from ..core.samples import Sample
-from ..core.step import Branch, StepFunction, Steps, declared, every_step
+from ..core.step import StepFunction, Steps, declared, every_step
 from ..data.dataset import Dataset
+from ..data.opened import source_steps
 from ..data.records import Mark, Share
 from .samples import brief
 
 # %% ../../nbs/viz/browsing.ipynb #ef63c09c
-def _source_steps(steps: Steps) -> Steps:
-    return tuple(
-        Branch(tuple(map(_source_steps, step.parts))) if isinstance(step, Branch) else step
-        for step in steps
-        if isinstance(step, Branch) or declared(step).opens
-    )
-
-
 _SIGNS = {"<=": operator.le, ">=": operator.ge, "<": operator.lt, ">": operator.gt, "=": operator.eq}
 
 
@@ -66,7 +59,7 @@ def _words(sample: Sample) -> str:
 
 def next_page(ds: Dataset, after: Page, size: int, search: str = "", column: str | None = None, rule: str = "") -> Page:
     "The records that follow `after`, and whose key, caption or chat has every word of `search`."
-    page, chain, began = Page(seen=after.seen, mark=after.mark), Chain(_source_steps(ds._steps)), None
+    page, chain, began = Page(seen=after.seen, mark=after.mark), Chain(source_steps(ds._steps)), None
     with closing(ds._records.read(Share(buffer_bytes=2**24), after.mark)) as records:
         for record, mark in records:
             began = began or monotonic()  # a stream may be slow to reach its mark
@@ -84,6 +77,8 @@ def next_page(ds: Dataset, after: Page, size: int, search: str = "", column: str
 # %% ../../nbs/viz/browsing.ipynb #d1cb3673
 class Traced(Chain):
     "A chain that calls `seen` after each step, with its name and the sample before and after."
+
+    shares = False
 
     def __init__(self, steps: Steps, seen: Callable[[str, Sample, Sample], None]) -> None:
         super().__init__(steps)

@@ -54,7 +54,12 @@ def report_view(report: Report) -> Part:
     if report.timings:
         charts.append(Bars("seconds", dict(Counter(report.timings).most_common(_MOST_BARS)), "{:.2f}"))
     title = Text(repr(report).partition("\n")[0], "title")
-    return column(title, *(Text(line, lines=2) for line in report._top_reasons()), Group(charts, gap=24), gap=6)
+    return column(
+        title,
+        *(Text(line, lines=2) for line in [*report._top_reasons(), *report.notices]),
+        Group(charts, gap=24),
+        gap=6,
+    )
 
 # %% ../../nbs/viz/charts.ipynb #27489d9d
 _MOST_ROWS = 2000

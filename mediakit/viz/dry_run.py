@@ -18,25 +18,25 @@ from ..core.batch import SIDES
 from ..core.errors import MediaError
 from ..core.limits import Limits
 from ..core.notes import Notes
-from ..core.samples import Sample, as_list
+from ..core.samples import Sample
 from ..core.step import Branch, StepFunction, Steps
 from ..data.dataset import Dataset
 from ..data.streams import Laps
 from ..decode.probing import probe, video_facts
 from ..engine.survey import survey
 from ..steps.decode import Decode
-from ..steps.sample_media import is_decoded, open_video
+from ..steps.sample_media import is_decoded, media_in, open_videos
 
 # %% ../../nbs/viz/dry_run.ipynb #acfa8372
 def _undecoded(sample: Sample) -> dict[str, Any]:
     "The first file of each kind."
-    firsts = ((kind, value) for kind in ("video", "image", "audio") for value in as_list(sample.get(kind))[:1])
+    firsts = ((kind, value) for kind in ("video", "image", "audio") for value in media_in(sample, kind)[:1])
     return {kind: value for kind, value in firsts if value is not None and not is_decoded(value)}
 
 
 def _facts(sample: Sample, kind: str, source: Any, limits: Limits) -> dict[str, Any]:
     if kind == "video":
-        facts = video_facts(open_video(sample, source, limits))
+        facts = video_facts(next(open_videos(sample, limits)))
     else:
         facts = probe(source, kind=kind, max_pixels=limits.max_pixels)
     columns = "codec", "width", "height", "frames", "fps", "duration", "sample_rate", "channels"

@@ -9,6 +9,7 @@ __all__ = ['SIDE', 'brief', 'crop_box', 'overlaid', 'companion_views', 'sample_v
 import re
 from collections.abc import Collection, Mapping
 from contextlib import closing, suppress
+from dataclasses import replace
 from time import monotonic
 from typing import Any
 
@@ -24,13 +25,15 @@ from ..core.limits import Limits
 from ..core.notes import NOTES, Notes
 from ..core.padding import is_array
 from ..core.samples import Sample, as_list
+from ..core.span import Span, bounds, holds_spans
 from ..data.dataset import Dataset
 from ..data.records import Share
 from ..decode.audio import read_audio
 from ..decode.image import read_image
-from ..steps.sample_media import is_decoded, local_file, open_video
+from ..steps.per_view import each_view
+from ..steps.sample_media import is_decoded, is_video_array, local_file, media_in, open_video, span_in
 from .canvas import ACCENT
-from .media import as_image, audio_view, filmstrip, playing, thinned, waveform
+from .media import MOST_VIEWS, as_image, audio_view, filmstrip, playing, thinned, under_mask, waveform
 from .parts import Group, Markup, Part, Photo, Text, column, tile
 from .transcript import token_view
 
@@ -45,20 +48,34 @@ def brief(value: Any) -> str:
     return redact(text) if re.fullmatch(r"\w+://\S+", text) else text
 
 
+def _is_unread(sample: Sample, kind: str, value: Any) -> bool:
+    "Frames in memory that still have their channels last, or a span to be cut to."
+    return is_video_array(kind, value) and (value.shape[1] not in (1, 3, 4) or holds_spans(sample.get("span")))
+
+
+def _sound(sample: Sample, value: Any, seconds: float) -> Audio:
+    if isinstance(value, Audio):
+        return value
+    span = sample["span"] if isinstance(sample.get("span"), Span) else Span()
+    start, end = bounds(span)
+    return read_audio(value, start=start, end=min(end, start + seconds))
+
+
 def _still(sample: Sample, kind: str, value: Any, side: int) -> Image.Image:
     "An image or a video's middle frame, decoded small if it is not decoded yet."
-    if is_decoded(value := as_list(value)[0]):
+    items = media_in({kind: value}, kind)
+    if is_decoded(value := items[0]) and not _is_unread(sample, kind, value):
         frames = value.frames if isinstance(value, Clip) else value
         return as_image(frames[len(frames) // 2] if frames.ndim == 4 else frames)
     if kind == "image":
         return as_image(read_image(value, size=side, fit="longer"))
-    video = open_video(sample, value, Limits())
+    video = open_video(sample, value, Limits(), count=len(items))
     keyframes = video.timeline.keyframes
     return as_image(video.read(int(keyframes[len(keyframes) // 2]), size=side, fit="longer").frames[0])
 
 
 def _media(sample: Sample) -> dict[str, Any]:
-    found = {kind: sample.get(kind) for kind in ("video", "image", "audio")}
+    found = {kind: sample.get(kind) for kind in (*Notes.of(sample).cameras, "video", "image", "audio")}
     return {k: v for k, v in found.items() if v is not None and not (isinstance(v, Clip | list | tuple) and not len(v))}
 
 
@@ -104,34 +121,36 @@ def companion_views(
 
 def _picture_views(sample: Sample, animate: bool) -> list[Part]:
     parts, main, notes = list[Part](), None, Notes.of(sample)
+    if notes.views:
+        views = enumerate(each_view(sample)[:MOST_VIEWS])
+        return [column(Text(f"view {n}", "quiet"), Group(_picture_views(view, False))) for n, view in views]
     for kind, value in _media(sample).items():
         if notes.crop and kind != "audio" and (source := local_file(sample) if is_decoded(value) else value):
             with suppress(MediaError):  # the file may be gone by now
                 parts.append(tile(crop_box(_still(sample, kind, source, 200), notes.crop), "original", 200))
-        for item in as_list(value):
+        for number, item in enumerate(items := media_in(sample, kind)):
             if kind == "audio":
-                parts.append(audio_view(item if isinstance(item, Audio) else read_audio(item, end=60), 380))
+                parts.append(audio_view(_sound(sample, item, 60), 380))
             elif isinstance(item, Clip):
                 main = item.frames
+                item = replace(item, frames=under_mask(main, sample.get("bool_masked_pos"), notes.patches))
                 parts += [*[playing(item)] * animate, filmstrip(item, 6, 104)] if animate else [filmstrip(item, 6)]
             elif is_decoded(item) or not notes.crop:
-                main = item if is_decoded(item) else None
-                parts.append(
-                    tile(
-                        _still(sample, kind, item, 200),
-                        f"{kind}, not decoded yet" if main is None else brief(item),
-                        200,
-                    )
-                )
+                main = item if is_decoded(item) and not _is_unread(sample, kind, item) else None
+                own = sample | {"span": span_in(sample, number, len(items))}
+                shown = item if main is None else under_mask(main, sample.get("bool_masked_pos"), notes.patches)
+                title = f"{kind}, not decoded yet" if main is None else brief(item)
+                parts.append(tile(_still(own, kind, shown, 200), title, 200))
     names, side = dict.fromkeys([*notes.aligned, *notes.pictures]), 200 if main is None or main.ndim == 3 else 104
     return parts + companion_views(sample, main, names, notes.aligned, side)
 
 # %% ../../nbs/viz/samples.ipynb #cb61976b
 def sample_view(sample: Sample, only: Collection[str] | None = None, animate: bool = False) -> Part:
     "A sample's media, tokens and fields, or `only` those that concern these fields."
-    drawn = {"image", "video", "audio", NOTES, *Notes.of(sample).aligned, *Notes.of(sample).pictures}
+    notes = Notes.of(sample)
+    drawn = {"image", "video", "audio", NOTES, *notes.aligned, *notes.pictures, *notes.cameras, *notes.views}
     parts: list[Part] = []
-    if only is None or drawn.intersection(only):
+    if only is None or {*drawn, "span", "bool_masked_pos"}.intersection(only):
         parts.append(Group(_picture_views(sample, animate), gap=10))
     if (only is None or any(name.endswith("input_ids") for name in only)) and (tokens := token_view(sample)):
         parts.append(tokens)
@@ -160,10 +179,7 @@ def thumbnail(outcome: Job) -> Part:
     try:
         for kind, value in list(_media(sample).items())[:1]:
             if kind == "audio":
-                value = as_list(value)[0]
-                face = waveform(
-                    (value if isinstance(value, Audio) else read_audio(value, end=10)).samples[:2], SIDE - 4
-                )
+                face = waveform(_sound(sample, as_list(value)[0], 10).samples[:2], SIDE - 4)
             else:
                 (image := _still(sample, kind, value, SIDE)).thumbnail((SIDE - 2, SIDE - 2))
                 face = Photo(image)

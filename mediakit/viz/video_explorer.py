@@ -73,6 +73,7 @@ class VideoExplorer(Explorer):
         geometry = {"size": self.size.value, "fit": self.fit.value}
         drawn = {"rng": self.seed} if name == "window" or options.get("pick") == "random" else {}
         rate = {"fps": video.fps} if getattr(video._location, "folder", None) else {}
+        rate |= {"start": video.start, "end": round(video.start + video.duration, 6)} if video._is_cut else {}
         opening = f"video = {_call('mk.Video', [repr(video._name)], rate)}\n" * (not video._name.startswith("<"))
         self.code = (
             f"{opening}clip = {_call('video.read', [_call(f'mk.clips.{name}', arguments, options)], geometry | drawn)}"

@@ -26,14 +26,18 @@ from ..core.errors import redact
 from ..core.geometry import Fit
 from ..core.identity import built_in, digest
 from ..core.limits import Limits
+from ..core.notes import Notes
 from ..core.padding import is_array
-from ..core.samples import Sample, as_list
+from ..core.samples import Sample
 from ..core.step import Step
 from ..decode.formats import IMAGE_SUFFIXES, extension_of
+from ..decode.frame_lists import video_source
 from ..decode.pillow import open_picture, render
 from ..decode.sequences import folder_frames
 from ..decode.video import Video
-from ..io.location import FrameFiles, Location, locate, reading
+from ..io.location import FrameFiles, Location, reading
+from ..steps.sample_media import is_video_array, media_in
+from .spans import with_parts
 
 # %% ../../nbs/writers/members.ipynb #83c584a8
 def member_key(key: str) -> str:
@@ -101,10 +105,10 @@ class Members(Step):
             return list(map(self._jpeg, vars(value)["frames"])), True
         if isinstance(value, Audio):
             return [("wav", as_wav(value))], False
-        if is_array(value):
+        if is_array(value) and not is_video_array(kind, value):
             return [self._jpeg(value)], False
-        value = value._location if isinstance(value, Video) else value
-        if not isinstance(value, FrameFiles) and (value := locate(value, Limits())).folder:
+        value = value._location if isinstance(value, Video) else video_source(value, Limits())
+        if not isinstance(value, FrameFiles) and value.folder:
             with reading(value.name):
                 value = folder_frames(value.folder)
         if isinstance(value, FrameFiles):
@@ -114,7 +118,8 @@ class Members(Step):
     def _media(self, fields: Sample) -> dict[str, bytes]:
         members: dict[str, bytes] = {}
         for kind in ("image", "video", "audio"):
-            items = as_list(fields.pop(kind, None))
+            items = media_in(fields, kind)
+            fields.pop(kind, None)
             for place, item in enumerate(items):
                 files, frames = self._files(item, kind)
                 if len(items) > 1 and (frames or kind == "audio"):
@@ -132,6 +137,11 @@ class Members(Step):
         return members
 
     def __call__(self, sample: Sample) -> Sample:
+        if Notes.of(sample).views or set(Notes.of(sample).cameras) - {"video"}:
+            raise TypeError(
+                "decoded views and cameras cannot be stored in a shard; store the files, and decode on reading"
+            )
+        sample, spans = with_parts(sample)
         fields = {name: value for name, value in sample.items() if not str(name).startswith("_")}
         members = self._media(fields)
         _stored_tokens(fields)
@@ -151,7 +161,10 @@ class Members(Step):
             members[extension] = data
             del fields[name]
         earlier = fields.pop("json") if isinstance(fields.get("json"), dict) else {}
-        meta = {name: _public(value) for name, value in (earlier | fields).items()}
+        meta = {name: _public(value) for name, value in (earlier | fields).items() if name != "_span"}
+        if "source_span" in meta:  # of an earlier shard, on whose own clock this span counts
+            spans.pop("source_span", None)
+        meta |= spans
         members["json"] = json.dumps(meta, default=_plain).encode()
         row = {name: meta[name] if isinstance(meta.get(name), str) else None for name in ("url", "caption")}
         row |= {
