@@ -64,6 +64,6 @@ def view_fields(name: str, values: list[Any], collate: Callable[[list[Any]], dic
     count = counts.pop()
     fields = collate([view for value in values for view in value or [None] * count])
     return {
-        field: rows.unflatten(0, (len(values), count)) if isinstance(rows, Tensor) else values
+        field: torch.unflatten(rows, 0, (len(values), count)) if isinstance(rows, Tensor) else values
         for field, rows in fields.items()
     }

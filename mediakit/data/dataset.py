@@ -164,7 +164,7 @@ class Dataset(Visible):
         return replace(self, _records=Chosen(records, balanced_indices(classes, keys), copies=True))
 
     def exclude(self, keys: "Iterable[str] | Dataset | Report | str | os.PathLike[str]") -> "Dataset":
-        "Without the samples that have these keys, that are in this dataset, or that this report or saved report dropped."
+        "Without the samples that have these keys, are in this dataset, or were dropped by this (saved) report."
         if isinstance(keys, Dataset):
             return self._without(keys)
         if isinstance(keys, str | os.PathLike):

@@ -25,9 +25,8 @@ MADE_PATH = "<path>"  # The column that `path=` fills
 def template_fields(template: str) -> list[str]:
     names = [name for _, name, _, _ in Formatter().parse(template) if name is not None]
     if not names or not all(names):
-        raise ValueError(
-            f"path= is a template with columns in braces, such as '{{id}}.mp4', not {template!r}; for one column, pass url="
-        )
+        example = "such as '{id}.mp4'"
+        raise ValueError(f"path= has columns in braces, {example}, not {template!r}; for one column, pass url=")
     return names
 
 

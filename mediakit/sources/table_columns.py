@@ -111,7 +111,7 @@ _FILES = (*IMAGE_SUFFIXES, *VIDEO_SUFFIXES, ".srt", ".vtt")
 
 def _names_other_files(sample: Sample) -> bool:
     "Such as a second camera or subtitles, which a later step must look for under the table's root."
-    cells = (cell for name, cell in sample.items() if type(cell) is str and name not in ("key", "caption"))
+    cells = (cell for name, cell in sample.items() if type(cell) is str and name not in ("key", "caption", "url"))
     return any("/" in cell or "\\" in cell or cell.lower().endswith(_FILES) for cell in cells)
 
 

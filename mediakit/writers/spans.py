@@ -53,11 +53,9 @@ def _sound_part(source: Any, span: Span | None, zero: float | None) -> Any:
     if span is None or (zero == 0 and not isinstance(source, Audio)):
         return source
     audio = SoundReader(Limits()).of_file(source, span)
-    lead, wave = (
-        0 if zero is None else round((span.start - zero) * audio.sample_rate),
-        np.asarray(vars(audio)["samples"]),
-    )
-    return Audio(**vars(audio) | {"samples": np.pad(wave[:, max(-lead, 0) :], ((0, 0), (max(lead, 0), 0)))})
+    lead = 0 if zero is None else round((span.start - zero) * audio.sample_rate)
+    wave = np.asarray(vars(audio)["samples"])[:, max(-lead, 0) :]
+    return Audio(samples=np.pad(wave, ((0, 0), (max(lead, 0), 0))), sample_rate=audio.sample_rate)
 
 
 def _names_cameras(sample: Sample) -> bool:
@@ -83,7 +81,9 @@ def with_parts(sample: Sample) -> tuple[Sample, Sample]:
     if sounds:
         cut["audio"] = [_sound_part(source, span_in(sample, n, len(sounds)), zero) for n, source in enumerate(sounds)]
     if parts:
-        cut |= {"video": [part.media for part in parts]} | {"fps": part.fps for part in parts if part.fps}
+        cut["video"] = [part.media for part in parts]
+    if rate := next((part.fps for part in parts if part.fps), None):
+        cut["fps"] = rate
     left = [part.span for part in parts]
     about = {"source_span": spans_as_json(spans)} if holds_spans(spans) else {}
     return cut, about | ({"_span": spans_as_json(left if len(left) > 1 else left[0])} if any(left) else {})
