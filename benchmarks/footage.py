@@ -51,20 +51,12 @@ def video(source: str, size: str, seconds: int, options: str = "", codec: str = 
     return path
 
 
-def ten_minutes(short: Path) -> Path:
-    """A 20 s video, thirty times over."""
-    if not (path := short.with_name(short.name.replace("_20s", "_600s"))).exists():
-        copy = [
-            "-stream_loop",
-            "29",
-            "-i",
-            str(short),
-            "-c",
-            "copy",
-            "-f",
-            "mp4",
-            str(draft := path.with_suffix(".part")),
-        ]
+def repeated(short: Path, seconds: int, container: str = "mp4") -> Path:
+    """A 20 s video, over and over."""
+    path = short.with_name(short.name.replace("_20s", f"_{seconds}s")).with_suffix(f".{container}")
+    if not path.exists():
+        draft = path.with_suffix(f".part.{container}")
+        copy = ["-stream_loop", str(seconds // 20 - 1), "-i", str(short), "-c", "copy", str(draft)]
         subprocess.run(["ffmpeg", "-v", "error", "-y", *copy], check=True)
         draft.rename(path)
     return path

@@ -13,15 +13,15 @@ SIDE = 224
 SEEK_MODES = ("exact", "approximate")
 
 
-def with_torchcodec(path: Path, indices: list[int], seek_mode: str) -> torch.Tensor:
-    decoder = VideoDecoder(path, seek_mode=seek_mode, num_ffmpeg_threads=1, transforms=[Resize((SIDE, SIDE))])
+def with_torchcodec(path: Path, indices: list[int], seek_mode: str, width: int = SIDE) -> torch.Tensor:
+    decoder = VideoDecoder(path, seek_mode=seek_mode, num_ffmpeg_threads=1, transforms=[Resize((SIDE, width))])
     return decoder.get_frames_at(indices).data
 
 
-def with_decord(path: Path, indices: list[int]) -> torch.Tensor:
+def with_decord(path: Path, indices: list[int], width: int = SIDE) -> torch.Tensor:
     import decord  # after torchcodec, and never in a process that forks
 
-    reader = decord.VideoReader(str(path), width=SIDE, height=SIDE, num_threads=1)
+    reader = decord.VideoReader(str(path), width=width, height=SIDE, num_threads=1)
     return torch.from_numpy(reader.get_batch(indices).asnumpy()).permute(0, 3, 1, 2)
 
 

@@ -11,12 +11,13 @@ from labels import chat
 from loader import loader
 from release import release
 from shards import shards
+from spans import spans
 from video import codecs, video
 from web import web
 
 if __name__ == "__main__":
     # The first four fork, so they go before decord loads.
-    order = loader, shards, web, engine, release, video, codecs, image, chat, cache, table
+    order = loader, shards, web, engine, release, video, codecs, spans, image, chat, cache, table
     parts = {part.__name__: part for part in order}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; all by default")

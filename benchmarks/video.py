@@ -107,6 +107,6 @@ def video(rounds: int) -> None:
 def codecs(rounds: int) -> None:
     table_head()
     for source in footage.SOURCES:
-        files = [footage.video(source, "1920x1080", 20), footage.ten_minutes(footage.video(source, "596x336", 20))]
+        files = [footage.video(source, "1920x1080", 20), footage.repeated(footage.video(source, "596x336", 20), 600)]
         for path in (*files, *(footage.video(source, "596x336", 20, codec=codec) for codec in ("hevc", "vp9", "av1"))):
             video_row(path, "uniform(8)", SPARSE["uniform(8)"], None, rounds)

@@ -5,6 +5,9 @@ website:
       - section: Tutorials
         contents:
           - recipes/chats.ipynb
+          - recipes/classification.ipynb
+          - recipes/masked.ipynb
+          - recipes/timed_captions.ipynb
           - recipes/shards.ipynb
           - recipes/web.ipynb
           - recipes/latents.ipynb

@@ -151,6 +151,14 @@ def run(ds, **options):
         return [sample for batch in loader for sample in batch], loader.report()
 
 
+def dropped(ds):
+    """The reason for each key, where nothing is delivered."""
+    loader = mk.Loader(ds, workers=0)
+    with pytest.raises(mk.MediaError, match="none of"):
+        list(loader)
+    return reasons(loader.report())
+
+
 def reasons(report):
     return dict(report.failures[["key", "reason"]].values)
 

@@ -110,7 +110,8 @@ class Transfer:
             raise TypeError(f"normalize= needs batches that are dicts, not {type(batch).__name__}")
         batch, companions = copy(batch), batch._pictures if isinstance(batch, Batch) else ()
         raw = (name for name in _MODEL_PIXELS if getattr(batch.get(name), "dtype", None) == torch.uint8)
-        if not (names := {"image", "video", *companions, *raw} & batch.keys()) and batch.keys() & _MODEL_PIXELS:
+        main = {"image", *(getattr(batch, "_cameras", ()) or ["video"])}  # cameras are read in place of `video`
+        if not (names := {*main, *companions, *raw} & batch.keys()) and batch.keys() & _MODEL_PIXELS:
             warnings.warn("normalize= does nothing here: the batch's pixel_values are floats already", stacklevel=2)
         for name in names:
             if name in companions and isinstance(batch[name], list):

@@ -25,7 +25,7 @@ from ..core.display import Visible
 from ..core.errors import Filtered, check_count
 from ..core.samples import Sample
 from ..core.step import StepFunction, Steps, declared, every_step, step_name
-from .exclusion import address, matches, surviving
+from .exclusion import Unseen, matches
 from .opened import Column, column_values
 from .records import Chosen, LeftOut, Records, Share, Stream
 from .selection import choose
@@ -184,8 +184,8 @@ class Dataset(Visible):
         if isinstance(other._records, Laps) and other._records.laps is None:
             raise ValueError("the dataset to exclude has no end; exclude it before its repeat()")
         if not isinstance(self._records, Records):
-            theirs = {address(record) for record, _ in surviving(other._records, other._steps)}
-            return replace(self, _records=Sifted(self._records, lambda r: address(r) not in theirs, sorted(theirs)))
+            unseen = Unseen(self._steps, other._records, other._steps)
+            return replace(self, _records=Sifted(self._records, unseen, sorted(unseen.addresses)))
         found = matches(self._records, self._steps, other._records, other._steps)
         _warn_of_unmatched(found.unmatched, "records of the other dataset", stacklevel=4)
         return self._sift(frozenset(found.keys), keep=False, left_out=_by_parent(found.keys) if self._splits else {})

@@ -1,9 +1,21 @@
 """A ready `Loader` for each training workload."""
 
+from mediakit.recipes.classification import video_classes
+from mediakit.recipes.masked import masked_video
+from mediakit.recipes.timed_captions import video_text
 from mediakit.recipes.chats import vlm_chats
 from mediakit.recipes.diffusion import diffusion_folder
 from mediakit.recipes.latents import video_latents
 from mediakit.recipes.shards import vlm_shards
 from mediakit.recipes.web import web_media
 
-__all__ = ["diffusion_folder", "video_latents", "vlm_chats", "vlm_shards", "web_media"]
+__all__ = [
+    "diffusion_folder",
+    "masked_video",
+    "video_classes",
+    "video_latents",
+    "video_text",
+    "vlm_chats",
+    "vlm_shards",
+    "web_media",
+]
