@@ -7,6 +7,7 @@ import sys
 import tarfile
 import textwrap
 from contextlib import suppress
+from pathlib import Path
 
 import av
 import marks
@@ -165,3 +166,12 @@ def reasons(report):
 
 def saved(loader):
     return json.loads(json.dumps(loader.state_dict()))
+
+
+def as_when_cached(monkeypatch, version):
+    """A cache's plans are named after the version and the steps' options. Put those back as they were."""
+    released = json.loads((Path(__file__).with_name("stored") / "public_api.json").read_text())["mediakit.Decode"]
+    options = [option.strip("*").partition("=")[0] for option in released]
+    monkeypatch.setattr("mediakit.caching.cache.__version__", version)
+    monkeypatch.setattr(mk.Decode, "identity", lambda step: {name: getattr(step, name) for name in options})
+    monkeypatch.setattr(mk.Decode, "__call__", lambda *_, **__: pytest.fail("it was decoded"))

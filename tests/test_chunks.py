@@ -133,6 +133,17 @@ def test_spread_batches_hold_one_clip_of_a_file_and_resume(form, tmp_path):
     assert comparable([loader().replay(batches[2].ticket)]) == comparable(batches[2:3])
 
 
+@pytest.mark.parametrize("form", ["chunks", "rows"])
+def test_with_steps_a_pass_is_spread_before_the_next_begins(form, tmp_path):
+    ds = many_files(tmp_path, form)
+    first, second, whole = (mk.Loader(ds, batch_size=3, shuffle=True, spread=True, steps=25, workers=0) for _ in "abc")
+    order = keys(whole)
+    assert ["#1" in key for key in order] == [False] * 30 + [True] * 30 + [False] * 15 and len(set(order)) == 75
+    head = [batch for _, batch in zip(range(9), first, strict=False)]
+    second.load_state_dict(saved(first))
+    assert keys([*head, *second]) == order
+
+
 SRT = """1
 00:00:01,000 --> 00:00:03,000
 <i>Café</i> &amp; <font color="red">bar</font>

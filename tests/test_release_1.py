@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 import release_1
+from helpers import as_when_cached
 from release_1 import HOME, summary
 
 import mediakit as mk
@@ -50,8 +51,7 @@ def test_a_state_still_refuses_a_step_that_it_did_not_have(cases):
 def test_a_full_cache_encodes_nothing(tmp_path, monkeypatch, upgraded):
     """Under the old version number its plans are served as they are. Under a new one the steps run again."""
     if not upgraded:
-        monkeypatch.setattr("mediakit.caching.cache.__version__", "0.1.0")
-        monkeypatch.setattr(mk.Decode, "__call__", lambda *_, **__: pytest.fail("it was decoded"))
+        as_when_cached(monkeypatch, "0.1.0")
     folder = shutil.copytree(HOME / "cache", tmp_path / "cache")
     assert release_1.served(release_1.cached(folder, lambda batch: pytest.fail("it was encoded"))) == RUNS["cache"]
 

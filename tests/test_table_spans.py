@@ -82,8 +82,9 @@ def test_columns_that_look_like_a_span_get_one_warning_and_a_line_in_the_report(
     with pytest.warns(UserWarning, match=r"span=\('time_start', 'time_end'\)") as caught:
         samples, report = run(mk.from_table(file, path=path).map(mk.Decode()))
     assert len(caught) == 1 and len(samples) == 2 and "time_start" in repr(report)
-    cut_twice = run(mk.from_table(file, path=path, span=("time_start", "time_end")).map(mk.Decode()))[1]
-    assert "cut already" in cut_twice.failures["message"][0]
+    cut_twice = mk.from_table(file, path=path, span=("time_start", "time_end")).map(mk.Decode())
+    with pytest.raises(mk.MediaError, match="cut already"):
+        cut_twice[0]
 
 
 def test_a_list_of_paths_and_labels(tmp_path):

@@ -79,6 +79,7 @@ class Job:
     at = 0  # The next step
     planned = False  # It waits for a batch before that step
     index = 0  # Finds its record again, for a ticket
+    lap = 0  # Its pass over the data, if the epoch has several
     url: Any = None
     file: str | None = None  # What its span is a part of, if it has one
     route: tuple[int, ...] = ()

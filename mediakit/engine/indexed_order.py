@@ -71,7 +71,7 @@ class IndexedOrder(Order):
             order = self.of_lap(lap) if waiting or rest else ()
             for position in chain(waiting, rest):
                 index = lap * total + int(order[own[position - first]])
-                yield position, index, record_at(records, index) if lap else records.record(index)
+                yield position, index, lap, record_at(records, index) if lap else records.record(index)
             first, self.lap_length = first + len(own), len(range(share.rank, total, share.world_size))
 
 # %% ../../nbs/engine/indexed_order.ipynb #216a02c7

@@ -18,7 +18,7 @@ from ..data.records import Mark, Share, Stream
 from ..data.streams import Laps
 
 # %% ../../nbs/engine/order.ipynb #585b3184
-Found = Generator[tuple[int, int, Record], None, None]  # A record's position, and its index for a ticket
+Found = Generator[tuple[int, int, int, Record], None, None]  # A position, an index for a ticket, and a lap
 
 
 class Order:
@@ -39,7 +39,7 @@ class Order:
                     self.lap_length = position
                 if position >= cursor or position in pending:
                     self.given.append((position, record.key, mark))
-                    yield position, position, record
+                    yield position, position, mark[0] if isinstance(self.stream, Laps) else 0, record
         if position + 1 < cursor:
             raise ValueError("this state is from other data: the source ends before the saved position")
 
@@ -47,9 +47,9 @@ class Order:
         "The pending records and then the unread ones, with all their steps still to run."
         pending, handed = self.begun.pending, self.ledger.handed
         with closing(self._records(self.begun)) as records:
-            for position, index, record in records:
+            for position, index, lap, record in records:
                 job = chain.start(record, position)
-                job.index = index
+                job.index, job.lap = index, lap
                 if (pending or handed) and (todo := pending.get(position) or handed.get(record.key)):
                     job.todo = todo
                 yield job
@@ -68,7 +68,7 @@ class Order:
             yield from ((position, known[position]) for position in pending)
             return
         with closing(self._records(self.ledger)) as records:
-            for position, _, record in records:
+            for position, _, _, record in records:
                 self.given.clear()
                 yield position, record.key
                 if not unread and position == pending[-1]:

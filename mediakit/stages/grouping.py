@@ -46,6 +46,10 @@ class Window:
         if self.budget.buckets and not self.budget.has_room([item.extent for item in self.buckets[name]]):
             self.full[name] = None
 
+    def admits(self, job: Job) -> bool:
+        "False makes the job, and all behind it, wait until more has gone out."
+        return True
+
     def bucket_of(self, sample: Sample) -> object:
         notes = Notes.of(sample)
         return (notes.bucket, notes.frames) if self.budget.buckets else None
@@ -93,12 +97,17 @@ def grouped(
     "The same jobs, in groups. Those that have failed pass straight through."
     window, source, missing, read = window or Window(budget), iter(jobs), set(pending), list[Place]()
     begun, newest = missing.intersection(begun), max(missing, default=())
+    refused: Job | None = None
     try:
         while True:
             while missing or (window.count < most and window.nbytes < most_bytes and not window.full):
-                if (job := next(source, False)) is False:
+                job, refused = refused or next(source, False), None
+                if job is False:
                     break
                 if isinstance(job, Job):
+                    if not missing and not window.admits(job):
+                        refused = job
+                        break
                     if missing:  # once past them all, none can come: its parent has failed this time
                         missing.discard(path := path_of(job.place))
                         missing = set() if path > newest else missing

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from ..core.encoded import Reading
 from ..core.errors import Filtered, MediaError
 from ..core.notes import Notes
 from ..core.samples import Sample
@@ -40,6 +41,7 @@ class PlainTokens:
         options = {"truncation": truncation, "max_length": self.max_length if truncation else None, "verbose": False}
         with _turn:  # a control token that is typed in a caption stays text
             ids = self.tokenizer(text, split_special_tokens=True, **options)["input_ids"]
+            words = [f"{word} " for word in self.tokenizer.convert_ids_to_tokens(ids)]
         if self.max_length and len(ids) > self.max_length:
             raise Filtered("too_long", f"it has {len(ids):,} tokens, and max_length is {self.max_length:,}")
         spare = self.max_length - len(ids) if self.pad and self.max_length else 0
@@ -48,4 +50,4 @@ class PlainTokens:
             "input_ids": np.pad(np.array(ids, np.int64), sides, constant_values=self.pad_id),
             "attention_mask": np.pad(np.ones(len(ids), np.int64), sides),
         }
-        return Notes.add(sample | fields, pad_id=self.pad_id)
+        return Notes.add(sample | fields, pad_id=self.pad_id, readings={"": Reading(words, [], self.pad_id)})

@@ -122,7 +122,7 @@ def _tiny(name: str, kind: str, **options: Any) -> Any:
 
 def tiny_videomae(classes: int | None = None) -> Any:
     "For 4 frames of 32x32 in patches of 8: a classifier, or with no `classes` the masked autoencoder."
-    options = _SMALL | {f"decoder_{name}": value for name, value in _SMALL.items()}
+    options = _SMALL | {f"decoder_{name}": value for name, value in _SMALL.items()} | {"initializer_range": 0.2}
     name = "VideoMAEForVideoClassification" if classes else "VideoMAEForPreTraining"
     return _tiny(name, "videomae", image_size=32, patch_size=8, num_frames=4, num_labels=classes or 2, **options)
 

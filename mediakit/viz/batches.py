@@ -75,7 +75,8 @@ def _tokens(batch: Batch, row: int) -> list[Part]:
         reading = batch._readings[row].get(side) if row < len(batch._readings) else None
         if reading is None or len(reading.words) != len(ids[place]):
             reading = Reading([f"{number} " for number in ids[place].tolist()], [], 0)
-        views[side.rstrip("_")] = TokenView(reading, labels[place], 0 if packed else ids.shape[1] - len(reading.words))
+        own = labels[place] if batch.keys() & {f"{side}labels", f"{side}loss_mask"} else None
+        views[side.rstrip("_")] = TokenView(reading, own, 0 if packed else ids.shape[1] - len(reading.words))
     return [SideBySide(views)] if views.keys() - {""} else list(views.values())
 
 # %% ../../nbs/viz/batches.ipynb #8b067230

@@ -41,13 +41,12 @@ def _block_html(block: Block) -> str:
 class TokenView(Picture):
     "Shows itself as HTML in a notebook, and as text when printed."
 
-    def __init__(self, reading: Reading, labels: Tensor, padding: int = 0) -> None:
-        if len(reading.words) != len(labels):
+    def __init__(self, reading: Reading, labels: Tensor | None, padding: int = 0) -> None:
+        if labels is not None and len(reading.words) != len(labels):
             raise ValueError("the tokens were changed after encoding, so their text is no longer known")
-        learned = (labels != -100).tolist()
-        self.title = f"{len(learned):,} tokens, {sum(learned):,} supervised" + f", and {padding:,} padding" * bool(
-            padding
-        )
+        learned = [False] * len(reading.words) if labels is None else (labels != -100).tolist()
+        self.title = f"{len(learned):,} tokens" + ("" if labels is None else f", {sum(learned):,} supervised")
+        self.title += f", and {padding:,} padding" if padding else ""
         self.items: list[tuple[bool, str | Block]] = list(zip(learned, reading.words, strict=True))
         for block in reversed(reading.blocks):
             self.items[block.start : block.stop] = [(any(learned[block.start : block.stop]), block)]
