@@ -12,7 +12,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import torch
-from helpers import keys
+from helpers import as_when_cached, keys
 
 import mediakit as mk
 from mediakit.sources.shard_index import ShardIndex
@@ -142,8 +142,7 @@ def test_states_with_lanes_and_children_and_their_tickets():
 
 
 def test_a_cache_of_children_is_served_as_it_is(tmp_path, monkeypatch):
-    monkeypatch.setattr("mediakit.caching.cache.__version__", "0.2.0")
-    monkeypatch.setattr(mk.Decode, "__call__", lambda *_, **__: pytest.fail("it was decoded"))
+    as_when_cached(monkeypatch, "0.2.0")
     encoders = {"latents": mk.Encoder(lambda: pytest.fail("it was loaded"), version=1)}
     folder = shutil.copytree(STORED / "cache_v1_children", tmp_path / "cache")
     served = mk.cache(split_squares().take(2), folder, encoders=encoders, workers=0, progress=False)
@@ -162,6 +161,13 @@ def test_a_shard_folder_that_was_cut_short_is_finished(tmp_path):
     ran = []
     mk.write_shards(squares().map(lambda s: ran.append(s["key"]) or s), folder, max_count=3, workers=0, progress=False)
     assert ran == ["3", "4"] and [s["image"] for s in mk.from_shards(folder)] == [s["image"] for s in squares()]
+
+
+def test_shards_of_spans():
+    ds = mk.from_shards(STORED / "shards_v1_spans").map(mk.Decode(clips=slice(None)))
+    levels = [(s["video"].frames.float().mean((1, 2, 3)) / 10).round().mul(10).tolist() for s in ds]
+    assert levels == [[50, 60, 70, 80, 90], [120, 130, 140]]
+    assert ds[1]["source_span"] == {"start": 2.4, "end": 3}
 
 
 def test_a_shard_index_is_used_as_it_is(tmp_path):
