@@ -61,6 +61,9 @@ if TYPE_CHECKING:
     from mediakit.steps.chunks import Chunks as Chunks
     from mediakit.clips.views import Views as Views
     from mediakit.core.span import Span as Span
+    from mediakit.steps.pixels import PixelBudget as PixelBudget
+    from mediakit.training.checks import check_model as check_model
+    from mediakit.training.trainer import TrainerMixin as TrainerMixin
 
 _HOMES = {
     "Audio": "core.audio",
@@ -83,6 +86,7 @@ _HOMES = {
     "MaskPatches": "steps.masks",
     "MediaError": "core.errors",
     "Notes": "core.notes",
+    "PixelBudget": "steps.pixels",
     "Placement": "core.geometry",
     "Preference": "steps.preference",
     "Quality": "steps.quality",
@@ -93,12 +97,14 @@ _HOMES = {
     "Subtitles": "steps.subtitles",
     "Timeline": "core.timeline",
     "Tokenize": "steps.tokenize",
+    "TrainerMixin": "training.trainer",
     "Video": "decode.video",
     "Views": "clips.views",
     "bucket_size": "steps.bucket",
     "byte_tokenizer": "tokens.byte_level",
     "cache": "caching.cache",
     "check": "viz.dry_run",
+    "check_model": "training.checks",
     "clips": "clips",
     "controls": "controls",
     "encode_chat": "tokens.encode",

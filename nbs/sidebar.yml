@@ -14,6 +14,7 @@ website:
           - recipes/diffusion.ipynb
       - section: Guides
         contents:
+          - guides/models.ipynb
           - guides/long_runs.ipynb
           - guides/extending.ipynb
           - guides/from_decord.ipynb
@@ -35,6 +36,8 @@ website:
         contents: decode/*.ipynb
       - section: Tokens
         contents: tokens/*.ipynb
+      - section: Training
+        contents: training/*.ipynb
       - section: Encoders
         contents: encoders/*.ipynb
       - section: Datasets

@@ -77,7 +77,7 @@ def test_roles_and_tools(tmp_path):
 
 
 def test_which_system_turn_goes_first(tmp_path):
-    own = {"messages": [*turns("Q", "A"), {"role": "system", "content": "own"}]}
+    own = {"messages": turns("Q", "A", system="own")}
     for record, expected in (
         (own | {"system": "field"}, "own"),
         (llava("Q", "A", system_message="field"), "field"),
@@ -100,8 +100,8 @@ def test_modalities_and_slots(tmp_path):
     assert "image" not in sample and "What is <image>?" in repr(mk.show(mk.Chat(mk.byte_tokenizer())(sample)))
     for record in (
         llava("<image><image>", "A", image="a.jpg"),
-        llava("<image>", "A"),
-        llava("<video>", "A", image="a.jpg"),
+        llava("<image>", "A", image=["a.jpg", "b.jpg"]),
+        llava("<video>", "A", image="a.jpg", video="a.mp4"),
         llava("Q", "A", type="video"),
     ):
         assert reason(one, tmp_path, record) == "media_count"
@@ -144,7 +144,7 @@ def test_files_as_people_save_them(tmp_path, layout, encoding, zipped):
 @pytest.mark.parametrize("first", ['{"broken', "[1, 2]", "[oops"])
 def test_a_bad_line_fails_alone(tmp_path, split_turns, first):
     good = json.dumps(llava("Q", "A"))
-    lines = [first, good, "", '{"text": "x"}', '{"messages": [{"role": "robot", "content": "x"}]}', good, good[:-9]]
+    lines = [first, good, "", '{"title": "x"}', '{"messages": [{"role": "robot", "content": "x"}]}', good, good[:-9]]
     (path := tmp_path / "a.jsonl").write_text("\n".join(lines))
     loader = mk.Loader(mk.from_chats(path, split_turns=split_turns), workers=0)
     assert [key.split("#")[0] for key in keys(loader)] == ["a.jsonl:2", "a.jsonl:6"]
@@ -186,9 +186,16 @@ def test_odd_records_are_data_errors_never_bugs(tmp_path):
     shapes = [
         llava("<image>Q", "A", image="a.jpg", system="S", type="image"),
         {"messages": [*turns([IMAGE, text("Q")]), call], "images": ["a"], "tools": [{"name": "f"}]},
-        {"prompt": turns("Q"), "completion": "A"},
+        {"prompt": turns("Q"), "completion": "A", "label": True, "chat_template_kwargs": {"a": 1}},
+        {"instruction": "Q", "input": "", "output": "A", "history": [["R", "B"]], "audios": ["a.wav"]},
+        {
+            "messages": [*turns("Q"), {"role": "tool_call", "content": {"name": "f"}, "loss": True}],
+            "rejected_response": "B",
+        },
+        {"messages": turns([{"type": "text", "value": "Q"}], [{"type": "tool_call", "value": '{"name": "f"}'}])},
+        {"conversation": [{"human": "<video>", "assistant": "A"}], "videos": [["a.jpg"]], "video_start": 0},
     ]
-    path = write(tmp_path / "a.jsonl", [spoil(rng.choice(shapes)) for _ in range(1500)])
+    path = write(tmp_path / "a.jsonl", [spoil(rng.choice(shapes)) for _ in range(3000)])
     for split_turns in (False, True):
         loader = mk.Loader(
             mk.from_chats(path, split_turns=split_turns).map(mk.Chat(mk.byte_tokenizer())),

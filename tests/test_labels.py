@@ -170,7 +170,9 @@ def test_other_templates_that_cannot_be_exact():
         == "template"
     )
     primed = with_template(cm.smollm, cm.CHATML.replace("assistant\n{% endif", "assistant\n<think>{% endif"))
-    assert reason(mk.encode_chat, turns("Q", "A"), primed) == "template"
+    assert learned(mk.encode_chat(turns("Q", "<thin>"), primed), primed) == ["<thin><|im_end|>"]
+    other = with_template(cm.smollm, cm.CHATML.replace("<|im_start|>assistant\n{% endif", "Bot:{% endif"))
+    assert reason(mk.encode_chat, turns("Q", "A"), other) == "template"
     strict = with_template(
         cm.smollm, "{{ raise_exception('no system') if messages[0].role == 'system' else '' }}" + cm.CHATML
     )
@@ -229,7 +231,7 @@ def test_the_callers_tokenizer_neither_matters_nor_changes():
         "text",
         [{"content": "x"}],
         [{"role": "user", "content": 3}],
-        [{"role": "user", "content": [{"type": "audio"}]}],
+        [{"role": "user", "content": [{"type": "smell"}]}],
         turns("\ud800", "A"),
     ],
 )

@@ -7,8 +7,8 @@ __all__ = ['shape_of', 'plain_fields', 'Collate']
 
 # %% ../../nbs/batching/collate.ipynb #d42a36c4
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 from itertools import chain
 from operator import attrgetter
 from typing import Any, cast
@@ -18,10 +18,12 @@ import torch
 from torch import Tensor
 
 from .media_fields import audio_fields, camera_fields, video_fields, view_fields
+from .packing import Packer, check_pictures, check_without_config
 from .token_batches import Columns, media_tensors, packed_tokens, padded_tokens
 from ..core.audio import Audio
 from ..core.batch import SIDES, Batch
 from ..core.clip import Clip
+from ..core.encoded import Encoded
 from ..core.errors import check_choice, check_count
 from ..core.notes import Notes, notes_of_all
 from ..core.padding import is_array, real_mask, stack_padded, to_tensors
@@ -83,13 +85,19 @@ class Collate:
     pad_frames: str = "zeros"  # Or "repeat" the last frame
     frame_buckets: Sequence[int] = ()  # Pad the number of frames up to one of these
     pad_id: int | None = None  # For `input_ids`; by default that of `Chat`'s tokenizer
-    side: str = "right"  # Or "left": where token padding goes
+    side: str = "right"  # Or "left": where token padding goes. That of prompts is always on the left
     pad_to_multiple_of: int = 1  # For the token length
     pack: bool = False  # Join the samples' tokens into one row, with no padding between them
+    config: Any = field(default=None, repr=False, compare=False)  # The model's, for what it needs of a packed row
     inputs: Mapping[str, str] | Sequence[str] | None = None  # For `batch.inputs`: each argument's name, and its field
     inputs_only: bool = False  # Keep only `batch.inputs`
 
+    @cached_property
+    def _packer(self) -> Packer | None:
+        return Packer(self.config) if self.pack and self.config is not None else None
+
     def __post_init__(self) -> None:
+        _ = self._packer  # a model that cannot be packed for fails here
         check_choice("pad_frames", self.pad_frames, ("zeros", "repeat"))
         check_choice("side", self.side, ("right", "left"))
         check_count("pad_to_multiple_of", self.pad_to_multiple_of)
@@ -100,34 +108,48 @@ class Collate:
         if self.inputs is not None and not isinstance(self.inputs, Mapping):
             object.__setattr__(self, "inputs", {name: name for name in self.inputs})
 
-    def _token_fields(self, columns: Columns, samples: Sequence[Sample]) -> dict[str, Tensor]:
+    def _token_fields(self, columns: Columns, notes: Sequence[Notes]) -> dict[str, Tensor]:
         "Takes the token columns out of `columns`."
-        known = (notes.pad_id for notes in map(Notes.of, samples) if notes.pad_id is not None)
+        known = (own.pad_id for own in notes if own.pad_id is not None)
         pad_id, multiple = next(known, None) if self.pad_id is None else self.pad_id, self.pad_to_multiple_of
         lengths, masked = [len(row) for row in columns["input_ids"] if row is not None], "attention_mask" in columns
         if self.pack:
             fields = packed_tokens(columns, pad_id or 0, multiple)
         else:
-            fields = padded_tokens(columns, pad_id or 0, multiple, self.side == "left")
+            fields = padded_tokens(
+                columns, pad_id or 0, multiple, self.side == "left" or any(own.prompt for own in notes)
+            )
         # Trainer can strip the notes. Samples with a mask of their own do not depend on the padding's id.
         if pad_id is None and not masked and fields["input_ids"].numel() > sum(lengths):
             raise ValueError("input_ids must be padded: pass collate=mk.Collate(pad_id=tokenizer.pad_token_id)")
         return fields
 
-    def _sides(self, columns: Columns, samples: Sequence[Sample]) -> dict[str, Tensor]:
-        "Takes each side's tokens, and a processor's media, out of `columns`."
-        fields: dict[str, Tensor] = {}
-        for side in [side for side in SIDES if f"{side}input_ids" in columns]:
-            if side and self.pack:
-                raise ValueError("pack=True cannot be used with preference pairs")
+    def _add_tokens(self, batch: Batch, columns: Columns, samples: Sequence[Sample]) -> None:
+        "Moves each side's tokens, and a processor's media, from `columns` to `batch`."
+        if not (sides := [side for side in SIDES if f"{side}input_ids" in columns]):
+            return
+        notes = [Notes(**s.notes) if isinstance(s, Encoded) else Notes.of(s) for s in samples]
+        batch._prompts = any(own.prompt for own in notes)
+        batch._lengths = [0 if row is None else len(row) for row in columns.get("input_ids", ())]
+        if self.pack and (any(sides) or batch._prompts):
+            raise ValueError("pack=True cannot be used with preference pairs, or with prompts for generate")
+        if self.pack and self._packer is None:
+            check_without_config([name for own in notes for name in own.model_types], columns)
+        if self.pack:
+            check_pictures(self.config, columns)
+        for side in sides:
             own = (
                 {n.removeprefix(side): columns.pop(n) for n in list(columns) if str(n).startswith(side)}
                 if side
                 else columns
             )
-            fields |= {side + name: value for name, value in self._token_fields(own, samples).items()}
+            batch.update({side + name: value for name, value in self._token_fields(own, notes).items()})
             columns.update({side + name: values for name, values in own.items()} if side else {})
-        return fields and fields | media_tensors(columns, self.pack)
+        if self._packer is not None:
+            batch.update(self._packer.fields(batch, samples))
+            batch._packing = self._packer.inputs
+        batch.update(media := media_tensors(columns, self.pack, {name for own in notes for name in own.inputs}))
+        batch._inputs = {name: [shape_of(s.get(name)) for s in samples] for name in media if name != "clip_ids"}
 
     def _column(self, name: str, values: list[Any], batch: Batch, listed: bool, has_audio: bool) -> dict[str, Any]:
         "The fields that one column becomes."
@@ -155,7 +177,7 @@ class Collate:
             if name not in ("image", "video") or any(v is not None for v in values)
         }
         batch = Batch({"key": columns.pop("key")} if "key" in columns else {})
-        batch.update(self._sides(columns, samples))
+        self._add_tokens(batch, columns, samples)
         notes = notes_of_all(samples, given)
         distinct = dict.fromkeys(map(_LISTS, notes))
         pictures, aligned, listed, views, cameras, patches = (
@@ -171,9 +193,9 @@ class Collate:
         for name, values in columns.items():
             column = partial(self._column, name, batch=batch, listed=name in listed, has_audio="has_audio" in columns)
             fields = view_fields(name, values, column) if name in views else column(values)
-            for field, value in fields.items():
+            for made, value in fields.items():
                 # A sample's own column is never overwritten by one made here, such as `num_frames` from a table.
-                if field != name and field in columns:
-                    raise ValueError(f"samples have a field {field!r}, which collating {name!r} also makes; rename it")
-                batch[field] = value
+                if made != name and made in columns:
+                    raise ValueError(f"samples have a field {made!r}, which collating {name!r} also makes; rename it")
+                batch[made] = value
         return batch._only_inputs() if self.inputs_only else batch

@@ -45,7 +45,7 @@ MADE_BY_COLLATE = (
     "audio_mask",
     "audio_sample_rate",
 )
-MEDIA_INPUTS = (
+MEDIA_INPUTS = (  # A sample's notes name its own; these are for samples that have lost theirs
     "pixel_values",
     "pixel_attention_mask",
     "pixel_values_videos",
@@ -53,6 +53,12 @@ MEDIA_INPUTS = (
     "image_grid_thw",
     "video_grid_thw",
     "second_per_grid_ts",
+    "batch_num_images",
+    "image_position_ids",
+    "video_position_ids",
+    "num_frames_per_video",
+    "input_features_mask",
+    "feature_attention_mask",
 )
 
 
@@ -72,6 +78,10 @@ class Batch(dict[str, Any], Visible):
     _cameras: tuple[str, ...] = ()
     _patches: tuple[int, ...] = ()  # The shape of a patch of `bool_masked_pos`
     _names: Mapping[str, str] | None = None  # The field of each input, from `Collate(inputs=)`
+    _inputs: Mapping[str, Sequence[tuple[int, ...] | None]] = MappingProxyType({})  # Each sample's shape in each
+    _packing: tuple[str, ...] = ()  # Further inputs, that keep packed samples apart
+    _lengths: Sequence[int] = ()  # Of each sample's tokens
+    _prompts: bool = False  # The tokens are for `generate`
     _readings: Sequence[Mapping[str, Any]] = ()  # Each row's tokens as text, by side
     _shapes: Mapping[str, Sequence[tuple[int, ...] | None]] = MappingProxyType({})  # Of each row, before padding
 
@@ -107,8 +117,9 @@ class Batch(dict[str, Any], Visible):
                 raise KeyError(f"Collate(inputs=) names {missing[0]!r}, and the batch has {', '.join(self)}")
             return dict(self._names)
         tensors = {name for name, value in self.items() if isinstance(value, Tensor)}
-        known = (*PER_TOKEN, "position_ids", *MEDIA_INPUTS, "bool_masked_pos")
-        fields = {name: name for name in known if name in tensors}
+        known = (*PER_TOKEN, "position_ids", *MEDIA_INPUTS, *self._inputs, "bool_masked_pos")
+        fields = {name: name for name in known if name in tensors} | {name: name for name in self._packing}
+        tensors -= {"label"} if self._prompts else set()
         for name, field in (("pixel_values", "video"), ("pixel_values", "image"), ("labels", "label")):
             if field in tensors:
                 fields.setdefault(name, field)
@@ -130,6 +141,8 @@ class Batch(dict[str, Any], Visible):
         "A batch of just `inputs`, which still knows which of them are pixels."
         fields, batch, pixels = self._input_fields(), Batch(self.inputs), {"image", "video", *self._pictures}
         batch._pictures = tuple(name for name, field in fields.items() if field in pixels)
+        batch._inputs, batch._packing, batch._prompts = dict(self._inputs), self._packing, self._prompts
+        batch._lengths = self._lengths
         batch._names = None if self._names is None else {name: name for name in fields}
         return batch
 

@@ -6,6 +6,8 @@
 __all__ = ['Block', 'Reading', 'Encoded', 'thumbnail']
 
 # %% ../../nbs/core/encoded.ipynb #c6168bcb
+from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,7 +22,7 @@ class Block(NamedTuple):
 
     start: int
     stop: int
-    kind: str  # "image", "frames" or "video"
+    kind: str  # "image", "frames", "video" or "audio"
     thumbnails: tuple[Pixels | None, ...]
 
 
@@ -36,6 +38,8 @@ class Encoded(dict[str, Tensor]):
     "A dict of tensors alone, so that it can go straight to a model."
 
     reading: Reading
+    notes: Mapping[str, Any] = MappingProxyType({})  # What `Collate` needs to know, as fields of `Notes`
+    reference: str | None = None  # The answer that a prompt for `generate` leaves out
     media: Any  # What the processor made of the pictures, for another chat that has the same
 
 

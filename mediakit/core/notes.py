@@ -10,6 +10,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from .geometry import Placement
+from .objects import Objects
 
 # %% ../../nbs/core/notes.ipynb #4f8218a7
 NOTES = "_notes"  # The field of a sample that holds them
@@ -29,6 +30,11 @@ class Notes(NamedTuple):
     cameras: tuple[str, ...] = ()  # Fields that were read at the same times, the leading one first
     patches: tuple[int, ...] = ()  # The frames, height and width of a patch of `bool_masked_pos`
     pad_id: int | None = None  # What `Collate` pads `input_ids` with
+    inputs: tuple[str, ...] = ()  # A processor's media tensors, which `Collate` joins and `batch.inputs` has
+    model_types: tuple[str, ...] = ()  # The models that use that processor, which tell whether packing is safe
+    prompt: bool | None = None  # The tokens are for `generate`, so they are padded on the left
+    plain: str | None = None  # The messages were plain "text", or "strings" for a prompt and its completion
+    objects: Objects | None = None  # A chat's boxes and points, where they lie in its decoded images
     root: str | None = None  # The dataset's folder, where the search for captions and companions starts
     roots: tuple[str, ...] | None = None  # A table's: paths in its cells start at the first, and stay under one
     namesakes: bool | None = None  # Whether another folder under `root` has a file of this stem
@@ -61,6 +67,7 @@ _EMPTY = Notes()
 
 # %% ../../nbs/core/notes.ipynb #b563576a
 _STORED = frozenset({"_bucket", "_frames", "_pictures", "_aligned", "_listed", "_pad_id", "_cameras", "_patches"})
+_STORED |= {"_inputs", "_model_types", "_prompt"}
 
 
 def notes_of_all(samples: Sequence[Mapping[str, Any]], fields: Collection[str]) -> list[Notes]:

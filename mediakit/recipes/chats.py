@@ -28,6 +28,7 @@ def vlm_chats(
     too_long: str = "fewer_frames",
     chat: dict[str, Any] | None = None,  # More options for `Chat`
     pack: bool = False,
+    config: Any = None,  # The model's, which some need for packing
     batch_tokens: int | None = None,
     shuffle: bool = True,
     seed: int = 0,
@@ -39,13 +40,16 @@ def vlm_chats(
         source = read(source, root=root, system=system, split_turns=split_turns, seed=seed)
     elif root or system or split_turns:
         raise ValueError("root, system and split_turns are for files; give them when you make the dataset")
-    ds = source.map(
-        mk.Decode(only="video", clips=mk.clips.spread(frames_per_clip, fps, max_clips), size=video_size, fit="longer"),
-        mk.Decode(only="image"),  # at full size, since the processor tiles them
-        mk.Chat(processor, train_on=train_on, max_length=max_length or batch_tokens, too_long=too_long, **chat or {}),
-    )
+    step = mk.Chat(processor, train_on=train_on, max_length=max_length or batch_tokens, too_long=too_long, **chat or {})
+    if step.pixels is None:
+        clips = mk.clips.spread(frames_per_clip, fps, max_clips)
+        source = source.map(
+            mk.Decode(only="video", clips=clips, size=video_size, fit="longer"),
+            mk.Decode(only="image"),  # at full size, since the processor tiles them
+        )
+    elif (fps, frames_per_clip, max_clips, video_size) != (1, 1, 32, 512):
+        raise ValueError("the pixel budget decides the frames; set fps and the sizes in it")
     if pack and "collate" in loader:
         raise ValueError("with a collate of your own, pass mk.Collate(pack=True) in place of pack=")
-    return mk.Loader(
-        ds, batch_tokens=batch_tokens, shuffle=shuffle, seed=seed, **{"collate": mk.Collate(pack=pack), **loader}
-    )
+    loader.setdefault("collate", mk.Collate(pack=pack, config=config))
+    return mk.Loader(source.map(step), batch_tokens=batch_tokens, shuffle=shuffle, seed=seed, **loader)

@@ -25,7 +25,7 @@ from ..formats.json_lines import JsonLines
 from ..io.location import reading
 from .chat_formats import MODALITIES, chat_sample, modality_of
 from ..tokens.pairs import is_pair
-from ..tokens.turns import read_turns
+from ..tokens.records import Turns, read_turns
 
 # %% ../../nbs/sources/chats.ipynb #960f46f5
 @dataclass(frozen=True)
@@ -55,10 +55,10 @@ class _Chats(Records):
 
 def _count_replies(lines: JsonLines, row: int) -> int:
     try:
-        messages, prompt = ([], 0) if is_pair(record := lines[row].read()) else read_turns(record)
+        turns = Turns([]) if is_pair(record := lines[row].read()) else read_turns(record)
     except MediaError:
         return 0  # it stays as one record, which fails in its turn and is reported
-    return sum(message["role"] == "assistant" for message in messages[prompt:])
+    return sum(message["role"] == "assistant" for message in turns.messages[turns.prompt :])
 
 
 def _split(reader: "ReadChat", lines: JsonLines, rows: Sequence[int] | Indices) -> _Chats:

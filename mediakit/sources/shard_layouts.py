@@ -26,7 +26,7 @@ from ..formats.json_lines import parse_json
 from ..formats.text import decode_text
 from ..io.guard import Untrusted, scheme_of
 from ..io.location import FrameFiles, Location, reading
-from ..tokens.turns import read_turns
+from ..tokens.records import read_turns
 
 # %% ../../nbs/sources/shard_layouts.ipynb #db00e1c4
 _RESERVED = {"key", "image", "video", "audio", "json", "txt", *MADE_BY_COLLATE}
@@ -112,7 +112,7 @@ class ReadShard(Step):
         fields |= {field: Untrusted(value) for field, value in fields.items() if scheme_of(value)}
         if isinstance(meta.get("conversations"), list) and "messages" not in meta:
             with suppress(MediaError):  # only a step that needs it should fail for it
-                fields["messages"] = read_turns(meta)[0]
+                fields["messages"] = read_turns(meta).messages
         if "_span" in meta:
             fields["span"] = spans_from_json(meta["_span"])
         if not fields.get("caption"):

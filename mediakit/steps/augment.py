@@ -24,6 +24,7 @@ from ..core.notes import Notes
 from ..core.samples import Sample
 from ..core.step import Step, step_name
 from .per_view import each_view, joined_views
+from .sample_objects import has_objects
 
 # %% ../../nbs/steps/augment.ipynb #931e69ac
 Pictures = dict[str, Tensor]  # The main one is under ""
@@ -60,6 +61,15 @@ def _is_geometric(transform: Any) -> bool:
     raise TypeError(f"it is not known whether {step_name(transform)} should move the companions too; {advice}")
 
 # %% ../../nbs/steps/augment.ipynb #d15c1a87
+def _may_move(transform: Any) -> bool:
+    if inner := getattr(transform, "transforms", None):
+        return any(map(_may_move, inner))
+    try:
+        return _is_geometric(transform)
+    except TypeError:
+        return True
+
+
 def _chosen(container: Any) -> list[Any] | None:
     "What one of torchvision's containers runs this time. None for any other transform."
     from torchvision.transforms import v2
@@ -195,6 +205,9 @@ class Augment(Step):
         notes, rng = Notes.of(sample), np.random.default_rng(rng)
         if sample.get("video") is None and sample.get("image") is None and not notes.cameras:
             return sample
+        if has_objects(sample) and (moving := next(filter(_may_move, self.transforms), None)):
+            advice = "crop and flip with mk.Bucket, or set its attribute `geometric` to False if it moves nothing"
+            raise ValueError(f"the chat's boxes would not follow {step_name(moving)}; {advice}")
         if self.views == 1 and not notes.views:
             return self._view(sample, rng)
         plain = each_view(sample)

@@ -5,60 +5,94 @@
 # %% auto #0
 __all__ = ['ChatStep', 'Chat']
 
-# %% ../../nbs/steps/chat.ipynb #cf2ac1c5
+# %% ../../nbs/steps/chat.ipynb #5986000d
+import warnings
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from PIL import Image
-from torch import Tensor
+import numpy as np
+from numpy.random import Generator
 
-from ..core.clip import Clip
-from ..core.identity import built_in
+from ..core.encoded import Encoded
+from ..core.errors import Filtered, check_choice
+from ..core.identity import built_in, is_built_in
 from ..core.notes import Notes
 from ..core.samples import Sample
 from ..core.step import Step
-from .sample_media import media_in
-from ..tokens.encode import ChatOptions, encode
-from ..tokens.messages import MEDIA, Message, checked, media_parts, text_part, with_slots, without_slots
+from .chat_media import BUDGET_OPTIONS, MediaReader, with_media
+from .pixels import PixelBudget
+from .sample_objects import objects_of
+from ..tokens.encode import encode
+from ..tokens.labelling import Extras
+from ..tokens.layout import Unchosen
+from ..tokens.messages import PICTURES, Message, bad_chat, checked, media_parts, text_part, without_slots
+from ..tokens.options import ChatOptions
+from ..tokens.senses import senses_of
 from ..tokens.template import template_of
 
-# %% ../../nbs/steps/chat.ipynb #38cf769c
+# %% ../../nbs/steps/chat.ipynb #3e7e3069
 @dataclass(frozen=True)
 class ChatStep(ChatOptions, Step):
     "What `Chat` and `Preference` share."
 
     processor: Any = field(repr=False)
     markers: bool = field(default=True, kw_only=True)  # False leaves the media out of a bare tokenizer's text
+    pixels: PixelBudget | None = field(default=None, kw_only=True)  # Decode the pictures here, within this budget
 
     def __post_init__(self) -> None:
         super().__post_init__()
         # A template that cannot work fails here, not in a worker.
-        if template_of(self.processor).sees and not self.markers:
+        if template_of(self.processor, bool(self.plain)).sees and not self.markers:
             raise ValueError("markers=False is for a bare tokenizer, and a processor needs its placeholders")
+        if self.pixels is None:
+            return
+        if not isinstance(self.pixels, PixelBudget) or self.image_size or self.video_size:
+            raise TypeError("pixels is an mk.PixelBudget, and takes the place of image_size= and video_size=")
+        if not senses_of(self.processor).multiple:
+            raise ValueError("pixels= is for a processor that takes any size, such as Qwen-VL's; use mk.Decode")
+        if isinstance(self.video_as, Unchosen) and senses_of(self.processor).video:
+            object.__setattr__(self, "video_as", "video")
+        if self.pixels.clips is not None and not is_built_in(self.pixels.clips):
+            object.__setattr__(self, "global_rng", None)  # a user's sampler may draw from them
 
-    def _with_media(self, sample: Sample, messages: list[Message]) -> list[Message]:
-        "`messages` with the sample's images and videos in their places."
-        if Notes.of(sample).views and self.markers:
-            raise ValueError("a chat has one place for each picture, and so takes no views")
+    @property
+    def _sized(self) -> bool:
+        return self.pixels is not None
+
+    def _prepared(self, sample: Sample, turns: Any, rng: Generator | None) -> tuple[list[Message], Extras]:
+        "The messages with the sample's media in their places, and what else the sample tells the encoder."
+        notes, messages, senses = Notes.of(sample), checked(turns), senses_of(self.processor)
+        if not isinstance(given := sample.get("chat_template_kwargs") or {}, Mapping):
+            raise bad_chat(f"chat_template_kwargs is a JSON object, not {given!r:.60}")
+        given = {name: value for name, value in given.items() if value is not None}
+        variables = {name: value for name, value in given.items() if name not in BUDGET_OPTIONS}
+        if notes.plain == "strings" and self.plain is None:
+            problem = "a prompt and a completion that are strings become a question and its reply in the chat template"
+            warnings.warn(f"{problem}; pass plain=True to join them as TRL does, or plain=False", stacklevel=2)
+        extras = Extras(sample.get("tools"), variables, None, bool(notes.last_reply_only), notes.plain == "text")
         if not self.markers:
-            return [_text_only(m, any(sample.get(kind) is not None for kind in MEDIA)) for m in checked(messages)]
-        sees, media, parts = template_of(self.processor).sees, {}, media_parts(checked(messages))
-        for kind in MEDIA:
-            if sample.get(kind) is None:  # the parts may hold their own
-                media[kind] = [part[kind] for part in parts if part["type"] == kind and part.get(kind) is not None]
-            else:
-                media[kind] = media_in(sample, kind)
-            if sees and not all(isinstance(item, Clip | Tensor | Image.Image) for item in media[kind]):
-                raise TypeError(f"the {kind} is not decoded; put mk.Decode before mk.{type(self).__name__}")
-        messages = checked(with_slots(messages, len(media["image"]), len(media["video"])))
-        for message in messages:
-            parts = message["content"]
-            message["content"] = [{"type": k, k: media[k].pop(0)} if (k := p["type"]) in MEDIA else p for p in parts]
-        return messages
+            return [_text_only(m, any(sample.get(kind) is not None for kind in PICTURES)) for m in messages], extras
+        if notes.views:
+            raise ValueError("a chat has one place for each picture, and so takes no views")
+        messages = with_media(sample, messages, senses.sample_rate is not None)
+        if "objects" in sample:
+            images = [part["image"] for part in media_parts(messages) if part["type"] == "image"]
+            extras = extras._replace(objects=objects_of(sample, images))
+        if hasattr(self.processor, "tokenizer"):
+            shared = {name: value for name, value in given.items() if name in BUDGET_OPTIONS}
+            MediaReader(sample, senses, self.pixels, shared, rng, type(self).__name__).fill(messages)
+        return messages, extras
 
-    def _kept(self, sample: Sample) -> Sample:
-        sees = template_of(self.processor).sees
-        return {name: value for name, value in sample.items() if not (sees and name in MEDIA)}
+    def _finished(self, sample: Sample, fields: Sample, encoded: Encoded, readings: Mapping[str, Any]) -> Sample:
+        "`sample` with `fields`, and without the media that a processor has made tensors of."
+        used = (*PICTURES, "audio") if senses_of(self.processor).sample_rate else PICTURES
+        if hasattr(self.processor, "tokenizer"):
+            sample = {name: value for name, value in sample.items() if name not in used}
+        return Notes.add(sample | fields, readings=readings, pad_id=encoded.reading.pad_id, **encoded.notes)
+
+    def _draws(self) -> bool:
+        return self.pixels is not None and self.pixels.clips is not None
 
 
 def _text_only(message: Message, has_media: bool) -> Message:
@@ -73,11 +107,34 @@ def _text_only(message: Message, has_media: bool) -> Message:
 class Chat(ChatStep):
     "Encodes `messages` with a transformers processor or fast tokenizer."
 
+    undesirable: str = field(default="drop", kw_only=True)  # Or "keep" the answers whose `label` is false, for KTO
     global_rng = False
 
-    def __call__(self, sample: Sample) -> Sample:
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_choice("undesirable", self.undesirable, ("drop", "keep"))
+
+    def _check_wanted(self, sample: Sample) -> None:
+        for name in ("label", "kto_tag"):
+            mark, advice = sample.get(name), 'pass undesirable="keep" to encode them, as KTO needs'
+            if isinstance(mark, bool | np.bool_ | str) and str(mark).lower() == "false":
+                warnings.warn(f"answers whose {name!r} is false are dropped; {advice}", stacklevel=2)
+                raise Filtered("undesirable", f"its {name!r} is false, which marks the answer as a bad one")
+            if isinstance(mark, int | float) and mark == 0:
+                problem = f"answers whose {name!r} is 0 are learned. If that marks bad answers, filter them out"
+                warnings.warn(f'{problem}; if not, pass undesirable="keep"', stacklevel=2)
+
+    def needs_rng(self, sample: Sample) -> bool:
+        return self._draws()
+
+    def __call__(self, sample: Sample, rng: Generator | None = None) -> Sample:
         if "messages" not in sample:
             raise TypeError(f"Chat needs 'messages', and the sample has {', '.join(sample)}")
-        messages = self._with_media(sample, sample["messages"])
-        encoded = encode(messages, self.processor, self, sample.get("tools"), bool(Notes.of(sample).last_reply_only))
-        return Notes.add(self._kept(sample) | encoded, readings={"": encoded.reading}, pad_id=encoded.reading.pad_id)
+        if self.undesirable == "drop" and not self.generate:
+            self._check_wanted(sample)
+        messages, extras = self._prepared(sample, sample["messages"], rng)
+        encoded = encode(messages, self.processor, self, extras)
+        fields: Sample = {**encoded}
+        if self.generate:  # a record with no answer may bring a reference of its own
+            fields["reference"] = sample.get("reference") if encoded.reference is None else encoded.reference
+        return self._finished(sample, fields, encoded, {"": encoded.reading})

@@ -33,6 +33,7 @@ from .cameras import at_same_times, camera_files, common_timeline
 from .framing import Framing, image_size
 from .per_view import joined_views
 from .sample_media import is_several, media_in, open_video, open_videos, span_in
+from .sample_objects import with_objects_placed
 from .sounds import SoundReader
 
 # %% ../../nbs/steps/decode.ipynb #781676e1
@@ -202,6 +203,9 @@ class Decode(Step):
         decoded: dict[str, list[Any]] = {}  # By field: each of its files, or each view of its one file
         several = [kind for kind in ("image", "video") if is_several(kind, sample.get(kind))]
         sources: dict[str, Any] = self._images(sample)
+        if "objects" in sample and "image" in sources:
+            framing = self._framing(sample)
+            sample = with_objects_placed(sample, lambda size: framing.placements(size)[0])
         for name, value in sources.items():
             items = value if name in several else [value]
             decoded[name] = [view for item in items for view in self._framing(sample).pictures(item, self.background)]

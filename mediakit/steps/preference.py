@@ -7,16 +7,18 @@ __all__ = ['Preference']
 
 # %% ../../nbs/steps/preference.ipynb #e1c08767
 from dataclasses import dataclass
+from typing import Any
+
+from numpy.random import Generator
 
 from ..core.batch import PER_TOKEN
 from ..core.identity import built_in
-from ..core.notes import Notes
 from ..core.samples import Sample
 from .chat import ChatStep
 from ..tokens.encode import encode
 from ..tokens.messages import bad_chat, checked, media_parts
 from ..tokens.pairs import read_pair
-from ..tokens.turns import with_system
+from ..tokens.records import with_system
 
 # %% ../../nbs/steps/preference.ipynb #a6ee2dbf
 @built_in
@@ -30,17 +32,22 @@ class Preference(ChatStep):
         super().__post_init__()
         if self.train_on != "assistant" or self.too_long == "fewer_frames":
             raise ValueError("a pair is trained on its answers, and too_long is 'drop' or 'truncate'")
+        if self.generate:
+            raise ValueError("for the prompts of pairs, use mk.Chat(generate=True)")
 
-    def __call__(self, sample: Sample) -> Sample:
+    def needs_rng(self, sample: Sample) -> bool:
+        return self._draws()
+
+    def __call__(self, sample: Sample, rng: Generator | None = None) -> Sample:
         prompt, *answers = read_pair(sample)
-        prompt = self._with_media(sample, with_system(prompt, sample, None))
+        prompt, extras = self._prepared(sample, with_system(prompt, sample, None), rng)
         earlier = any(message["role"] == "assistant" for message in prompt)
-        result, readings, media = self._kept(sample), {}, None
+        result, readings, extras = dict[str, Any](), {}, extras._replace(last_reply_only=earlier)
         for side, answer in zip(("chosen", "rejected"), map(checked, answers), strict=True):
             if media_parts(answer) or (earlier and sum(message["role"] == "assistant" for message in answer) > 1):
                 raise bad_chat("an answer holds no media, and is one reply if the prompt has replies of its own")
-            encoded = encode(prompt + answer, self.processor, self, sample.get("tools"), earlier, media)
+            encoded = encode(prompt + answer, self.processor, self, extras)
             result |= {f"{side}_{name}" if name in PER_TOKEN else name: value for name, value in encoded.items()}
             result[f"{side}_loss_mask"] = (encoded["labels"] != -100).long()
-            readings[f"{side}_"], media = encoded.reading, encoded.media
-        return Notes.add(result, readings=readings, pad_id=encoded.reading.pad_id)
+            readings[f"{side}_"], extras = encoded.reading, extras._replace(media=encoded.media)
+        return self._finished(sample, result, encoded, readings)

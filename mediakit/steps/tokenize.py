@@ -21,9 +21,9 @@ from ..core.step import Step
 from .chat import Chat
 from .plain_tokens import PlainTokens
 from .preference import Preference
-from ..tokens.messages import MEDIA, without_slots
+from ..tokens.messages import PICTURES, without_slots
 from ..tokens.pairs import is_pair
-from ..tokens.turns import TURN_FIELDS, read_turns, with_system
+from ..tokens.records import TURN_FIELDS, read_turns, with_system
 
 # %% ../../nbs/steps/tokenize.ipynb #81d10db7
 def _numbers(value: Any, name: str, most: float) -> np.ndarray[Any, Any]:
@@ -58,6 +58,7 @@ class Tokenize(Step):
     too_long: str = "drop"  # Or "truncate"
     chat: bool = True  # False gives the caption's own tokens, with no chat around them and no labels
     pad: bool = False  # With `chat=False`, pad every text to `max_length`, as SigLIP was trained
+    undesirable: str = "drop"  # Or "keep" the chats whose `label` is false, as in `Chat`
     global_rng = False
 
     def __post_init__(self) -> None:
@@ -76,6 +77,7 @@ class Tokenize(Step):
         if not self.chat:
             return PlainTokens(self.tokenizer, self.max_length, self.too_long, self.pad)
         options: dict[str, Any] = {"train_on": self.train_on, "max_length": self.max_length, "too_long": self.too_long}
+        options |= {} if self.preference else {"undesirable": self.undesirable, "plain": False}
         step, tokenizer = Preference if self.preference else Chat, getattr(self.tokenizer, "tokenizer", self.tokenizer)
         return None if tokenizer is None else step(tokenizer, markers=False, **options)
 
@@ -97,10 +99,11 @@ class Tokenize(Step):
         chat = dict(sample)
         if not any(sample.get(name) for name in TURN_FIELDS):
             asked = next(filter(None, (sample.get(name) for name in ("user", "prompt", "question", "instruction"))), "")
-            if isinstance(asked, str) and not _text(without_slots(asked) if sample.keys() & set(MEDIA) else asked):
+            if isinstance(asked, str) and not _text(without_slots(asked) if sample.keys() & set(PICTURES) else asked):
                 chat |= dict.fromkeys(("prompt", "question", "instruction"))
                 chat["user"] = asked = self.prompts.get(str(sample.get("source")), self.prompt)
             if not self.preference:
+                chat.pop("label", None)  # beside a caption, it is a class
                 if not (
                     answer := next(filter(None, (_text(sample.get(n)) for n in ("assistant", "caption", "txt"))), "")
                 ):
@@ -111,7 +114,7 @@ class Tokenize(Step):
                 chat["messages"] = [{"role": "user", "content": asked}, {"role": "assistant", "content": answer}]
         if self.preference:
             return chat | {"system": sample.get("system") or self.system}
-        return chat | {"messages": with_system(read_turns(chat)[0], sample, self.system)}
+        return chat | {"messages": with_system(read_turns(chat).messages, sample, self.system)}
 
     def __call__(self, sample: Sample) -> Sample:
         if isinstance(self._encoder, PlainTokens):

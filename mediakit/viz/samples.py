@@ -13,7 +13,7 @@ from dataclasses import replace
 from time import monotonic
 from typing import Any
 
-from PIL import Image, ImageDraw
+from PIL import Image, ImageDraw, ImageOps
 from torch import Tensor
 
 from ..chain.job import Job
@@ -23,6 +23,7 @@ from ..core.errors import Filtered, MediaError, redact
 from ..core.geometry import Placement
 from ..core.limits import Limits
 from ..core.notes import NOTES, Notes
+from ..core.objects import with_marks
 from ..core.padding import is_array
 from ..core.samples import Sample, as_list
 from ..core.span import Span, bounds, holds_spans
@@ -32,6 +33,7 @@ from ..decode.audio import read_audio
 from ..decode.image import read_image
 from ..steps.per_view import each_view
 from ..steps.sample_media import is_decoded, is_video_array, local_file, media_in, open_video, span_in
+from ..steps.sample_objects import objects_of
 from .canvas import ACCENT
 from .media import MOST_VIEWS, as_image, audio_view, filmstrip, playing, thinned, under_mask, waveform
 from .parts import Group, Markup, Part, Photo, Text, column, tile
@@ -140,7 +142,10 @@ def _picture_views(sample: Sample, animate: bool) -> list[Part]:
                 own = sample | {"span": span_in(sample, number, len(items))}
                 shown = item if main is None else under_mask(main, sample.get("bool_masked_pos"), notes.patches)
                 title = f"{kind}, not decoded yet" if main is None else brief(item)
-                parts.append(tile(_still(own, kind, shown, 200), title, 200))
+                still = _still(own, kind, shown, 200)
+                if kind == "image" and (objects := objects_of(sample)):
+                    still = with_marks(ImageOps.contain(still, (200, 200)), objects, number)
+                parts.append(tile(still, title, 200))
     names, side = dict.fromkeys([*notes.aligned, *notes.pictures]), 200 if main is None or main.ndim == 3 else 104
     return parts + companion_views(sample, main, names, notes.aligned, side)
 

@@ -85,10 +85,10 @@ class SideBySide(Picture):
 def token_view(value: Mapping[str, Any]) -> TokenView | SideBySide | None:
     "The view of an encoded chat, or of a sample that holds one."
     readings = {"": value.reading} if isinstance(value, Encoded) else Notes.of(value).readings or {}
-    # A later step may have dropped the labels, or changed their number.
+    # A later step may have changed the number of tokens.
     views = {
-        side.rstrip("_"): TokenView(reading, value[f"{side}labels"])
+        side.rstrip("_"): TokenView(reading, value.get(f"{side}labels"))
         for side, reading in readings.items()
-        if len(value.get(f"{side}labels", ())) == len(reading.words)
+        if len(value.get(f"{side}labels", value.get(f"{side}input_ids", ()))) == len(reading.words)
     }
     return SideBySide(views) if views.keys() - {""} else views.get("")

@@ -1,0 +1,139 @@
+"""A run that stops mid-epoch, with samples dropped, goes on as if it never had."""
+
+import itertools
+import json
+import shutil
+from pathlib import Path
+
+import accelerate
+import lightning
+import pytest
+import torch
+import transformers as hf
+
+import mediakit as mk
+
+pytestmark = pytest.mark.filterwarnings("ignore:skipped")
+STORED = Path(__file__).with_name("stored")
+
+
+def loader_of(decoded, **options):
+    def decode(sample):
+        decoded.append(n := sample["n"])
+        if n % 5 == 0:
+            raise mk.MediaError("broken") if n % 2 else mk.Filtered("unwanted")
+        return {"input_ids": [n, 1, 2], "labels": [n, 1, 2], "caption": "Not for the model."}
+
+    ds = mk.from_items({"n": n} for n in range(20)).map(decode)
+    return mk.Loader(ds, shuffle=True, workers=0, **options or {"batch_size": 2})
+
+
+def gpt2():
+    torch.manual_seed(0)  # it has dropout, so its weights also show whether the generators were restored
+    return hf.GPT2LMHeadModel(
+        hf.GPT2Config(n_layer=1, n_head=1, n_embd=8, vocab_size=20, bos_token_id=0, eos_token_id=0)
+    )
+
+
+class Trainer(mk.TrainerMixin, hf.Trainer):
+    def compute_loss(self, model, inputs, **options):
+        self.seen.append((self.state.global_step, inputs["input_ids"][:, 0].tolist()))
+        return super().compute_loss(model, inputs, **options)
+
+
+def train(folder, checkpoint=None, batches=None, **arguments):
+    arguments = {"save_steps": 1, "use_cpu": True, "disable_tqdm": True, "learning_rate": 0.01} | arguments
+    loader = loader_of(decoded := [], **batches or {})
+    trainer = Trainer(gpt2(), hf.TrainingArguments(folder, **arguments), train_dataset=loader)
+    trainer.seen = []
+    trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
+    return trainer.seen, decoded, trainer.model.lm_head.weight
+
+
+@pytest.mark.parametrize(
+    "batches, arguments, steps",
+    [
+        (None, {"num_train_epochs": 2}, 16),
+        (None, {"max_steps": 19}, 19),
+        (None, {"num_train_epochs": 2, "gradient_accumulation_steps": 3}, 6),
+        (None, {"num_train_epochs": 3, "save_strategy": "epoch"}, 24),
+        ({"batch_size": 2, "steps": 5}, {"num_train_epochs": 2, "gradient_accumulation_steps": 2}, 6),
+        ({"batch_tokens": 12, "group_window": 1}, {"max_steps": 9}, 9),
+    ],
+)
+def test_trainer_resumes_from_every_checkpoint(tmp_path, batches, arguments, steps):
+    whole, _, weights = train(tmp_path / "whole", None, batches, **arguments)
+    assert whole[-1][0] + 1 == steps
+    for checkpoint in (tmp_path / "whole").glob("checkpoint-*"):
+        step = int(checkpoint.name.split("-")[1])
+        rest, decoded, resumed = train(tmp_path / "rest", checkpoint, batches, **arguments | {"save_strategy": "no"})
+        assert rest == [entry for entry in whole if entry[0] >= step], step
+        assert resumed.equal(weights), step
+        if not batches:
+            assert [n for n in decoded if n % 5] == [n for _, batch in rest for n in batch], step
+
+
+def test_checkpoints_of_other_kinds(tmp_path):
+    whole = train(tmp_path, max_steps=8)[0]
+    state = tmp_path / "checkpoint-3/mediakit_loader.json"
+    shutil.copy(STORED / "trainer_loader_v1.json", state)
+    assert train(tmp_path / "rest", state.parent, max_steps=8)[0] == whole[3:]
+    state.write_text(json.dumps({"version": 2}))
+    with pytest.raises(ValueError, match="newer mediakit"):
+        train(tmp_path / "rest", state.parent, max_steps=8)
+    state.unlink()
+    with pytest.raises(ValueError, match="ignore_data_skip=True"):
+        train(tmp_path / "rest", state.parent, max_steps=8)
+    assert train(tmp_path / "rest", state.parent, max_steps=8, ignore_data_skip=True)[0][0] == (3, whole[0][1])
+
+
+def first_batches(count, **options):
+    loader = loader_of([], **options)
+    batches = (batch["input_ids"][:, 0].tolist() for _ in itertools.count() for batch in loader)
+    return list(itertools.islice(batches, count))
+
+
+@pytest.mark.parametrize("stop", [3, 8, 11])
+def test_accelerate(tmp_path, stop):
+    seen = []
+    for steps, checkpoint in ((stop, None), (20 - stop, tmp_path)):
+        accelerator, loader = accelerate.Accelerator(cpu=True), loader_of(decoded := [])
+        model = accelerator.prepare(gpt2())
+        accelerator.register_for_checkpointing(loader)
+        if checkpoint:
+            accelerator.load_state(checkpoint)
+        for batch in itertools.islice((batch for _ in itertools.count() for batch in loader), steps):
+            accelerator.backward(model(**batch.inputs).loss)
+            seen.append(batch["input_ids"][:, 0].tolist())
+        accelerator.save_state(tmp_path)
+    assert seen == first_batches(20) and [n for n in decoded if n % 5] == [n for batch in seen[stop:] for n in batch]
+
+
+@pytest.mark.parametrize("stop", [3, 8, 11])
+def test_lightning(tmp_path, stop):
+    seen, decoded = [], []
+
+    class Model(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.model = gpt2()
+
+        def training_step(self, batch):
+            seen.append(batch["input_ids"][:, 0].tolist())
+            return self.model(**batch.inputs).loss
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters())
+
+        def train_dataloader(self):
+            return loader_of(decoded, batch_size=2, steps=8)
+
+    for steps, checkpoint in ((stop, None), (20, tmp_path / "last.ckpt")):
+        decoded.clear()
+        saving = lightning.pytorch.callbacks.ModelCheckpoint(
+            tmp_path, "last", every_n_train_steps=stop, enable_version_counter=False
+        )
+        options = {"accelerator": "cpu", "logger": False, "enable_progress_bar": False, "callbacks": [saving]}
+        lightning.Trainer(max_steps=steps, **options).fit(Model(), ckpt_path=checkpoint)
+    assert seen == first_batches(20, batch_size=2, steps=8)
+    assert [n for n in decoded if n % 5] == [n for batch in seen[stop:] for n in batch]
