@@ -9,6 +9,7 @@ from engine import engine
 from image import image
 from labels import chat
 from loader import loader
+from qwen import qwen
 from release import release
 from shards import shards
 from spans import spans
@@ -17,7 +18,7 @@ from web import web
 
 if __name__ == "__main__":
     # The first four fork, so they go before decord loads.
-    order = loader, shards, web, engine, release, video, codecs, spans, image, chat, cache, table
+    order = loader, shards, web, engine, release, video, codecs, spans, image, chat, qwen, cache, table
     parts = {part.__name__: part for part in order}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; all by default")

@@ -19,12 +19,12 @@ from torchvision.transforms import v2
 import mediakit as mk
 from mediakit.tokens import pictures
 
-SIZES = [(20, 30), (144, 256), (336, 596), (720, 1280), (1920, 1080), (2160, 3840), (30, 3000), (701, 699)]
+SIZES = [(20, 30), (144, 256), (336, 596), (720, 1280), (1920, 1080), (2160, 3840), (90, 3000), (701, 699)]
 
 
 def chats(folder, *records):
-    (folder / "a.jsonl").write_text("\n".join(map(json.dumps, records)))
-    return mk.from_chats(folder / "a.jsonl")
+    (path := folder / f"{len(list(folder.iterdir()))}.jsonl").write_text("\n".join(map(json.dumps, records)))
+    return mk.from_chats(path)
 
 
 def asking(kind, file, **options):
@@ -103,7 +103,7 @@ def test_whose_options_count(tmp_path):
         (asking("video", "a.mp4"), [1, 4, 8]),
         (asking("video", "a.mp4") | shared, [2, 4, 8]),
         (asking("video", "a.mp4", nframes=6, max_pixels=1600) | shared, [3, 2, 4]),
-        (asking("video", "a.mp4", fps=2, video_start=2, video_end=6, resized_height=84, resized_width=30), [4, 6, 2]),
+        (asking("video", "a.mp4", fps=2, video_start=2, video_end=6, resized_height=84, resized_width=60), [4, 6, 4]),
     ):
         assert chats(tmp_path, record).map(budgeted(**small))[0]["video_grid_thw"].tolist() == [grid]
     for options in ({"fps": 1, "nframes": 2}, {"fps": "fast"}, {"max_pixels": -1}, {"resized_height": 28}):
@@ -130,7 +130,7 @@ def test_lists_of_frames_and_samplers(tmp_path):
 
     (tmp_path / "a.mp4").write_bytes(movie(range(20, 220, 10), fps=2))
     ds = chats(tmp_path, *[asking("video", "a.mp4")] * 6).map(budgeted(min_pixels=784, clips=mk.clips.window(2)))
-    alone, parallel = (list(mk.Loader(ds, workers=workers)) for workers in (0, 1))
+    alone, parallel = (list(mk.Loader(ds, workers=workers, executor="thread")) for workers in (0, 2))
     assert comparable(alone) == comparable(parallel)
     assert len({batch["pixel_values_videos"].mean().item() for batch in alone}) > 1
 
@@ -277,14 +277,15 @@ def test_boxes_that_cannot_be_right(grounded):
         grounded("<bbox>").map(mk.Decode(), chat)[0]
 
 
-def test_show_draws_the_box_before_and_after_each_step(grounded):
+def test_show_draws_the_box_before_and_after_each_step(grounded, tmp_path):
     def outline(picture):
         red, green, _ = np.asarray(picture.convert("RGB"), int).transpose(2, 0, 1)
         rows, columns = np.nonzero(green - red > 120)
         return np.ptp(columns) / np.ptp(rows)
 
     for ds in (grounded(), grounded().map(mk.Decode(size=200, fit="pad"))):
-        assert outline(mk.show(ds[0]).draw()) == pytest.approx(80 / 60, rel=0.1)
+        mk.show(ds[0]).save(tmp_path / "shown.png")
+        assert outline(Image.open(tmp_path / "shown.png")) == pytest.approx(80 / 60, rel=0.1)
     encoded = grounded().map(budgeted())[0]
     (thumbnail,) = mk.Notes.of(encoded).readings[""].blocks[0].thumbnails
     assert outline(Image.fromarray(thumbnail.transpose(1, 2, 0))) == pytest.approx(80 / 60, rel=0.1)

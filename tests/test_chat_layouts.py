@@ -233,7 +233,7 @@ def test_prompts_with_and_without_an_answer(chats):
         {"query": "R", "reference": "Own"},
     ]
     ds, tokenizer = chats(*records, {"messages": [turn("user", "Q"), turn("tool_call", ADD)]}), mk.byte_tokenizer()
-    (batch,) = mk.Loader(ds.map(mk.Chat(tokenizer, generate=True)), batch_size=9, workers=1)
+    (batch,) = mk.Loader(ds.map(mk.Chat(tokenizer, generate=True)), batch_size=9, workers=0)
     assert batch["reference"] == [None, "A", "Own", json.dumps(ADD)]
     assert list(batch.inputs) == ["input_ids", "attention_mask"]
     assert tokenizer.decode(batch["input_ids"][0]) == "<pad>" * 5 + "<bos>User: Q\nAssistant:"

@@ -67,7 +67,7 @@ def test_a_published_template(name):
         return tokenizer.apply_chat_template(chat, tokenize=False, **options)
 
     whole = tokenizer.decode(mk.encode_chat(turns(*texts), tokenizer)["input_ids"])
-    assert whole == rendered(turns(*texts)) + ("<|user|>" if name.startswith("glm") else "")
+    assert whole == rendered(turns(*texts)) + ("<|user|>" if name.startswith("glm") and name == family else "")
     prompt = mk.encode_chat(turns(*texts), tokenizer, generate=True)["input_ids"]
     assert tokenizer.decode(prompt) == rendered(turns(*texts[:-1]), add_generation_prompt=True)
     # The one reply is what follows its prompt, less a thinking block that only the prompt opens.

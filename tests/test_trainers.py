@@ -128,12 +128,16 @@ def test_lightning(tmp_path, stop):
         def train_dataloader(self):
             return loader_of(decoded, batch_size=2, steps=8)
 
-    for steps, checkpoint in ((stop, None), (20, tmp_path / "last.ckpt")):
+    def fit(steps, checkpoint=None):
+        seen.clear()
         decoded.clear()
         saving = lightning.pytorch.callbacks.ModelCheckpoint(
             tmp_path, "last", every_n_train_steps=stop, enable_version_counter=False
         )
         options = {"accelerator": "cpu", "logger": False, "enable_progress_bar": False, "callbacks": [saving]}
         lightning.Trainer(max_steps=steps, **options).fit(Model(), ckpt_path=checkpoint)
-    assert seen == first_batches(20, batch_size=2, steps=8)
-    assert [n for n in decoded if n % 5] == [n for batch in seen[stop:] for n in batch]
+        return list(seen)
+
+    whole = fit(20)
+    assert len(whole) == 20 and fit(stop) + fit(20, tmp_path / "last.ckpt") == whole
+    assert [n for n in decoded if n % 5] == [n for batch in whole[stop:] for n in batch]

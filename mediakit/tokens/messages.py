@@ -93,7 +93,7 @@ def _place(messages: list[Message], kind: str, wanted: int, names: list[str]) ->
     "Makes slots of the tags if there are `wanted` of them. Gives how many there are."
     for roles, name in product(_SEARCHED, names):
         tag, turns = re.compile(f"\n?<({name})>\n?"), [m for m in messages if m["role"] in roles]
-        if _tags_in(turns, tag) == wanted:
+        if _tags_in(turns, tag) == wanted and (name == kind or "assistant" not in roles):
             for turn in (turn for turn in turns if _tags_in([turn], tag)):
                 turn["content"] = [new for part in parts_of(turn) for new in _split(part, tag, kind)]
             return wanted

@@ -16,7 +16,8 @@ from ..core.clip import Clip
 def _covered(clip: Clip, frame_seconds: float) -> float:
     "The seconds that the clip's frames stand for."
     span = float(np.ptp(clip.times))
-    if clip.times[0] == 0 and clip.times[-1] + 1.5 * frame_seconds >= clip.duration > 0 and not clip.looped:
+    is_whole = clip.times[0] == 0 and clip.times[-1] + 1.5 * frame_seconds >= clip.duration > 0
+    if is_whole and len(np.unique(clip.indices)) == len(clip):
         return clip.duration
     if clip.fps and not clip.retimed:
         return len(clip) / clip.fps
