@@ -58,8 +58,11 @@ def test_the_wheel_has_the_templates_that_the_page_names():
 def test_a_published_template(name):
     tokenizer, family = zoo.with_published_template(name), name.removesuffix("_training")
     texts = ["Ask1?", "Reply1.", "Ask2?", "Reply2.", "Ask3?", "Reply3."]
-    for count, tools in ((1, None), (2, None), (3, None), (2, TOOLS)):
+    for count, tools in ((2, None), (3, TOOLS)):
         check_learned(tokenizer, turns(*texts[: 2 * count]), [[f"Reply{n + 1}"] for n in range(count)], tools)
+
+    long = turns(*(text for n in range(1, 8) for text in (f"Ask{n}?", f"Reply{n}.")))
+    check_learned(tokenizer, long, [[f"Reply{n}"] for n in range(1, 8)])
 
     def rendered(chat, **options):
         if name.startswith(("idefics", "smolvlm", "llava")):

@@ -33,7 +33,7 @@ def _call(call: Any) -> dict[str, Any]:
     function = unquoted(call.get("function") or call) if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise bad_chat(f"a tool call is JSON with a 'name' and 'arguments', not {str(call)[:80]}")
-    arguments = next((function[name] for name in _ARGUMENTS if function.get(name) not in (None, "")), {})
+    arguments: Any = next((function[name] for name in _ARGUMENTS if function.get(name) not in (None, "")), {})
     kept = {"id": call["id"]} if call.get("id") is not None else {}
     if function is not call:
         kept = {name: value for name, value in call.items() if value is not None}

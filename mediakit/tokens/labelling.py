@@ -10,14 +10,15 @@ import json
 import warnings
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
-from itertools import accumulate, pairwise
+from itertools import accumulate
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from PIL import Image
 
-from ..core.encoded import Block, Encoded, Reading, thumbnail
+from ..core.encoded import Block, Encoded, Reading, Words, thumbnail
 from ..core.errors import MediaError
 from ..core.objects import Objects, with_marks
 from .grounding import convention_of, with_objects
@@ -167,7 +168,8 @@ def labelled(messages: list[Message], processor: Any, options: ChatOptions, extr
         labels[rows] = ids[rows]
     for slot, rows in zip(slots, map(held, places), strict=True):
         labels[rows], image = -100, sum(block.kind == "image" for block in blocks) if extras.objects else 0
-        blocks.append(Block(rows.start, rows.stop, slot.kind, _thumbnails(slot, extras.objects, image)))
+        shown = _thumbnails(slot, extras.objects, image) if template.sees or extras.objects else ()
+        blocks.append(Block(rows.start, rows.stop, slot.kind, shown))
     if whole and not options.generate and (labels[1:] == -100).all():  # the first token is never predicted
         raise MediaError(f"nothing is supervised with train_on={options.train_on!r}", reason="nothing_supervised")
 
@@ -176,8 +178,7 @@ def labelled(messages: list[Message], processor: Any, options: ChatOptions, extr
     senses, tokenizer = senses_of(processor), getattr(processor, "tokenizer", processor)
     for name in senses.per_token:
         encoded[name] = torch.tensor(processor.create_mm_token_type_ids([tokens.ids])[0])
-    words = [text[start:end] for start, end in pairwise([0, *(end for _, end in tokens.places)])]
-    words = [word.replace(ESCAPE, "") for word in words] if ESCAPE in text else words
+    words = Words(text, np.fromiter(map(itemgetter(1), tokens.places), np.int32, len(ids)), ESCAPE)
     pad_id = tokenizer.eos_token_id if (pad_id := tokenizer.pad_token_id) is None else pad_id
     encoded.reading, encoded.media, encoded.reference = Reading(words, blocks, pad_id or 0), media, reference
     names = tuple(name for name in media.tensors if name != "clip_ids")

@@ -33,7 +33,7 @@ def _hearing(processor: Any) -> tuple[int | None, float | None]:
 
 
 def _asked(processor: Any) -> Senses:
-    from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES
+    from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES  # type: ignore[attr-defined]
 
     eyes: Any = getattr(processor, "image_processor", None)
     has_grid = "image_grid_thw" in getattr(eyes, "model_input_names", ())

@@ -61,7 +61,7 @@ def _check_whole(reply: Message, target: str) -> None:
 # %% ../../nbs/tokens/spans.ipynb #57d2345e
 def _from_nearby(chat: Transcript, number: int, user: int, previous: int) -> Span | None:
     lead = [0] if chat.messages[0]["role"] == "system" else []
-    context = [chat.marked[n] for n in (*lead, user, *range(max(previous, user + 1), number))]
+    context = chat.marked([*lead, user, *range(max(previous, user + 1), number)])
     try:
         through = chat.render([*context, chat.messages[number]])
         found = _target(chat, chat.render(context, prompt=True), through)
@@ -81,7 +81,7 @@ def _from_nearby(chat: Transcript, number: int, user: int, previous: int) -> Spa
 def _rewritten(chat: Transcript, number: int, prompt: str, target: str) -> Span:
     "The place of a reply that the whole chat does not have as it would stand at the end."
     here = there = 0  # a place that is the same in `prompt` and in the whole chat
-    pieces = MARK.split(chat.render(chat.marked[:number], prompt=True)) if chat.marks_hold else []
+    pieces = MARK.split(chat.render(chat.marked(range(number)), prompt=True)) if chat.marks_hold else []
     if len(pieces) > 1 and "".join(pieces[::2]) == prompt and (marks := chat.marks.get(int(pieces[-2]))):
         here, there = len(prompt) - len(pieces[-1]), marks[-1]
     start = _shared(prompt[here:], chat.text[there:])
@@ -111,7 +111,7 @@ def _from_start(chat: Transcript, number: int) -> Span:
 # %% ../../nbs/tokens/spans.ipynb #107a3199
 def _lead_in(chat: Transcript, number: int) -> str | None:
     "What stands between the turn before and this reply's text, if the reply is simple and that text is all there."
-    before, own = chat.marks.get(number - 1), chat.marks.get(number, ())
+    before, own = chat.marks.get(number - 1), chat.marks.get(number, [])
     if not chat.marks_hold or not before or len(own) != 2:
         return None
     if chat.text[own[0] : own[1]] != chat.messages[number]["content"][0]["text"].strip():
@@ -128,7 +128,7 @@ def reply_spans(chat: Transcript, last_only: bool) -> list[Span]:
     for number, message in enumerate(chat.messages):
         user = number if message["role"] == "user" else user
         if message["role"] == "assistant" and (number == final or not last_only) and not is_switched_off(message):
-            lead_in, own = _lead_in(chat, number), chat.marks.get(number, ())
+            lead_in, own = _lead_in(chat, number), chat.marks.get(number, [])
             if lead_in in bounds and chat.text.startswith(bounds[lead_in][1], own[1]):
                 spans.append((own[0] - bounds[lead_in][0], own[1] + len(bounds[lead_in][1])))
             else:
@@ -151,7 +151,7 @@ def turn_spans(chat: Transcript, roles: frozenset[str]) -> list[Span]:
             continue
         if is_switched_off(message) or not has_text(message):
             continue
-        texts, marks = [p["text"] for p in message["content"] if p.get("text", "").strip()], chat.marks[number]
+        texts, marks = [p["text"] for p in message["content"] if p.get("text", "").strip()], chat.marks.get(number, [])
         if not chat.marks_hold or len(marks) != 2 * len(texts):
             raise inexact(f"the chat template alters or repeats the {message['role']} turn's text")
         for text, start, end in zip(texts, marks[::2], marks[1::2], strict=True):

@@ -9,7 +9,7 @@ __all__ = ['PLAIN', 'RAW', 'probe', 'in_common', 'words_of', 'inexact', 'Templat
 import os
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
 from itertools import permutations
@@ -141,7 +141,7 @@ class Template:
     def extras(self, processor: Any, variables: Mapping[str, Any]) -> frozenset[str]:
         "The words that it adds to a reply by its place in the chat, such as those of an empty thinking block."
         if (known := str(variables)) not in self._extras:
-            render = partial(self.render, processor, **variables)
+            render: Callable[..., str] = partial(self.render, processor, **variables)
             prompt, last = render(_PROBE[:1], prompt=True), render(_PROBE)
             asked = in_common(prompt, render(_PROBE[:1]))
             earlier = render(_LONGER).partition("Zqz.")

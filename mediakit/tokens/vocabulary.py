@@ -62,18 +62,14 @@ class Vocabulary:
 
     def escape_turn(self, message: dict[str, Any]) -> dict[str, Any]:
         "A reply keeps its `<think>` tags, which are the model's to write."
-        text = "".join(part.get("text", "") for part in message["content"])
-        if len(message) == 2 and not self._suspect.search(text + message["role"]):
+        text = "".join([message["role"], *(part.get("text", "") for part in message["content"])])
+        if len(message) == 2 and not self.pattern.search(text) and (text.isascii() or not _UNUSABLE.search(text)):
             return message
         escaped: dict[str, Any] = self.escape(message)
         for part in escaped["content"] if message["role"] == "assistant" else ():
             if "text" in part:
                 part["text"] = _THINK.sub(r"<\1", part["text"])
         return escaped
-
-    @cached_property
-    def _suspect(self) -> re.Pattern[str]:
-        return re.compile(f"{_UNUSABLE.pattern}|{self.pattern.pattern}")
 
     @cached_property
     def _literal(self) -> Any:
