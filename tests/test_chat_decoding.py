@@ -263,6 +263,7 @@ def test_boxes_that_cannot_be_right(grounded):
         {"bbox": [[300, 150, 500, 450]]},
         {"bbox": [[1, 2, 3]]},
         {"bbox": []},
+        {"bbox": [[0.1, 0.1, 0.5, 0.5]]},
         {"image_id": [1]},
         {"bbox_type": "norm1000"},
     ):
@@ -289,3 +290,14 @@ def test_show_draws_the_box_before_and_after_each_step(grounded, tmp_path):
     encoded = grounded().map(budgeted())[0]
     (thumbnail,) = mk.Notes.of(encoded).readings[""].blocks[0].thumbnails
     assert outline(Image.fromarray(thumbnail.transpose(1, 2, 0))) == pytest.approx(80 / 60, rel=0.1)
+
+
+def test_boxes_in_resized_shards_and_split_turns(grounded, tmp_path):
+    processor, expected = zoo.processor("Qwen3-VL"), QWEN.format("(300,150),(500,450)") + "<|im_end|>"
+    mk.write_shards(grounded(), tmp_path / "shards", size=100, workers=0, progress=False)
+    assert learned(mk.from_shards(tmp_path / "shards").map(budgeted("Qwen3-VL"))[0], processor) == [expected]
+    objects = {"ref": ["box"] * 2, "bbox": [[120, 30, 200, 90]] * 2, "image_id": [0, 1]}
+    record = {"messages": turns(*["<image>", "<ref-object><bbox>"] * 2), "images": ["a.png"] * 2, "objects": objects}
+    (tmp_path / "two.jsonl").write_text(json.dumps(record))
+    ds = mk.from_chats(tmp_path / "two.jsonl", split_turns=True).map(budgeted("Qwen3-VL"))
+    assert [learned(sample, processor) for sample in ds] == [[expected]] * 2

@@ -1,6 +1,7 @@
 """Records as TRL, LLaMA-Factory and ms-swift lay them out."""
 
 import json
+from pathlib import Path
 
 import chat_models as cm
 import pytest
@@ -47,6 +48,8 @@ def seen(ds, tokenizer=None, **options):
         {"instruction": "Q", "input": "x", "output": "B", "history": [["P", "A"]], "system": "S"},
         {"instruction": "Q\nx", "input": None, "output": "B", "history": '[["P", "A"]]', "system": "S"},
         {"instruction": "", "input": "Q\nx", "output": "B", "history": [["P", "A"]], "system": "S"},
+        {"instruction": "Q", "context": "x", "response": "B", "history": [["P", "A"]], "system": "S"},
+        {"prompt": "Q", "question": "Q", "input": "x", "response": "B", "history": [["P", "A"]], "system": "S"},
         {"query": "Q\nx", "response": "B", "history": [["P", "A"]], "system": "S"},
         {"conversation": [{"human": "P", "assistant": "A"}, {"human": "Q\nx", "assistant": "B"}], "system": "S"},
         {
@@ -185,6 +188,8 @@ def test_a_bad_answer_is_never_learned_in_silence(chats, step):
         (batch,) = loader
     assert batch["key"] == ["a.jsonl:4"] and set(reasons(loader.report()).values()) == {"undesirable"}
     kept = ds.map(step(mk.byte_tokenizer(), undesirable="keep"))[0]
+    longer = {"messages": turns("P", "Earlier", "Q", "A"), "label": True}
+    assert learned(step(mk.byte_tokenizer(), undesirable="keep")(longer), mk.byte_tokenizer()) == [" A<eos>"]
     assert kept["label"] is False and learned(kept, mk.byte_tokenizer()) == [" A<eos>"]
     with pytest.warns(UserWarning, match="'label' is 0"):
         chats({"messages": turns("Q", "A"), "label": 0}).map(step(mk.byte_tokenizer()))[0]
@@ -217,6 +222,8 @@ def test_every_layout_of_a_pair(chats, record):
         ("completions", {"prompt": "Q", "completions": ["A", "B"], "labels": [True, False]}),
         ("positive_messages", {"messages": turns("Q"), "positive_messages": [turns("A")]}),
         ("rejected_images", {"messages": turns("<image>", "A"), "images": ["a"], "rejected_images": ["b"]}),
+        ("rejected_objects", {"query": "Q", "response": "A", "rejected_response": "B", "rejected_objects": {"a": 1}}),
+        ("whole turn", {"messages": turns("Q", [text("A") | {"loss": False}])}),
         ("'text'", {"text": "A caption.", "image": "a.jpg"}),
         ("history", {"query": "Q", "response": "A", "history": ["P", "B"]}),
     ],
@@ -241,3 +248,45 @@ def test_prompts_with_and_without_an_answer(chats):
     assert reason(seen, ds) == "nothing_supervised"
     with pytest.raises(ValueError, match="prompts"):
         mk.Collate(pack=True)([ds.map(mk.Chat(zoo.processor("InternVL"), generate=True))[0]])
+
+
+@pytest.mark.parametrize(
+    "words, record",
+    [
+        ("no 'image' or 'images'", {"messages": turns("<image>\nQ", "A"), "image_path": "a.jpg"}),
+        ("no 'video' or 'videos'", {"messages": turns("Q <video>", "A"), "videos": []}),
+        ("no 'objects'", {"messages": turns("<image>Q", "<bbox>"), "image": "a.jpg"}),
+        ("'images' is not used", {"messages": turns("Q", "A"), "image": "a.jpg", "images": ["b.jpg"]}),
+        ("'start' does not cut", {"messages": turns("Q", "A"), "video": "a.mp4", "start": 1, "end": 2}),
+        ("'audio_start' does not cut", {"messages": turns([AUDIO | {"audio": "a.wav", "audio_start": 1}], "A")}),
+    ],
+)
+def test_what_is_not_used_is_named(chats, words, record):
+    with pytest.warns(UserWarning, match=words):
+        chats(record)[0]
+
+
+def test_a_pair_of_equal_sides_is_warned_of():
+    with pytest.warns(UserWarning, match="teaches nothing"):
+        mk.Preference(mk.byte_tokenizer())({"prompt": "Q", "chosen": "A", "rejected": "A"})
+
+
+@pytest.mark.parametrize("name", ["gptoss", "gemma4"])
+@pytest.mark.filterwarnings("ignore:the chat template drops")
+def test_an_agent_that_speaks_before_it_calls(chats, name):
+    said = [*turns("Q", "Let me."), turn("tool_call", ADD), turn("tool_response", "Two"), turn("assistant", "Done")]
+    tokenizer = zoo.with_published_template(name)
+    first, second = (learned(s, tokenizer) for s in chats({"messages": said}, split_turns=True).map(mk.Chat(tokenizer)))
+    assert "Let me." in first[0] and "add" in first[0] and "Done" in second[0] and "Two" not in second[0]
+    assert len(first) == len(second) == 1
+    with pytest.warns(UserWarning, match="learned as its answer"):
+        mk.encode_chat(turns("Q", "<think>Hm</think>A"), tokenizer)
+
+
+def test_shards_keep_what_is_learned(chats, tmp_path):
+    tokenizer = cm.with_template(mk.byte_tokenizer, cm.CHATML)
+    ds = chats({"prompt": turns("P", "Old", "Q"), "completion": [turn("assistant", "New")]}, {"text": "Plain."})
+    mk.write_shards(ds, tmp_path / "shards", workers=0, progress=False)
+    for folder in (tmp_path / "shards", Path(__file__).with_name("stored") / "shards_v1_chats"):
+        samples = mk.from_shards(folder).map(mk.Chat(tokenizer))
+        assert [learned(sample, tokenizer) for sample in samples] == [["New<|im_end|>"], ["Plain.<eos>"]]

@@ -57,6 +57,17 @@ def shape_of(value: Any) -> tuple[int, ...] | None:
     return tuple(array.shape) if is_array(array) else None
 
 
+def _check_one_grid(samples: Sequence[Sample]) -> None:
+    "A flat mask of patches cannot be padded as its picture is."
+    leads = (
+        next((s[n] for n in (*Notes.of(s).cameras, "video", "image") if s.get(n) is not None), None) for s in samples
+    )
+    if len(shapes := {shape_of(lead[0] if isinstance(lead, list) else lead) for lead in leads} - {None}) > 1:
+        raise ValueError(
+            f"masks of patches need pictures of one shape, not {shapes}; give Decode a size, or use Bucket"
+        )
+
+
 def plain_fields(name: str, values: list[Any]) -> dict[str, Any]:
     if (kinds := set(map(type, values))) == {str}:
         return {name: values}
@@ -190,6 +201,8 @@ class Collate:
         batch._readings = [own.readings or {} for own in notes]
         arrays = (name for name, values in columns.items() if not _PLAIN.issuperset(map(type, values)))
         batch._shapes = {name: shapes for name in arrays if any(shapes := list(map(shape_of, columns[name])))}
+        if patches:
+            _check_one_grid(samples)
         for name, values in columns.items():
             column = partial(self._column, name, batch=batch, listed=name in listed, has_audio="has_audio" in columns)
             fields = view_fields(name, values, column) if name in views else column(values)

@@ -37,6 +37,8 @@ def _mark(box: Any, image: Any, sizes: Sequence[tuple[int, int]], in_pixels: boo
         raise _bad(f"has a box in image {image!r}, and the chat has {len(sizes)} images")
     if not isinstance(box, list | tuple) or len(box) not in (2, 4) or not {int, float}.issuperset(map(type, box)):
         raise _bad(f"has {box!r:.60}, and a point is 2 numbers and a box 4")
+    if in_pixels and 0 < max(box) <= 1 and any(number % 1 for number in box):
+        raise _bad(f'has {box}, which looks like shares of the image; add "bbox_type": "norm1"')
     height, width = sizes[image] if in_pixels else (1, 1)
     corners = np.reshape(box, (-1, 2)) / (width, height)
     if not (abs(corners - 0.5) <= 0.52).all():  # annotations often overshoot by a pixel or two

@@ -157,6 +157,8 @@ class Dataset(Visible):
     def balance(self, column: Column = "label") -> "Dataset":
         "As many records of each value of `column` as the commonest has, by repeating the others."
         records = self._indexed
+        if any(isinstance(step, Filter) for step in every_step(self._steps)):
+            warnings.warn("balance counts records before any filter has run, so classes may stay uneven", stacklevel=2)
         classes, keys = (
             column_values(records, self._steps, column, "balance"),
             list(map(records.key, range(len(records)))),

@@ -21,9 +21,12 @@ class Cue(NamedTuple):
     text: str
 
 
-_TAG = re.compile(r"</?(?:[biusc]|v|font|lang|ruby|rt|span)(?:[ .][^<>]*)?>|<[\d:.]+>|\{\\[^{}]*\}", re.IGNORECASE)
+_TAG = re.compile(
+    r"</?(?:[biusc]|ruby|rt)(?:\.[^<> ]*)?>|</?(?:v|font|lang|span)(?:[ .][^<>]*)?>|<[\d:.]+>|\{\\[^{}]*\}",
+    re.IGNORECASE,
+)
 _TIMES = re.compile(r"\s*[\d:.,]+\s*-+>\s*\d")
-_TIMED_WORD, _BREAK = re.compile(r"<[\d:.]+><c>"), re.compile(r"<br ?/?>|\\N")
+_TIMED_WORD, _BREAK = re.compile(r"<[\d:.]+><c>"), re.compile(r"<br ?/?>|\\[Nh]")
 
 
 def _plain(line: str) -> str:
@@ -46,7 +49,11 @@ def read_cues(text: str) -> list[Cue]:
     if (lost := timed - sum(bool(caption.lines and caption.lines[0].strip()) for caption in captions)) > 0:
         message = f"{lost} of its {timed} cues cannot be read; each needs times such as 00:01:02,500 --> 00:01:04,000"
         raise MediaError(f"{message}, and in SRT a number above them", reason="bad_subtitles")
-    cues, rolls, last = [], bool(_TIMED_WORD.search(text)), ""
+    # Converted to SRT, rolling captions lose their timed words, and keep the cue of 10 ms after each line.
+    blinks = sum(
+        caption.end_time.in_milliseconds() - caption.start_time.in_milliseconds() == 10 for caption in captions
+    )
+    cues, rolls, last = [], bool(_TIMED_WORD.search(text)) or blinks > len(captions) / 4, ""
     for caption in captions:
         own = list(filter(None, map(_plain, caption.lines)))
         new, last = own[1:] if rolls and own[:1] == [last] else own, own[-1] if own else last

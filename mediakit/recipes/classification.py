@@ -12,9 +12,13 @@ from typing import Any
 import mediakit as mk
 
 # %% ../../nbs/recipes/classification.ipynb #015d3fb8
-def _needs_label(sample: dict[str, Any]) -> dict[str, Any]:
+def _needs_video(sample: dict[str, Any]) -> dict[str, Any]:
     if sample.get("video") is None:
         raise mk.MediaError("the sample has no video", reason="no_video")
+    return sample if "label" not in sample else _needs_label(sample)  # a test set may have no labels
+
+
+def _needs_label(sample: dict[str, Any]) -> dict[str, Any]:
     if not hasattr(label := sample.get("label"), "__index__"):
         advice = "see labels=True in from_folder and from_table, and types={'label': int}"
         raise mk.MediaError(f"the label must be an integer, not {label!r}; {advice}", reason="bad_row")
@@ -42,8 +46,8 @@ def video_classes(
     if train:
         crop = {"name": "RandomResizedCrop", "size": size, "scale": (0.35, 1)}
         varied = mk.Augment([crop, {"name": "RandomHorizontalFlip", "p": 0.5 if flip else 0}])
-        ds = ds.map(_needs_label, mk.Decode(clips=clips, size=size * 8 // 7, fit="shorter"), varied)
+        ds = ds.map(_needs_video, _needs_label, mk.Decode(clips=clips, size=size * 8 // 7, fit="shorter"), varied)
     else:
-        ds = ds.map(_needs_label, mk.Decode(clips=clips, size=size, views=views))
+        ds = ds.map(_needs_video, mk.Decode(clips=clips, size=size, views=views))
     options = {"shuffle": train, "uneven": "stop" if train else "keep", **loader}
     return mk.Loader(ds, batch_size=batch_size, normalize=normalize, **options)

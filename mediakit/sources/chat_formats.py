@@ -8,6 +8,8 @@ __all__ = ['MODALITIES', 'modality_of', 'chat_sample']
 # %% ../../nbs/sources/chat_formats.ipynb #f0049b78
 import base64
 import os
+import re
+import warnings
 from collections import Counter
 from typing import Any
 
@@ -20,10 +22,10 @@ from ..decode.frame_lists import FrameList
 from ..formats.clock import span_of
 from ..io.guard import Untrusted
 from ..tokens.calls import read_tools, unquoted
-from ..tokens.messages import MEDIA, PICTURES, Message, Part, bad_chat, media_parts, with_slots
+from ..tokens.messages import MEDIA, PICTURES, Message, Part, bad_chat, media_parts, parts_of, with_slots
 from ..tokens.pairs import PAIR_FIELDS, is_pair, read_pair
 from ..tokens.records import SYSTEM_FIELDS, TURN_FIELDS, Turns, read_turns, with_system
-from ..tokens.turns import TIMING
+from ..tokens.turns import TIMING, warn_of_times
 
 # %% ../../nbs/sources/chat_formats.ipynb #68adaa12
 MODALITIES = {"text": "text", "image": "image", "multiimage": "image", "video": "video"}
@@ -63,6 +65,9 @@ def _files(record: Sample, messages: list[Message], modality: str | None) -> dic
         own = [part.pop("file", None) for part in media_parts(messages) if part["type"] == kind]
         # A file named both in its part and in the record is one file.
         files[kind] = own if own and all(own) else [*filter(None, (file or next(rest, None) for file in own)), *rest]
+        plural = record.get(f"{kind}s")
+        if isinstance(plural, list) and any(file not in files[kind] for file in plural):
+            warnings.warn(f"a record's '{kind}s' is not used, since it names its {kind} elsewhere too", stacklevel=2)
     if modality == "video" and not files["video"]:
         files |= {"image": [], "video": files["image"]}
     if modality and not any(map(files.get, PICTURES)):
@@ -105,6 +110,30 @@ _READ = {*TURN_FIELDS, *SYSTEM_FIELDS, *PAIR_FIELDS, *MEDIA, *(f"{kind}s" for ki
 _READ |= {"prompt", "completion", "tools", "key"}
 
 
+_STRAY = re.compile(r"^<(image|video|audio)>|<(image|video|audio)>$", re.MULTILINE)
+
+
+def _texts(messages: list[Message], *roles: str) -> str:
+    return "\n".join(part.get("text") or "" for m in messages if m["role"] in roles for part in parts_of(m))
+
+
+def _warn_of_stray_tags(sample: Sample) -> None:
+    "They are text, but in such a place they more likely mean that a field has another name."
+    found = _STRAY.search(_texts(sample["messages"], "user"))
+    if found and (kind := found[1] or found[2]) not in sample:
+        problem = f"a question has <{kind}>, and its record no '{kind}' or '{kind}s', so the tag is text"
+        warnings.warn(f'{problem}; if that is meant, pass modality="text"', stacklevel=2)
+    if "image" in sample and not sample.get("objects") and "<bbox>" in _texts(sample["messages"], "assistant"):
+        warnings.warn("a reply has <bbox>, and its record no 'objects', so the tag is text", stacklevel=2)
+
+
+def _objects_so_far(objects: Any, messages: list[Message]) -> Any:
+    "A later turn's box may be in an image that the chat does not have yet."
+    if not isinstance(objects, dict) or not isinstance(objects.get("bbox"), list):
+        return objects
+    return objects | {"bbox": objects["bbox"][: str(messages).count("<bbox>")]}
+
+
 def _other_fields(record: Sample, turns: Turns) -> Sample:
     fields = {n: v for n, v in record.items() if n not in _READ and n not in turns.fields and not n.startswith("_")}
     fields |= {name: unquoted(fields[name]) for name in ("objects", "chat_template_kwargs") if name in fields}
@@ -143,6 +172,12 @@ def chat_sample(record: Any, *, root: str, modality: str | None, system: str | N
         sample[kind] = found[0] if len(found) == 1 else found
     if "video" in sample:
         sample |= _timing(record, videos, files["video"], counts["video"])
+    if sample.keys() & {"video", "audio"} and "span" not in sample:
+        warn_of_times(record, "record")
+    if reply is not None and "objects" in sample and "<bbox>" in str(turns.messages):
+        sample["objects"] = _objects_so_far(sample["objects"], messages)
+    if modality != "text":
+        _warn_of_stray_tags(sample)
     if turns.plain == "text" or (turns.plain and not counts and len(messages) == 2):
         sample = Notes.add(sample, plain=turns.plain)
     return Notes.add(sample, last_reply_only=True) if reply is not None or in_prompt else sample

@@ -7,6 +7,7 @@ __all__ = ['from_items']
 
 # %% ../../nbs/sources/items.ipynb #e90f3dd3
 import os
+import warnings
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from copy import deepcopy
@@ -18,6 +19,7 @@ from ..core.errors import redact
 from ..core.identity import digest
 from ..core.limits import Limits
 from ..core.samples import Sample
+from ..core.span import holds_spans
 from ..core.step import Steps
 from ..data.dataset import Dataset
 from ..data.records import Records
@@ -63,6 +65,13 @@ def _sample(index: int, item: object) -> Sample:
     return sample
 
 # %% ../../nbs/sources/items.ipynb #0643dba2
+def _seems_to_have_a_span(sample: Sample) -> bool:
+    if "video" not in sample or holds_spans(span := sample.get("span")):
+        return False
+    times = span if isinstance(span, list | tuple) else (sample.get("start"), sample.get("end"))
+    return len(times) == 2 and all(isinstance(time, int | float) for time in times)
+
+
 def from_items(
     items: Iterable[Mapping[str, Any] | str | os.PathLike[str]],  # Samples, or paths of media files
 ) -> Dataset:
@@ -74,4 +83,7 @@ def from_items(
     for key, count in Counter(sample["key"] for sample in samples).most_common(1):
         if count > 1:
             raise ValueError(f"keys must be unique, and {key!r} is used {count} times")
+    if any(map(_seems_to_have_a_span, samples)):
+        advice = 'to cut it, give "span": mk.Span(start, end)'
+        warnings.warn(f"an item has times beside its video, which is read whole; {advice}", stacklevel=2)
     return Dataset._of(_Items(samples, not all(isinstance(item, Mapping) for item in items)))

@@ -17,6 +17,7 @@ import numpy as np
 from ..core.batch import MADE_BY_COLLATE
 from ..core.errors import MediaError
 from ..core.identity import built_in
+from ..core.notes import Notes
 from ..core.samples import Sample
 from ..core.span import spans_from_json
 from ..core.step import Step
@@ -113,6 +114,8 @@ class ReadShard(Step):
         if isinstance(meta.get("conversations"), list) and "messages" not in meta:
             with suppress(MediaError):  # only a step that needs it should fail for it
                 fields["messages"] = read_turns(meta).messages
+        if meta.get("_plain") in ("text", "strings"):
+            fields = Notes.add(fields, plain=meta["_plain"])
         if "_span" in meta:
             fields["span"] = spans_from_json(meta["_span"])
         if not fields.get("caption"):

@@ -9,6 +9,7 @@ __all__ = ['Opened', 'Opener']
 import os
 import re
 import sys
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -115,6 +116,9 @@ class Opener:
             home, repositories = ((folder,), ()) if folder else (caches, (f"hf://datasets/{source}@",))
             yield self._loaded(source, dataset, home, repositories)
             return
+        elif self.split:
+            problem = f"split= chooses among a dataset's folders, and all rows of {os.path.basename(source)} are read"
+            warnings.warn(f"{problem}; to choose by a column, use ds.filter", stacklevel=5)
         try:
             files = expand(source, _SUFFIXES, self.options)
         except FileNotFoundError as error:

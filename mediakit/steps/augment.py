@@ -7,6 +7,7 @@ __all__ = ['Pictures', 'Augment']
 
 # %% ../../nbs/steps/augment.ipynb #1b2cec59
 import random
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from copy import copy, deepcopy
@@ -204,7 +205,11 @@ class Augment(Step):
     def __call__(self, sample: Sample, rng: np.random.Generator | None = None) -> Sample:
         notes, rng = Notes.of(sample), np.random.default_rng(rng)
         if sample.get("video") is None and sample.get("image") is None and not notes.cameras:
+            if self.views > 1:
+                warnings.warn("Augment(views=) found no picture in a sample, as after a cache", stacklevel=2)
             return sample
+        if notes.patches and (self.views > 1 or any(map(_may_move, self.transforms))):
+            raise ValueError("the mask of patches would not follow the picture; put mk.Augment before mk.MaskPatches")
         if has_objects(sample) and (moving := next(filter(_may_move, self.transforms), None)):
             advice = "crop and flip with mk.Bucket, or set its attribute `geometric` to False if it moves nothing"
             raise ValueError(f"the chat's boxes would not follow {step_name(moving)}; {advice}")

@@ -133,6 +133,8 @@ class Chat(ChatStep):
         if self.undesirable == "drop" and not self.generate:
             self._check_wanted(sample)
         messages, extras = self._prepared(sample, sample["messages"], rng)
+        if self.undesirable == "keep" and any(isinstance(sample.get(name), bool) for name in ("label", "kto_tag")):
+            extras = extras._replace(last_reply_only=True)
         encoded = encode(messages, self.processor, self, extras)
         fields: Sample = {**encoded}
         if self.generate:  # a record with no answer may bring a reference of its own

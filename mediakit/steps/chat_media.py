@@ -93,8 +93,7 @@ class MediaReader:
             )
         sample = self.sample if self.sample.get("fps") is not None else self.sample | {"fps": budget.fps}
         video = open_video(sample, part["video"], Limits(), number=number, count=count)
-        is_list = isinstance(video._location, FrameFiles) and not self.sample.get("fps")
-        is_list = is_list or isinstance(part["video"], list | tuple)
+        is_list = isinstance(part["video"], list | tuple | FrameFiles)
         chosen = (budget._listed if is_list else budget.frames)(video.timeline, self.rng)
         size = self._size(budget, part, (video.height, video.width), len(chosen.indices))
         return video.read(chosen, size=size, fit="stretch", filter="bicubic")

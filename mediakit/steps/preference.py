@@ -6,6 +6,7 @@
 __all__ = ['Preference']
 
 # %% ../../nbs/steps/preference.ipynb #e1c08767
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -50,4 +51,8 @@ class Preference(ChatStep):
             result |= {f"{side}_{name}" if name in PER_TOKEN else name: value for name, value in encoded.items()}
             result[f"{side}_loss_mask"] = (encoded["labels"] != -100).long()
             readings[f"{side}_"], extras = encoded.reading, extras._replace(media=encoded.media)
+        if result["chosen_input_ids"].equal(result["rejected_input_ids"]):
+            warnings.warn(
+                "the two sides of a pair are the same, or were cut to be, so it teaches nothing", stacklevel=2
+            )
         return self._finished(sample, result, encoded, readings)

@@ -16,11 +16,13 @@ from .turns import read_message, read_messages
 # %% ../../nbs/tokens/records.ipynb #c6ab58d4
 TURN_FIELDS = ("messages", "conversations", "conversation")
 SYSTEM_FIELDS = ("system_message", "system_prompt", "system")
+_SHARED = ("images", "videos", "audios", "objects", "tools")
+_ASKING = ("instruction", "prompt", "query", "question", "context", "input")
 _REFUSED = {
     "completions": "stepwise supervision",
     "positive_messages": "an embedding or reranking sample",
     "negative_messages": "an embedding or reranking sample",
-    **{f"rejected_{kind}": "a pair whose sides see different media" for kind in ("images", "videos", "audios")},
+    **{f"rejected_{kind}": f"a pair with other {kind} on each side" for kind in _SHARED},
 }
 
 
@@ -75,11 +77,13 @@ def read_turns(record: Any) -> Turns:
     if turns := next(filter(None, map(given.get, TURN_FIELDS)), None):
         return _listed(unquoted(turns))
     answer = next((name for name in ("completion", "output", "response") if name in given), "")
-    if "instruction" in given or ("input" in given and answer):
-        fields: tuple[str, ...] = "instruction", "input"
-        question = "\n".join(str(given[name]) for name in fields if given.get(name, "") != "")
-    elif fields := tuple(name for name in ("prompt", "query") if name in given)[:1]:
-        question = given[fields[0]]
+    question: Any
+    if "prompt" in given and (answer == "completion" or not isinstance(given["prompt"], str)):
+        fields: tuple[str, ...] = ("prompt",)
+        question = given["prompt"]
+    elif given.keys() & {"instruction", "prompt", "query"} or (answer and given.keys() & _ASKING):
+        fields = _ASKING
+        question = "\n".join(dict.fromkeys(str(given[name]) for name in fields if given.get(name, "") != ""))
     elif isinstance(given.get("text"), str):
         return _listed(as_turns(given["text"], "assistant"))._replace(fields=("text",))
     else:

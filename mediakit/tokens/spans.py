@@ -63,13 +63,15 @@ def _from_nearby(chat: Transcript, number: int, user: int, previous: int) -> Spa
     lead = [0] if chat.messages[0]["role"] == "system" else []
     context = chat.marked([*lead, user, *range(max(previous, user + 1), number)])
     try:
-        through = chat.render([*context, chat.messages[number]])
-        found = _target(chat, chat.render(context, prompt=True), through)
+        prompt, through = (
+            MARK.split(chat.render(context, prompt=True)),
+            MARK.split(chat.render([*context, chat.messages[number]])),
+        )
     except MediaError:
         return None
-    if found is None or not (marks := list(MARK.finditer(through, 0, found[0]))):
+    if len(prompt) < 2 or prompt[1::2] != through[1::2] or not (found := _target(chat, prompt[-1], through[-1])):
         return None
-    anchor, between = int(marks[-1][1]), through[marks[-1].end() : found[0]]
+    anchor, between = int(prompt[-2]), through[-1][: found[0]]
     if anchor < max(user, previous) or not chat.marks.get(anchor):
         return None
     if not chat.text.startswith(between + found[1], at := chat.marks[anchor][-1]):
@@ -95,12 +97,15 @@ def _rewritten(chat: Transcript, number: int, prompt: str, target: str) -> Span:
     raise inexact(_REWRITES)
 
 
-def _from_start(chat: Transcript, number: int) -> Span:
+def _from_start(chat: Transcript, number: int, user: int, previous: int) -> Span:
     if not number:
         raise inexact("the chat begins with a reply, so there is no prompt to tell it from")
     prompt = chat.render(chat.messages[:number], prompt=True)
     through = chat.text if number + 1 == len(chat.messages) else chat.render(chat.messages[: number + 1])
     if (found := _target(chat, prompt, through)) is None:
+        # gpt-oss leaves out the thinking before a call once an answer follows it.
+        if user >= 0 and chat.marks_hold and (span := _from_nearby(chat, number, user, previous)):
+            return span
         raise inexact("the template's generation prompt is not how it begins this reply, so its start is unknown")
     start, target = found
     _check_whole(chat.messages[number], target)
@@ -133,10 +138,8 @@ def reply_spans(chat: Transcript, last_only: bool) -> list[Span]:
                 spans.append((own[0] - bounds[lead_in][0], own[1] + len(bounds[lead_in][1])))
             else:
                 # The first is always checked from the start, which catches a template that moves the system turn.
-                near = spans and user >= 0 and chat.marks_hold
-                spans.append(
-                    (_from_nearby(chat, number, user, previous) if near else None) or _from_start(chat, number)
-                )
+                nearby = _from_nearby(chat, number, user, previous) if spans and user >= 0 and chat.marks_hold else None
+                spans.append(nearby or _from_start(chat, number, user, previous))
                 if lead_in is not None and spans[-1][0] <= own[0]:
                     bounds[lead_in] = own[0] - spans[-1][0], chat.text[own[1] : spans[-1][1]]
         previous = number if message["role"] == "assistant" else previous

@@ -70,6 +70,8 @@ class Template:
         }
         self.source = RAW if plain else None if processor.chat_template else tokenizer.chat_template or PLAIN
         self.added = any_of(name for name in names if name.strip())
+        source = self.source or str(processor.chat_template)
+        self.thinks_apart = "think>" not in source and bool(re.search(r"reasoning_content|\.thinking\b", source))
         self.lead, self.openers, self.calls = "", dict[bool, str](), CallStyle()
         self.wants_parts = self._wants_parts(processor, self.sees and not plain)
         # As a processor does, though a tokenizer does not.

@@ -111,6 +111,9 @@ class Transcript:
                     problem = "the chat template drops 'tool_calls'; use one that has tools"
                     raise MediaError(problem, reason="dropped_field")
                 warnings.warn(f"the chat template drops the messages' {name!r}", stacklevel=2)
+        if self.template.thinks_apart and "</think>" in self.text:
+            problem = "a reply's <think> block is learned as its answer, since this template writes reasoning otherwise"
+            warnings.warn(f"{problem}; put it in the reply's 'reasoning_content' or 'thinking'", stacklevel=2)
         if "tool_calls" in fields:
             self._check_calls()
         if self.tools and self._writes_the_same(self.messages, tools=None):

@@ -22,7 +22,7 @@ from PIL import Image
 from ..core.audio import Audio, as_wav
 from ..core.batch import SIDES
 from ..core.clip import Clip
-from ..core.errors import redact
+from ..core.errors import MediaError, redact
 from ..core.geometry import Fit
 from ..core.identity import built_in, digest
 from ..core.limits import Limits
@@ -58,6 +58,18 @@ def _plain(value: Any) -> Any:
 def _public(value: Any) -> Any:
     secret = r"^\w+://[^/]*@|^\w+://\S*[?&][\w-]*(sig|token|key|credential|auth|secret|pass)[\w-]*="
     return redact(value) if isinstance(value, str) and re.search(secret, value, re.IGNORECASE) else value
+
+
+def _stored_chat(fields: Sample, notes: Notes) -> Sample:
+    "What only the notes know of a chat, as fields."
+    stored: Sample = {"_plain": notes.plain} if notes.plain else {}
+    if notes.last_reply_only and isinstance(turns := fields.get("messages"), list):
+        earlier = [n for n, turn in enumerate(turns) if turn["role"] == "assistant"][:-1]
+        stored["messages"] = [turn | {"weight": 0} if n in earlier else turn for n, turn in enumerate(turns)]
+    if notes.objects:
+        images, boxes = [mark.image for mark in notes.objects.marks], [mark.shares for mark in notes.objects.marks]
+        stored["objects"] = {"ref": notes.objects.names, "bbox": boxes, "bbox_type": "norm1", "image_id": images}
+    return stored
 
 
 def _stored_tokens(fields: Sample) -> None:
@@ -123,7 +135,8 @@ class Members(Step):
             for place, item in enumerate(items):
                 files, frames = self._files(item, kind)
                 if len(items) > 1 and (frames or kind == "audio"):
-                    raise TypeError(f"a sample with several {kind}s can be stored only as whole image or video files")
+                    problem = f"a sample with several {kind}s can be stored only as whole image or video files"
+                    raise MediaError(problem, reason="unsupported")
                 for number, (extension, data) in enumerate(files):
                     if frames:
                         extension = f"{number:0{max(len(str(len(files))), 3)}}.{extension}"
@@ -145,6 +158,7 @@ class Members(Step):
         fields = {name: value for name, value in sample.items() if not str(name).startswith("_")}
         members = self._media(fields)
         _stored_tokens(fields)
+        fields |= _stored_chat(fields, Notes.of(sample))
         if isinstance(text := fields.pop("txt", None) or fields.get("caption"), str) and text:
             members["txt"] = text.encode(errors="replace")
         for name, value in list(fields.items()):

@@ -7,6 +7,7 @@ __all__ = ['with_parts']
 
 # %% ../../nbs/writers/spans.ipynb #a39c19c3
 import os
+import warnings
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -50,7 +51,7 @@ def _video_part(sample: Sample, source: Any, number: int, count: int, may_cut: b
 
 def _sound_part(source: Any, span: Span | None, zero: float | None) -> Any:
     "On the clock of the stored video, if that is still to be cut."
-    if span is None or (zero == 0 and not isinstance(source, Audio)):
+    if span is None or (zero is None if isinstance(source, Audio) else zero == 0):
         return source
     audio = SoundReader(Limits()).of_file(source, span)
     lead = 0 if zero is None else round((span.start - zero) * audio.sample_rate)
@@ -58,23 +59,29 @@ def _sound_part(source: Any, span: Span | None, zero: float | None) -> Any:
     return Audio(samples=np.pad(wave, ((0, 0), (max(lead, 0), 0))), sample_rate=audio.sample_rate)
 
 
-def _names_cameras(sample: Sample) -> bool:
-    "A column such as a file's old name does not count: it must lead to a video, and to another one."
+def _other_cameras(sample: Sample) -> Sample:
+    "Their whole paths. A column such as a file's old name does not count: it must lead to a video, and to another one."
+    found = {}
     for name, cell in sample.items():
         is_name = isinstance(cell, str | os.PathLike) and kind_by_name(os.fspath(cell)) == "video"
         if is_name and name not in ("key", "url", "video", "caption", "table_url"):
             with suppress(MediaError):
                 if os.path.isfile(path := named_file(sample, name)) and os.path.abspath(path) != local_file(sample):
-                    return True
-    return False
+                    found[name] = os.path.abspath(path)
+    for name in found:
+        warnings.warn(f"the video in {name!r} is not stored in the shards, which hold only its path", stacklevel=2)
+    return found
 
 
 def with_parts(sample: Sample) -> tuple[Sample, Sample]:
     "The sample with its media cut and no `span`, and what its JSON must say of that."
     videos, sounds, spans = media_in(sample, "video"), media_in(sample, "audio"), sample.get("span")
+    sample = sample | (cameras := _other_cameras(sample))
     if not holds_spans(spans) and not any(isinstance(video, Video) and video._is_cut for video in videos):
         return sample, {}
-    may_cut = not _names_cameras(sample)
+    if cameras and any(isinstance(video, Clip) for video in videos):
+        raise ValueError(f"stored frames of a span would be out of step with {next(iter(cameras))!r}; store the file")
+    may_cut = not cameras
     parts = [_video_part(sample, source, n, len(videos), may_cut) for n, source in enumerate(videos)]
     zero = parts[0].zero if len(parts) == 1 else None
     cut = {name: value for name, value in sample.items() if name != "span" or not holds_spans(value)}
