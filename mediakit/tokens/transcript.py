@@ -60,8 +60,9 @@ class Transcript:
         prompt: bool = False,  # It leads into a reply
     ) -> None:
         self.template, self.messages, self.tools = template, messages, tools
-        given = {"tools": tools, "prompt": prompt, **(variables or {})}
-        self.render: Callable[..., str] = partial(template.render, processor, **given)
+        given: dict[str, Any] = {"tools": tools, "prompt": prompt, **(variables or {})}
+        render: Callable[..., str] = template.render
+        self.render = partial(render, processor, **given)
         self.extras = partial(template.extras, processor, variables or {})
         self.text = self.render(messages)
         foreseen = self._foreseen_marks() if len(messages) > 8 else None
