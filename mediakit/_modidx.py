@@ -2887,6 +2887,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                     'mediakit/training/checks.py')},
             'mediakit.training.trainer': { 'mediakit.training.trainer.TrainerMixin': ( 'training/trainer.html#trainermixin',
                                                                                        'mediakit/training/trainer.py'),
+                                           'mediakit.training.trainer.TrainerMixin.__init_subclass__': ( 'training/trainer.html#trainermixin.__init_subclass__',
+                                                                                                         'mediakit/training/trainer.py'),
                                            'mediakit.training.trainer.TrainerMixin._init_training_state': ( 'training/trainer.html#trainermixin._init_training_state',
                                                                                                             'mediakit/training/trainer.py'),
                                            'mediakit.training.trainer.TrainerMixin._save_rng_state': ( 'training/trainer.html#trainermixin._save_rng_state',

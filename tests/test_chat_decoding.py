@@ -143,6 +143,7 @@ def test_the_recipe_with_a_budget_packs_and_thins(tmp_path):
     pairs = int(batch["video_grid_thw"][0, 0])
     assert 1 < pairs < 10 and batch["second_per_grid_ts"].item() * pairs == pytest.approx(10, rel=0.2)
     assert mk.check_model(model, batch).samples == 2
+    assert f"[video: {16 * pairs} tokens]" in mk.show(batch)._repr_html_()
 
 
 def heard(monkeypatch):

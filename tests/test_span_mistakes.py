@@ -78,3 +78,29 @@ def test_a_test_set_needs_no_labels():
     ds = mk.from_items([{"video": numbered()}])
     (batch,) = mk.recipes.video_classes(ds, train=False, frames=2, size=16, workers=0)
     assert list(batch.inputs) == ["pixel_values"]
+
+
+def test_a_cache_keeps_masks_and_cameras_and_refuses_views(tmp_path):
+    ds = mk.from_items([{"video": numbered(), "wrist": numbered(), "span": mk.Span(2, 4)}])
+    ds = ds.map(mk.Decode(fields=["video", "wrist"], clips=[0, 9], size=16), mk.MaskPatches("tube", patch=8))
+    encoders = {"mean": mk.Encoder(lambda: lambda batch: batch["wrist"].mean((2, 3, 4)), inputs=["wrist"], version=1)}
+    options = {"encoders": encoders, "variants": 1, "keep": ["pixels"], **WRITE}
+    (batch,) = mk.Loader(mk.cache(ds, tmp_path / "a", **options), workers=0)
+    assert batch["wrist"][0].equal(ds[0]["wrist"].frames) and batch["bool_masked_pos"].sum() == 3
+    assert batch["mean"][0].allclose(ds[0]["wrist"].frames.float().mean((1, 2, 3)) / 127.5 - 1, atol=0.01)
+    with pytest.raises(TypeError, match="no views"):
+        views = mk.from_items([{"video": numbered()}]).map(mk.Decode(size=16, views=mk.Views(clips=2)))
+        mk.cache(views, tmp_path / "b", encoders={"mean": mk.Encoder(dict, version=1)}, **WRITE)
+
+
+def test_show_hides_the_masked_patches_and_draws_each_view():
+    def grey_pixels(sample):
+        shown = (mk.show(value).image.convert("L") for value in (sample, mk.Collate()([sample])))
+        return np.array([(abs(np.asarray(picture, int) - 200) < 3).sum() for picture in shown])
+
+    ds = mk.from_items([{"video": np.full((8, 3, 64, 64), 200, np.uint8)}])
+    plain = ds.map(mk.Decode(clips=mk.clips.window(2)))
+    whole = grey_pixels(plain[0])
+    assert grey_pixels(plain.map(mk.MaskPatches("tube", ratio=0.75))[0]) / whole == pytest.approx(0.25, abs=0.05)
+    two, three = (ds.map(mk.Decode(clips=mk.clips.window(2), views=mk.Views(clips=n)))[0] for n in (2, 3))
+    assert grey_pixels(three) / grey_pixels(two) == pytest.approx(1.5, abs=0.1)

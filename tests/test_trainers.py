@@ -87,8 +87,13 @@ def test_checkpoints_of_other_kinds(tmp_path):
     assert train(tmp_path / "rest", state.parent, max_steps=8, ignore_data_skip=True)[0][0] == (3, whole[0][1])
 
 
-def first_batches(count, **options):
-    loader = loader_of([], **options)
+def test_the_mixin_must_come_first():
+    with pytest.raises(TypeError, match="before Trainer"):
+        type("Backwards", (hf.Trainer, mk.TrainerMixin), {})
+
+
+def first_batches(count):
+    loader = loader_of([])
     batches = (batch["input_ids"][:, 0].tolist() for _ in itertools.count() for batch in loader)
     return list(itertools.islice(batches, count))
 
@@ -109,8 +114,8 @@ def test_accelerate(tmp_path, stop):
     assert seen == first_batches(20) and [n for n in decoded if n % 5] == [n for batch in seen[stop:] for n in batch]
 
 
-@pytest.mark.parametrize("stop", [3, 8, 11])
-def test_lightning(tmp_path, stop):
+@pytest.mark.parametrize("stop, length", [(3, 8), (8, 8), (11, 8), (3, None), (11, None)])
+def test_lightning(tmp_path, stop, length):
     seen, decoded = [], []
 
     class Model(lightning.LightningModule):
@@ -126,7 +131,7 @@ def test_lightning(tmp_path, stop):
             return torch.optim.SGD(self.parameters())
 
         def train_dataloader(self):
-            return loader_of(decoded, batch_size=2, steps=8)
+            return loader_of(decoded, batch_size=2, steps=length)
 
     def fit(steps, checkpoint=None):
         seen.clear()

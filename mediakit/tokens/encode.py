@@ -78,7 +78,7 @@ def encode(messages: object, processor: Any, options: ChatOptions, extras: Extra
         length = length or (f"{count:,}" if counted else f"over {count:,}")
         if options.too_long == "truncate" and (short := _truncated(encoded, slots, processor, options, limit)):
             return short
-        thin = options.too_long == "fewer_frames" and template_of(processor).sees
+        thin = options.too_long == "fewer_frames" and template_of(processor).sees and counted
         if not thin or not (fewer := _fewer_frames(whole, chat, encoded, count - limit)):
             raise Filtered("too_long", f"the chat has {length} tokens, and max_length is {limit:,}")
         chat = fewer

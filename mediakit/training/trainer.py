@@ -39,6 +39,12 @@ class TrainerMixin(_Trainer):  # type: ignore[misc]
 
     _loader: Loader | None = None
 
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        owner = next(kind for kind in cls.__mro__ if "get_batch_samples" in vars(kind))
+        if not issubclass(owner, TrainerMixin):
+            raise TypeError(f"put mk.TrainerMixin before {owner.__name__} among the bases of {cls.__name__}")
+
     def get_train_dataloader(self) -> Any:
         if isinstance(self.train_dataset, Dataset):
             raise TypeError("train_dataset is a mediakit Dataset; pass mk.Loader(ds, batch_size=...)")
