@@ -290,3 +290,16 @@ def test_shards_keep_what_is_learned(chats, tmp_path):
     for folder in (tmp_path / "shards", Path(__file__).with_name("stored") / "shards_v1_chats"):
         samples = mk.from_shards(folder).map(mk.Chat(tokenizer))
         assert [learned(sample, tokenizer) for sample in samples] == [["New<|im_end|>"], ["Plain.<eos>"]]
+
+
+@pytest.mark.parametrize("workers, executor", [(0, "process"), (2, "thread"), (2, "process")])
+def test_a_loader_warns_once_and_reports_it(chats, capfd, workers, executor):
+    ds = chats(*[{"prompt": "Q", "completion": "A"}] * 8, {"messages": turns("Q", "A"), "label": False})
+    with mk.Loader(ds.map(mk.Chat(mk.byte_tokenizer())), workers=workers, executor=executor) as loader:
+        with pytest.warns(UserWarning) as caught:
+            assert len(list(loader)) == len(list(loader)) == 8
+        said = [str(warning.message) for warning in caught]
+        assert sorted("plain=True" in text for text in said) == [False, True] and {w.filename for w in caught} == {
+            __file__
+        }
+        assert list(loader.report().notices) == said and "plain=True" not in capfd.readouterr().err

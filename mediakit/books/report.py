@@ -49,7 +49,7 @@ class Report(Visible):
     pending: int = 0  # Read, but in no batch yet. Work that is only prefetched is not counted as read
     timings: dict[str, float] = field(default_factory=dict)  # Seconds by step over all workers; "collate"; "waiting"
     padding_waste: dict[str, float] = field(default_factory=dict)  # The share of "frames" and of "tokens"
-    notices: tuple[str, ...] = ()  # What the source warned of, such as columns that it did not use
+    notices: tuple[str, ...] = ()  # What the source or a step warned of, such as columns that it did not use
     _reasons: Counter[tuple[str, str]] = field(default_factory=Counter)
     _drops: tuple[Drop, ...] = ()
     _shapes: Counter[tuple[str, Any]] = field(default_factory=Counter)  # Samples by bucket and by length

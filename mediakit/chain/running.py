@@ -20,6 +20,7 @@ from .links import Link
 from .together import LONGEST_RUN, in_runs, together
 from ..core.generators import restoring
 from ..core.held import Held
+from ..core.notices import listening
 from ..core.samples import weight
 
 # %% ../../nbs/chain/running.ipynb #6a49a17a
@@ -50,6 +51,7 @@ class Cost(NamedTuple):
 
     seconds: Seconds
     largest: int  # The bytes of the largest result; 0 if all were dropped
+    notices: tuple[str, ...] = ()
 
 
 def _announce(before: Callable[[int], object], first: int, place: int) -> None:
@@ -70,15 +72,16 @@ def run_job(chain: Chain, job: Job, leg: Leg, seconds: Seconds) -> None:
 def run_jobs(chain: Chain, jobs: list[Job], leg: Leg, before: Callable[[int], object] = int) -> Cost:
     "A worker's chunk. `before` is called with the number of each job."
     seconds, done = Seconds(), 0
-    for run in in_runs(jobs):
-        if len(run) == 1:
-            before(done)
-            run_job(chain, run[0], leg, seconds)
-            done += 1
-            continue
-        finish, announce = partial(take_on, chain, leg=leg, seconds=seconds), partial(_announce, before, done)
-        done += len(list(together(chain, run, leg, seconds, finish, announce)))
-    return Cost(seconds, max((job_weight(job) for job in jobs if job.error is None), default=0))
+    with listening({}) as heard:
+        for run in in_runs(jobs):
+            if len(run) == 1:
+                before(done)
+                run_job(chain, run[0], leg, seconds)
+                done += 1
+                continue
+            finish, announce = partial(take_on, chain, leg=leg, seconds=seconds), partial(_announce, before, done)
+            done += len(list(together(chain, run, leg, seconds, finish, announce)))
+    return Cost(seconds, max((job_weight(job) for job in jobs if job.error is None), default=0), tuple(heard))
 
 # %% ../../nbs/chain/running.ipynb #90eb06f3
 def _finished(chain: Chain, job: Job, leg: Leg) -> Iterator[Job]:

@@ -16,6 +16,7 @@ from ..books.books import Books
 from ..books.failures import FailureWatch
 from ..chain.chain import Seconds
 from ..core.generators import GlobalState, restoring
+from ..core.notices import listen, listening
 from .accounts import close_books, enter
 from .driver import Driver
 from .indexed_order import orders_of
@@ -31,6 +32,8 @@ def _entries(flow: Flow, books: Books, orders: dict[int, Order], collates: bool)
     "All that the driver does."
     setup, assembly = flow.pipeline.setup, flow.pipeline.assembly
     most, numbers = setup.max_samples and setup.max_samples - books.delivered, _batch_counts(books)
+    if flow.pipeline.workers:
+        listen(flow.pipeline.notices)
     with flow:
         lanes = {}
         for lane, order in orders.items():
@@ -114,7 +117,7 @@ class Epoch:
         began = perf_counter()
         if self.pipeline.watched and isinstance(self.entries, Driver):
             self._watch_threads(self.entries)
-        with restoring():
+        with restoring(), listening(self.pipeline.notices) as heard:
             for entry in self.entries or self._start():
                 enter(entry, self.books, self.orders[entry.lane], self.watch)
                 if entry.jobs:
@@ -124,6 +127,9 @@ class Epoch:
             else:
                 entry = Entry(0)
         self.waiting += perf_counter() - began
+        for text in list(heard)[self.pipeline.warned :]:
+            self.pipeline.warned += 1
+            warnings.warn(text, stacklevel=4)
         self.books.timings = self.seconds | {"waiting": self.waiting}
         return entry if entry.jobs else None
 

@@ -169,7 +169,7 @@ class Loader:
     def report(self, *, gather: bool = False) -> Report:
         "The account of the current or last epoch. With `gather`, that of all ranks, which must all call it."
         report = joined_report(gathered(self._books, self._setup.share.world_size)) if gather else self._books.report()
-        return replace(report, notices=self._setup.ds._notices)
+        return replace(report, notices=(*self._setup.ds._notices, *self._pipeline.notices))
 
     def state_dict(self, *, gather: bool = False) -> Any:
         "Where the loader is, as of the last batch handed over: a JSON-safe dict, or with `gather` all ranks' list."

@@ -18,13 +18,14 @@ from ..chain.chain import Chain, Leg, Seconds
 from ..chain.job import Job
 from ..chain.running import Cost, run_job
 from ..core.errors import check_choice, check_count, check_positive
+from ..core.notices import Notices
 from ..core.stopping import PATIENCE, check_stop
 from .setup import Setup
 from ..stages.assembly import Assembly
 from ..stages.fetching import Clients, Reorder, fetch_ahead
 from ..stages.grouping import grouped
 from ..stages.legs import Stage, stages_of
-from ..stages.prefetch import Pace, add_seconds, inline_map, parallel_map
+from ..stages.prefetch import Pace, add_cost, inline_map, parallel_map
 from ..stages.splitting import with_children
 from ..stages.spreading import SpreadWindow
 from ..workers.executors import Processes, Threads
@@ -65,6 +66,7 @@ class Pipeline:
         early = bool(setup.budget.spread and not plans and not setup.budget.batch_tokens)
         self.stages = stages_of(self.chain.routes, plans=plans, groups=setup.window is not None, early=early)
         self.pool: tuple[Threads, Callable[[], Any]] | None = None
+        self.notices, self.warned = Notices(), 0  # what its steps have said, and how much of that has been passed on
         self.votes, self.collates_in_caller = setup.together, False
 
         # The steps that share this process's global generators, and may draw from them.
@@ -95,6 +97,7 @@ class Pipeline:
         "A copy with no workers, which waits for no other rank."
         twin = copy(self)
         twin.workers, twin.pool, twin.votes, twin.on_trial = 0, None, False, False
+        twin.notices = dict(self.notices)
         return twin
 
 # %% ../../nbs/engine/pipeline.ipynb #b843933f
@@ -102,7 +105,7 @@ def _waiting_for(future: Future[Cost], seconds: Seconds) -> Generator[None, None
     while not wait([future], PATIENCE).done:
         check_stop()
         yield None
-    add_seconds(seconds, future.result().seconds)
+    add_cost(seconds, future.result())
 
 # %% ../../nbs/engine/pipeline.ipynb #79f4732d
 class Flow(ExitStack):

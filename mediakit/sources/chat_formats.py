@@ -9,12 +9,12 @@ __all__ = ['MODALITIES', 'modality_of', 'chat_sample']
 import base64
 import os
 import re
-import warnings
 from collections import Counter
 from typing import Any
 
 from ..core.errors import MediaError
 from ..core.notes import Notes
+from ..core.notices import notify
 from ..core.samples import Sample
 from ..core.span import bad_span
 from ..decode.formats import IMAGE_SUFFIXES
@@ -67,7 +67,7 @@ def _files(record: Sample, messages: list[Message], modality: str | None) -> dic
         files[kind] = own if own and all(own) else [*filter(None, (file or next(rest, None) for file in own)), *rest]
         plural = record.get(f"{kind}s")
         if isinstance(plural, list) and any(file not in files[kind] for file in plural):
-            warnings.warn(f"a record's '{kind}s' is not used, since it names its {kind} elsewhere too", stacklevel=2)
+            notify(f"a record's '{kind}s' is not used, since it names its {kind} elsewhere too")
     if modality == "video" and not files["video"]:
         files |= {"image": [], "video": files["image"]}
     if modality and not any(map(files.get, PICTURES)):
@@ -122,9 +122,9 @@ def _warn_of_stray_tags(sample: Sample) -> None:
     found = _STRAY.search(_texts(sample["messages"], "user"))
     if found and (kind := found[1] or found[2]) not in sample:
         problem = f"a question has <{kind}>, and its record no '{kind}' or '{kind}s', so the tag is text"
-        warnings.warn(f'{problem}; if that is meant, pass modality="text"', stacklevel=2)
+        notify(f'{problem}; if that is meant, pass modality="text"')
     if "image" in sample and not sample.get("objects") and "<bbox>" in _texts(sample["messages"], "assistant"):
-        warnings.warn("a reply has <bbox>, and its record no 'objects', so the tag is text", stacklevel=2)
+        notify("a reply has <bbox>, and its record no 'objects', so the tag is text")
 
 
 def _objects_so_far(objects: Any, messages: list[Message]) -> Any:

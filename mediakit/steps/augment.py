@@ -7,7 +7,6 @@ __all__ = ['Pictures', 'Augment']
 
 # %% ../../nbs/steps/augment.ipynb #1b2cec59
 import random
-import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from copy import copy, deepcopy
@@ -22,6 +21,7 @@ from ..core.clip import Clip
 from ..core.errors import MediaError, check_count
 from ..core.identity import built_in
 from ..core.notes import Notes
+from ..core.notices import notify
 from ..core.samples import Sample
 from ..core.step import Step, step_name
 from .per_view import each_view, joined_views
@@ -206,7 +206,7 @@ class Augment(Step):
         notes, rng = Notes.of(sample), np.random.default_rng(rng)
         if sample.get("video") is None and sample.get("image") is None and not notes.cameras:
             if self.views > 1:
-                warnings.warn("Augment(views=) found no picture in a sample, as after a cache", stacklevel=2)
+                notify("Augment(views=) found no picture in a sample, as after a cache")
             return sample
         if notes.patches and (self.views > 1 or any(map(_may_move, self.transforms))):
             raise ValueError("the mask of patches would not follow the picture; put mk.Augment before mk.MaskPatches")

@@ -6,7 +6,6 @@
 __all__ = ['ChatStep', 'Chat']
 
 # %% ../../nbs/steps/chat.ipynb #5986000d
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,6 +17,7 @@ from ..core.encoded import Encoded
 from ..core.errors import Filtered, check_choice
 from ..core.identity import built_in, is_built_in
 from ..core.notes import Notes
+from ..core.notices import notify
 from ..core.samples import Sample
 from ..core.step import Step
 from .chat_media import BUDGET_OPTIONS, MediaReader, with_media
@@ -69,7 +69,7 @@ class ChatStep(ChatOptions, Step):
         variables = {name: value for name, value in given.items() if name not in BUDGET_OPTIONS}
         if notes.plain == "strings" and self.plain is None:
             problem = "a prompt and a completion that are strings become a question and its reply in the chat template"
-            warnings.warn(f"{problem}; pass plain=True to join them as TRL does, or plain=False", stacklevel=2)
+            notify(f"{problem}; pass plain=True to join them as TRL does, or plain=False")
         extras = Extras(sample.get("tools"), variables, None, bool(notes.last_reply_only), notes.plain == "text")
         if not self.markers:
             return [_text_only(m, any(sample.get(kind) is not None for kind in PICTURES)) for m in messages], extras
@@ -118,11 +118,11 @@ class Chat(ChatStep):
         for name in ("label", "kto_tag"):
             mark, advice = sample.get(name), 'pass undesirable="keep" to encode them, as KTO needs'
             if isinstance(mark, bool | np.bool_ | str) and str(mark).lower() == "false":
-                warnings.warn(f"answers whose {name!r} is false are dropped; {advice}", stacklevel=2)
+                notify(f"answers whose {name!r} is false are dropped; {advice}")
                 raise Filtered("undesirable", f"its {name!r} is false, which marks the answer as a bad one")
             if isinstance(mark, int | float) and mark == 0:
                 problem = f"answers whose {name!r} is 0 are learned. If that marks bad answers, filter them out"
-                warnings.warn(f'{problem}; if not, pass undesirable="keep"', stacklevel=2)
+                notify(f'{problem}; if not, pass undesirable="keep"')
 
     def needs_rng(self, sample: Sample) -> bool:
         return self._draws()

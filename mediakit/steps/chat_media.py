@@ -6,7 +6,6 @@
 __all__ = ['BUDGET_OPTIONS', 'with_media', 'MediaReader']
 
 # %% ../../nbs/steps/chat_media.ipynb #19ea5d83
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -19,6 +18,7 @@ from ..core.audio import Audio
 from ..core.clip import Clip
 from ..core.errors import MediaError
 from ..core.limits import Limits
+from ..core.notices import notify
 from ..core.samples import Sample
 from ..decode.image import read_image
 from ..decode.waves import resample
@@ -87,7 +87,7 @@ class MediaReader:
     def _video(self, budget: PixelBudget, part: Part, number: int, count: int) -> Clip:
         if isinstance(clip := part["video"], Clip):
             problem = "the video is decoded already, so the pixel budget cannot choose its frames"
-            warnings.warn(f"{problem}; leave out mk.Decode, and give any sampler to PixelBudget(clips=)", stacklevel=2)
+            notify(f"{problem}; leave out mk.Decode, and give any sampler to PixelBudget(clips=)")
             return replace(
                 clip, frames=_resized(clip.frames, self._size(budget, part, size_of(clip.frames), len(clip)))
             )
@@ -115,7 +115,7 @@ class MediaReader:
         if not isinstance(part[kind], Clip | Tensor | Image.Image):
             raise TypeError(f"the {kind} is not decoded; put mk.Decode before mk.{self.step}")
         for name in (name for name in BUDGET_OPTIONS if part.get(name) is not None or name in self.shared):
-            warnings.warn(f"a chat sets {name!r}, which needs mk.{self.step}(pixels=mk.PixelBudget())", stacklevel=2)
+            notify(f"a chat sets {name!r}, which needs mk.{self.step}(pixels=mk.PixelBudget())")
         return part[kind]
 
     def fill(self, messages: list[Message]) -> None:

@@ -6,7 +6,6 @@
 __all__ = ['Preference']
 
 # %% ../../nbs/steps/preference.ipynb #e1c08767
-import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +13,7 @@ from numpy.random import Generator
 
 from ..core.batch import PER_TOKEN
 from ..core.identity import built_in
+from ..core.notices import notify
 from ..core.samples import Sample
 from .chat import ChatStep
 from ..tokens.encode import encode
@@ -52,7 +52,5 @@ class Preference(ChatStep):
             result[f"{side}_loss_mask"] = (encoded["labels"] != -100).long()
             readings[f"{side}_"], extras = encoded.reading, extras._replace(media=encoded.media)
         if result["chosen_input_ids"].equal(result["rejected_input_ids"]):
-            warnings.warn(
-                "the two sides of a pair are the same, or were cut to be, so it teaches nothing", stacklevel=2
-            )
+            notify("the two sides of a pair are the same, or were cut to be, so it teaches nothing")
         return self._finished(sample, result, encoded, readings)

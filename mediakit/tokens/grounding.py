@@ -8,10 +8,10 @@ __all__ = ['BoxWriter', 'CONVENTIONS', 'convention_of', 'with_objects']
 # %% ../../nbs/tokens/grounding.ipynb #8228f0cb
 import json
 import re
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from ..core.notices import notify
 from ..core.objects import Mark, Objects
 from .messages import Message, bad_chat, text_part
 
@@ -85,5 +85,5 @@ def with_objects(
 
     result = [message | {"content": parts(message)} for message in messages]
     if whole and (names or marks):
-        warnings.warn("a chat has fewer tags than 'objects' has values, and the rest are not used", stacklevel=2)
+        notify("a chat has fewer tags than 'objects' has values, and the rest are not used")
     return result

@@ -7,7 +7,6 @@ __all__ = ['Extras', 'Labelled', 'labelled']
 
 # %% ../../nbs/tokens/labelling.ipynb #bf63f556
 import json
-import warnings
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
@@ -20,6 +19,7 @@ from PIL import Image
 
 from ..core.encoded import Block, Encoded, Reading, Words, thumbnail
 from ..core.errors import MediaError
+from ..core.notices import notify
 from ..core.objects import Objects, with_marks
 from .grounding import convention_of, with_objects
 from .layout import Slot, Unchosen, lay_out
@@ -64,7 +64,7 @@ def _media(
     messages, slots = lay_out(messages, options)
     if isinstance(options.video_as, Unchosen) and senses_of(processor).video and any(s.clip >= 0 for s in slots):
         problem = "videos are written as a run of images, which is not the prompt that this model gets at inference"
-        warnings.warn(f'{problem}; pass video_as="video", or video_as="frames" to keep this', stacklevel=2)
+        notify(f'{problem}; pass video_as="video", or video_as="frames" to keep this')
     return messages, slots, known or process(processor, slots, options, template.video_text)
 
 

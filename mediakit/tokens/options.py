@@ -7,12 +7,12 @@ __all__ = ['ChatOptions', 'template_variables']
 
 # %% ../../nbs/tokens/options.ipynb #856b1473
 import re
-import warnings
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from ..core.errors import check_choice, check_count
+from ..core.notices import notify
 from .grounding import CONVENTIONS, BoxWriter
 from .layout import Layout
 from .messages import bad_chat
@@ -74,5 +74,5 @@ def template_variables(given: Mapping[str, Any], source: str) -> dict[str, Any]:
         raise bad_chat(f"chat_template_kwargs cannot set {reserved[0]!r}")
     read = {name: value for name, value in given.items() if re.search(rf"\b{re.escape(str(name))}\b", source)}
     for name in given.keys() - read.keys():
-        warnings.warn(f"the chat template does not read {name!r} of chat_template_kwargs", stacklevel=2)
+        notify(f"the chat template does not read {name!r} of chat_template_kwargs")
     return read

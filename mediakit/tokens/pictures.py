@@ -6,7 +6,6 @@
 __all__ = ['size_of', 'Replacement', 'Processed', 'process']
 
 # %% ../../nbs/tokens/pictures.ipynb #65219594
-import warnings
 from collections import defaultdict
 from collections.abc import Sequence
 from itertools import groupby
@@ -21,6 +20,7 @@ from ..core.audio import Audio
 from ..core.batch import PER_TOKEN
 from ..core.clip import Clip
 from ..core.errors import Filtered, MediaError
+from ..core.notices import notify
 from ..core.padding import concat_media
 from .layout import Layout, Slot
 from .senses import senses_of
@@ -73,7 +73,7 @@ def _video_inputs(processor: Any, clip: Clip, layout: Layout, written: str) -> d
         raise ValueError(f'{type(processor).__name__} has no form of its own for video; use video_as="frames"')
     (frames,), options = _sized(processor, [clip.frames], layout.video_size, frames=False)
     if layout.video_size and not options:
-        warnings.warn("this processor gives frames a size of its own, so video_size only loses detail", stacklevel=2)
+        notify("this processor gives frames a size of its own, so video_size only loses detail")
     count = max(len(clip), getattr(processor.video_processor, "temporal_patch_size", None) or 1)
     if count > len(clip):
         frames = frames[np.minimum(np.arange(count), len(clip) - 1)]

@@ -7,13 +7,13 @@ __all__ = ['Marks', 'MARK', 'has_text', 'is_simple', 'Transcript']
 
 # %% ../../nbs/tokens/transcript.ipynb #aba5d7d8
 import re
-import warnings
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from itertools import accumulate
 from typing import Any
 
 from ..core.errors import MediaError
+from ..core.notices import notify
 from .messages import LOSS_FLAGS, Message, Part, text_part
 from .template import Template
 from .vocabulary import CLOSE, OPEN
@@ -111,19 +111,19 @@ class Transcript:
                 if name == "tool_calls":
                     problem = "the chat template drops 'tool_calls'; use one that has tools"
                     raise MediaError(problem, reason="dropped_field")
-                warnings.warn(f"the chat template drops the messages' {name!r}", stacklevel=2)
+                notify(f"the chat template drops the messages' {name!r}")
         if self.template.thinks_apart and "</think>" in self.text:
             problem = "a reply's <think> block is learned as its answer, since this template writes reasoning otherwise"
-            warnings.warn(f"{problem}; put it in the reply's 'reasoning_content' or 'thinking'", stacklevel=2)
+            notify(f"{problem}; put it in the reply's 'reasoning_content' or 'thinking'")
         if "tool_calls" in fields:
             self._check_calls()
         if self.tools and self._writes_the_same(self.messages, tools=None):
-            warnings.warn("the chat template drops 'tools'", stacklevel=2)
+            notify("the chat template drops 'tools'")
 
     def _check_calls(self) -> None:
         silent = [m | {"content": [text_part("")]} if m.get("tool_calls") and has_text(m) else m for m in self.messages]
         if silent != self.messages and self._writes_the_same(silent):
-            warnings.warn("the chat template drops the 'content' of a reply that has 'tool_calls'", stacklevel=2)
+            notify("the chat template drops the 'content' of a reply that has 'tool_calls'")
         single = [m | {"tool_calls": m["tool_calls"][:1]} if m.get("tool_calls") else m for m in self.messages]
         if single != self.messages and self._writes_the_same(single):
             raise MediaError("the chat template writes only the first of a reply's calls", reason="dropped_field")

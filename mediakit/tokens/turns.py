@@ -7,11 +7,11 @@ __all__ = ['TIMING', 'FRAME_OPTIONS', 'SIZE_OPTIONS', 'warn_of_times', 'read_mes
 
 # %% ../../nbs/tokens/turns.ipynb #449942a9
 import json
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
 from ..core.errors import MediaError
+from ..core.notices import notify
 from .calls import read_calls, text_and_calls
 from .messages import MEDIA, Message, Part, bad_chat, is_switched_off, parts_of, text_part
 
@@ -34,7 +34,7 @@ def warn_of_times(fields: Mapping[str, Any], what: str) -> None:
     for name in ("start", "start_time", "audio_start", "audio_end"):
         if fields.get(name) is not None and fields.get("video_start") is None:
             problem = f"a {what}'s {name!r} does not cut its media"
-            warnings.warn(f"{problem}; use video_start and video_end, or give the sample an mk.Span", stacklevel=2)
+            notify(f"{problem}; use video_start and video_end, or give the sample an mk.Span")
 
 
 def _part(part: Any) -> Part:

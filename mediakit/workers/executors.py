@@ -125,7 +125,8 @@ class Processes(Threads):
         suspects, others = (jobs, []) if at is None else ([jobs[at]], jobs[:at] + jobs[at + 1 :])
         costs = [self._last_try(job, leg) for job in suspects] + ([self._run(others, leg)] if others else [])
         seconds = sum((Counter(cost.seconds) for cost in costs), Counter[str]())
-        return Cost(dict(seconds), max(cost.largest for cost in costs))
+        notices = tuple(text for cost in costs for text in cost.notices)
+        return Cost(dict(seconds), max(cost.largest for cost in costs), notices)
 
     def _last_try(self, job: Job, leg: Leg) -> Cost:
         job.page = 1  # if it has children, keep those that come before the fault

@@ -7,7 +7,6 @@ __all__ = ['with_parts']
 
 # %% ../../nbs/writers/spans.ipynb #a39c19c3
 import os
-import warnings
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -17,6 +16,7 @@ from ..core.audio import Audio
 from ..core.clip import Clip
 from ..core.errors import MediaError
 from ..core.limits import Limits
+from ..core.notices import notify
 from ..core.samples import Sample
 from ..core.span import Span, holds_spans, spans_as_json
 from ..decode.formats import kind_by_name
@@ -69,7 +69,7 @@ def _other_cameras(sample: Sample) -> Sample:
                 if os.path.isfile(path := named_file(sample, name)) and os.path.abspath(path) != local_file(sample):
                     found[name] = os.path.abspath(path)
     for name in found:
-        warnings.warn(f"the video in {name!r} is not stored in the shards, which hold only its path", stacklevel=2)
+        notify(f"the video in {name!r} is not stored in the shards, which hold only its path")
     return found
 
 
