@@ -244,7 +244,7 @@ def test_prompts_with_and_without_an_answer(chats):
     assert batch["reference"] == [None, "A", "Own", json.dumps(ADD)]
     assert list(batch.inputs) == ["input_ids", "attention_mask"]
     assert tokenizer.decode(batch["input_ids"][0]) == "<pad>" * 5 + "<bos>User: Q\nAssistant:"
-    assert "Longer" in mk.show(batch)._repr_html_()
+    assert "Longer" in mk.show(batch)._repr_html_() and seen(ds, generate=True) == "<bos>User: Q\nAssistant:"
     assert reason(seen, ds) == "nothing_supervised"
     with pytest.raises(ValueError, match="prompts"):
         mk.Collate(pack=True)([ds.map(mk.Chat(zoo.processor("InternVL"), generate=True))[0]])

@@ -85,10 +85,11 @@ class SideBySide(Picture):
 def token_view(value: Mapping[str, Any]) -> TokenView | SideBySide | None:
     "The view of an encoded chat, or of a sample that holds one."
     readings = {"": value.reading} if isinstance(value, Encoded) else Notes.of(value).readings or {}
-    # A later step may have changed the number of tokens.
+    is_prompt = value.notes.get("prompt") if isinstance(value, Encoded) else Notes.of(value).prompt
+    counted = "input_ids" if is_prompt else "labels"  # a later step may have dropped them, or changed their number
     views = {
         side.rstrip("_"): TokenView(reading, value.get(f"{side}labels"))
         for side, reading in readings.items()
-        if len(value.get(f"{side}labels", value.get(f"{side}input_ids", ()))) == len(reading.words)
+        if len(value.get(side + counted, ())) == len(reading.words)
     }
     return SideBySide(views) if views.keys() - {""} else views.get("")
