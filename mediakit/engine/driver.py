@@ -48,11 +48,11 @@ class Driver(Iterator[Entry]):
         if self.stop.is_set():
             self.ready.clear()
 
-    def wait_for_a_batch(self) -> None:
-        "Or for anything else that the driver would rest after."
+    def wait_for_a_batch(self, seconds: float | None = None) -> bool:
+        "Or for anything else that the driver would rest after. False if the time ran out."
         with self.turn:
-            self.turn.wait_for(
-                lambda: len(self.ready) >= READY or any(not isinstance(e, Entry) or e.jobs for e in self.ready)
+            return self.turn.wait_for(
+                lambda: len(self.ready) >= READY or any(not isinstance(e, Entry) or e.jobs for e in self.ready), seconds
             )
 
     def __next__(self) -> Entry:

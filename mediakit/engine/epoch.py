@@ -94,7 +94,7 @@ class Epoch:
         )
 
     def _watch_threads(self, driver: Driver) -> None:
-        if driver.ready or perf_counter() < self.next_look:
+        if driver.ready or driver.wait_for_a_batch(max(self.next_look - perf_counter(), 0)):
             return
         before = GlobalState()
         driver.wait_for_a_batch()
