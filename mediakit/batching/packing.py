@@ -104,15 +104,6 @@ class Packer:
     def _refusal(self, why: str) -> ValueError:
         return ValueError(f"samples cannot be packed for {self.config.model_type}: {why}; use pack=False")
 
-    def _positions(self, ids: Tensor, sample: Mapping[str, Any]) -> Tensor:
-        "`[3,L]` for one sample."
-        grids = {name: torch.as_tensor(sample[name]) for name in _GRIDS if sample.get(name) is not None}
-        if not grids or self.rope_index is None:
-            return torch.arange(len(ids)).expand(3, -1)
-        kinds = torch.as_tensor(sample["mm_token_type_ids"])
-        positions: Tensor = self.rope_index(ids[None], mm_token_type_ids=kinds[None], **grids)[0]
-        return positions[:, 0]
-
     def fields(self, packed: Mapping[str, Tensor], samples: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         "What to add to the `packed` tokens of `samples`, or to change in them."
         restarting = packed["position_ids"]
@@ -124,6 +115,9 @@ class Packer:
         if self.rope_index is not None:
             positions = restarting.repeat(4, 1)
             for sample, start, end in zip(samples, bounds, bounds[1:], strict=False):
-                positions[1:, start:end] = self._positions(packed["input_ids"][0, start:end], sample)
+                # Text alone has the restarting positions in every row.
+                if grids := {name: torch.as_tensor(sample[name]) for name in _GRIDS if sample.get(name) is not None}:
+                    ids, kinds = packed["input_ids"][:, start:end], torch.as_tensor(sample["mm_token_type_ids"])[None]
+                    positions[1:, start:end] = self.rope_index(ids, mm_token_type_ids=kinds, **grids)[0][:, 0]
             fields["position_ids"] = positions[:, None]
         return fields

@@ -28,7 +28,7 @@ from .pixels import PixelBudget
 from .sample_media import media_in, open_video, span_in
 from .sounds import SoundReader
 from ..tokens.messages import MEDIA, Message, Part, bad_chat, checked, media_parts, with_slots
-from ..tokens.pictures import size_of
+from ..tokens.pictures import mono, size_of
 from ..tokens.senses import Senses
 from ..tokens.turns import FRAME_OPTIONS, SIZE_OPTIONS
 
@@ -44,7 +44,8 @@ def with_media(sample: Sample, messages: list[Message], hears: bool) -> list[Mes
         media[kind] = own if sample.get(kind) is None else media_in(sample, kind)
     if not parts and not any(media.values()):
         return messages
-    if not hears and not any(part["type"] == "audio" for part in parts) and "<audio>" not in str(messages):
+    unasked = media["audio"] and not hears and not any(part["type"] == "audio" for part in parts)
+    if unasked and "<audio>" not in str(messages):
         media["audio"] = []  # it is a field like any other, such as a video's sound for another model
     messages = checked(with_slots(messages, {kind: len(files) for kind, files in media.items()}))
     for message in messages:
@@ -103,8 +104,7 @@ class MediaReader:
             raise MediaError("the chat has audio, and this processor takes no sound", reason="unsupported")
         if not isinstance(sound, Audio):
             return SoundReader(Limits(), rate, 1).of_file(sound, span_in(self.sample, number, count))
-        wave = sound.samples[:, : sound.samples.shape[1] - sound.padding].mean(0, keepdim=True).numpy()
-        return Audio(samples=resample(wave, sound.sample_rate, rate), sample_rate=rate)
+        return Audio(samples=resample(mono(sound), sound.sample_rate, rate), sample_rate=rate)
 
     def _read(self, part: Part, number: int, count: int) -> Any:
         if (kind := part["type"]) == "audio":

@@ -47,9 +47,10 @@ def read_calls(value: Any) -> list[dict[str, Any]]:
 
 def read_tools(value: Any) -> list[Any]:
     "The definitions of one tool or several."
-    if not all(isinstance(tool, dict) for tool in _each(value)):
+    tools = _each(value)
+    if not all(isinstance(tool, dict) for tool in tools):
         raise bad_chat(f"'tools' is a list of JSON definitions, not {str(value)[:80]}")
-    return _each(value)
+    return tools
 
 # %% ../../nbs/tokens/calls.ipynb #98e31eba
 _TAGGED = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)

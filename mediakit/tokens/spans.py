@@ -60,6 +60,8 @@ def _check_whole(reply: Message, target: str) -> None:
 
 # %% ../../nbs/tokens/spans.ipynb #57d2345e
 def _from_nearby(chat: Transcript, number: int, user: int, previous: int) -> Span | None:
+    if user < 0 or not chat.marks_hold:
+        return None
     lead = [0] if chat.messages[0]["role"] == "system" else []
     context = chat.marked([*lead, user, *range(max(previous, user + 1), number)])
     try:
@@ -104,7 +106,7 @@ def _from_start(chat: Transcript, number: int, user: int, previous: int) -> Span
     through = chat.text if number + 1 == len(chat.messages) else chat.render(chat.messages[: number + 1])
     if (found := _target(chat, prompt, through)) is None:
         # gpt-oss leaves out the thinking before a call once an answer follows it.
-        if user >= 0 and chat.marks_hold and (span := _from_nearby(chat, number, user, previous)):
+        if span := _from_nearby(chat, number, user, previous):
             return span
         raise inexact("the template's generation prompt is not how it begins this reply, so its start is unknown")
     start, target = found
@@ -138,7 +140,7 @@ def reply_spans(chat: Transcript, last_only: bool) -> list[Span]:
                 spans.append((own[0] - bounds[lead_in][0], own[1] + len(bounds[lead_in][1])))
             else:
                 # The first is always checked from the start, which catches a template that moves the system turn.
-                nearby = _from_nearby(chat, number, user, previous) if spans and user >= 0 and chat.marks_hold else None
+                nearby = _from_nearby(chat, number, user, previous) if spans else None
                 spans.append(nearby or _from_start(chat, number, user, previous))
                 if lead_in is not None and spans[-1][0] <= own[0]:
                     bounds[lead_in] = own[0] - spans[-1][0], chat.text[own[1] : spans[-1][1]]

@@ -7,7 +7,6 @@ __all__ = ['FILE', 'VERSION', 'TrainerMixin']
 
 # %% ../../nbs/training/trainer.ipynb #7e2abddb
 import json
-import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 from ..core.batch import Batch
 from ..data.dataset import Dataset
 from ..engine.loader import Loader
+from ..io.storage import replacing
 
 # %% ../../nbs/training/trainer.ipynb #6765b81f
 FILE, VERSION = "mediakit_loader.json", 1
@@ -82,7 +82,5 @@ class TrainerMixin(_Trainer):  # type: ignore[misc]
         if self._loader:
             states = self._loader.state_dict(gather=True)
             if self.args.should_save:
-                (partial := Path(output_dir, f"{FILE}.part")).write_text(
-                    json.dumps({"version": VERSION, "states": states})
-                )
-                os.replace(partial, Path(output_dir, FILE))
+                with replacing(Path(output_dir, FILE)) as file:
+                    file.write(json.dumps({"version": VERSION, "states": states}).encode())
