@@ -9,6 +9,7 @@ __all__ = ['NOTES', 'Notes', 'notes_of_all', 'stored_notes', 'carried']
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from .facts import Facts
 from .geometry import Placement
 from .objects import Objects
 
@@ -45,6 +46,9 @@ class Notes(NamedTuple):
     caching: bool | None = None  # The steps are filling a cache
     dropout: tuple[float, Mapping[str, str]] | None = None  # For the cache: the chance, and the captions then
     own: Mapping[str, Any] | None = None  # For your own steps
+    bars: tuple[int, int, int, int] | None = None  # The top, left, bottom and right that are no part of the picture
+    joined: Mapping[str, Mapping[str, Any]] | None = None  # Columns to be added, by what a child adds to the key
+    measured: tuple[Any, Any, Facts, bool] | None = None  # A source and a span, their facts, and `constant_rate`
 
     @classmethod
     def of(cls, sample: Mapping[str, Any]) -> "Notes":

@@ -8,6 +8,7 @@ __all__ = ['Dataset']
 # %% ../../nbs/data/dataset.ipynb #8f8ea321
 import operator
 import os
+import sys
 import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import closing
@@ -25,6 +26,7 @@ from ..core.display import Visible
 from ..core.errors import Filtered, check_count
 from ..core.samples import Sample
 from ..core.step import StepFunction, Steps, declared, every_step, step_name
+from .added_columns import after_splits
 from .exclusion import Unseen, matches
 from .opened import Column, column_values
 from .records import Chosen, LeftOut, Records, Share, Stream
@@ -181,6 +183,30 @@ class Dataset(Visible):
         if isinstance(self._records, Records):
             _warn_of_unmatched(_unmatched(named, self._records, self._splits), "keys")
         return self._sift(named, keep=False, left_out=left_out)
+
+    def join(
+        self,
+        table: Any,  # A `DataFrame` indexed by key, such as `mk.measure` gives; a named `Series`; or a Parquet file
+        *,
+        partial: bool = False,  # Do not warn of records that have no row
+    ) -> "Dataset":
+        "With the table's columns in each record that has a row there."
+        from mediakit.data.joining import join  # this and the next two need pandas
+
+        records, steps = join(self._records, self._steps, table, partial, self._splits)
+        return replace(self, _records=records, _steps=steps)
+
+    def query(self, text: str) -> "Dataset":
+        "The records for which a pandas query holds, such as `motion > 0.01 and width >= @least`."
+        from mediakit.data.columns import Queried, Query, passing
+
+        caller = sys._getframe(1)
+        query = Query.of(text, {**caller.f_globals, **caller.f_locals})
+        if self._splits:
+            return replace(self, _steps=after_splits(self._steps, query))
+        if not isinstance(records := self._records, Records):
+            return replace(self, _records=Queried(records, self._steps, query))
+        return replace(self, _records=Chosen(records, passing(records, self._steps, query)))
 
     def _without(self, other: "Dataset") -> "Dataset":
         if isinstance(other._records, Laps) and other._records.laps is None:

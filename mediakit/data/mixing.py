@@ -10,6 +10,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -21,6 +22,9 @@ from ..core.timeline import Indices
 from .dataset import Dataset
 from .records import Mark, Marked, Records, Share, Stream
 from .streams import Laps
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
 # %% ../../nbs/data/mixing.ipynb #99d35acb
 def _routed(record: Record, part: int, key: str, own_key: str) -> Record:
@@ -62,6 +66,16 @@ class _Mixed(Records):
             if len(slots) and (better := part.arrange(self.place[indices[slots]] % len(part))) is not None:
                 order[slots] = slots[better]
         return order
+
+    def columns(self) -> "DataFrame | None":
+        from pandas import concat
+
+        tables = []
+        for number, part in enumerate(self.parts):
+            slots = np.flatnonzero(self.part == number)
+            if len(slots) and (table := part.columns()) is not None:
+                tables.append(table.take(self.place[slots] % len(part)).set_axis(slots))
+        return concat(tables).reindex(range(len(self))) if tables else None
 
     def fingerprint(self) -> str:
         return digest([*self.names, *(part.fingerprint() for part in self.parts), self.part, self.place])

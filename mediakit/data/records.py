@@ -9,7 +9,7 @@ __all__ = ['Mark', 'Marked', 'LeftOut', 'Share', 'Stream', 'Records', 'without',
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -18,6 +18,9 @@ from ..core.identity import digest
 from ..core.seeding import shuffled
 from ..core.step import Steps
 from ..core.timeline import Indices
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
 # %% ../../nbs/data/records.ipynb #405fef88
 Mark = Any  # None is the start
@@ -80,6 +83,10 @@ class Records(Stream):
     def fingerprint(self) -> str:
         return digest(map(self.key, range(len(self))))
 
+    def columns(self) -> "DataFrame | None":
+        "The columns that are known for all records at once, with a row for each."
+        return None
+
     def order(self, share: Share) -> Sequence[int] | Indices:
         "The whole epoch's indices, which all ranks share."
         if not share.shuffle:
@@ -133,6 +140,11 @@ class Chosen(Records):
         chosen = self.indices
         places = chosen.start + indices * chosen.step if isinstance(chosen, range) else np.asarray(chosen)[indices]
         return self.records.arrange(places % max(len(self.records), 1))
+
+    def columns(self) -> "DataFrame | None":
+        if (table := self.records.columns()) is None:
+            return None
+        return table.take(np.asarray(self.indices, np.int64) % max(len(self.records), 1)).reset_index(drop=True)
 
     def fingerprint(self) -> str:
         return digest([self.records.fingerprint(), self.indices, *listed(self.left_out)])

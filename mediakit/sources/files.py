@@ -38,6 +38,11 @@ class Identify(Step):
         url = sample["url"]
         if os.path.splitext(url)[1].lower() in AUDIO_SUFFIXES:
             sample["audio"] = url
+        elif (row := (Notes.of(sample).joined or {}).get("", {})).get("_stamp") and row.get("kind") in (
+            "image",
+            "video",
+        ):
+            sample[row["kind"]] = url  # it was measured, and need not be opened
         else:
             sample[kind_by_name(url) if scheme_of(url) else media_kind(locate(url, Limits()))] = url
         if path := file["caption"]:

@@ -115,7 +115,7 @@ class ReadShard(Step):
             with suppress(MediaError):  # only a step that needs it should fail for it
                 fields["messages"] = read_turns(meta).messages
         if meta.get("_plain") in ("text", "strings"):
-            fields = Notes.add(fields, plain=meta["_plain"])
+            sample = Notes.add(sample, plain=meta["_plain"])
         if "_span" in meta:
             fields["span"] = spans_from_json(meta["_span"])
         if not fields.get("caption"):

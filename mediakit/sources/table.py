@@ -12,7 +12,7 @@ from bisect import bisect_right
 from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
@@ -30,7 +30,7 @@ from ..data.streams import Parts
 from ..io.http import trusted
 from .labels import Labels
 from .table_cells import MADE_PATH, Cells
-from .table_columns import Columns, ReadRow
+from .table_columns import Columns, ReadRow, field_name
 from .table_files import Opener
 from .table_options import TableOptions, unused_span
 from .table_rows import MIXED_BYTES, HubStream, ParquetRows, Rows
@@ -58,6 +58,14 @@ class _Table(NamedTuple):
             ):  # the table is at fault, not this row
                 raise
             return Record.of({"key": key, "_problem": (error.reason, error.message, error.source)})
+
+    def numbers(self) -> Any:
+        "The columns of numbers that reach a record as they are, or None if the table's cells have no types."
+        if not hasattr(self.rows, "numbers"):
+            return None
+        changed = [self.columns.media, self.columns.caption, self.cells.label, *self.cells.types]
+        table = self.rows.numbers().drop(columns=changed, errors="ignore")
+        return table.rename(columns=field_name).reindex(range(len(self.rows)))
 
     def blocks(self) -> list[tuple[int, int, int]]:
         "Runs of rows that are best read together, each with the bytes that this holds in memory."
@@ -116,6 +124,16 @@ class _Indexed(Records):
                 turn, held = turn + 1, blocks[number][1]
             turns[number] = turn
         return np.argsort(turns[block], kind="stable")
+
+    @cached_property
+    def _numbers(self) -> Any:
+        from pandas import concat
+
+        parts = [table.numbers() for table in self.tables]
+        return None if not parts or any(part is None for part in parts) else concat(parts, ignore_index=True)
+
+    def columns(self) -> Any:
+        return self._numbers
 
     def fingerprint(self) -> str:
         return _fingerprint(self.tables)

@@ -19,6 +19,12 @@ from ..io.location import Location, reading
 from ..io.windows import check_version, file_version
 
 # %% ../../nbs/sources/table_rows.ipynb #815827fd
+def _numeric(schema: Any) -> list[str]:
+    from pyarrow import types
+
+    return [f.name for f in schema if types.is_integer(f.type) or types.is_floating(f.type)]
+
+
 class Rows(Protocol):
     "A table with random access."
 
@@ -57,6 +63,11 @@ class FrameRows:
         values = (None if (value := array[index]) is NA or value is NaT else value for array in self.arrays)
         return {n: v.item() if isinstance(v, np.generic) else v for n, v in zip(self.columns, values, strict=True)}
 
+    def numbers(self) -> Any:
+        from pandas import DataFrame
+
+        return DataFrame({n: a for n, a in zip(self.columns, self.arrays, strict=True) if a.dtype.kind in "iuf"})
+
     def fingerprint(self) -> object:
         return _sampled(self)
 
@@ -72,6 +83,9 @@ class ArrowRows:
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         return dict(self.dataset[index].to_pylist()[0])
+
+    def numbers(self) -> Any:
+        return self.dataset.select_columns(_numeric(self.dataset.data.schema))[:].to_pandas()
 
     def fingerprint(self) -> object:
         return _sampled(self)
@@ -136,6 +150,9 @@ class ParquetRows:
         if isinstance(table := self.cache.table((self.file, group), self.sizes[group], read), str):
             raise MediaError(table, reason="corrupt", source=self.locate().name)
         return dict(table.slice(index - self.starts[group], 1).to_pylist()[0])
+
+    def numbers(self) -> Any:
+        return self._use(lambda opened: opened.read(_numeric(opened.schema_arrow))).to_pandas(ignore_metadata=True)
 
     def fingerprint(self) -> object:
         groups = map(self.footer.row_group, range(len(self.sizes)))
