@@ -7,8 +7,9 @@ __all__ = ['has_alpha', 'PyAVReader', 'indexed']
 
 # %% ../../nbs/decode/pyav.ipynb #ea8dbb4e
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 import av
 import numpy as np
@@ -17,7 +18,7 @@ from av.video.reformatter import Interpolation, VideoReformatter
 from PIL import Image
 
 from ..core.errors import MediaError
-from ..core.geometry import Fit, Orientation, Pixels
+from ..core.geometry import Fit, Orientation, Pixels, Placement
 from ..core.limits import Limits
 from .container import main_sound
 from .decoder import DRAFT, Decoder
@@ -104,19 +105,35 @@ class PyAVReader(Reader):
         except av.FFmpegError as error:
             raise MediaError(f"FFmpeg cannot read the video ({error.strerror})", reason="corrupt") from error
 
-    def frames(self, wanted: Sequence[int], fit: Fit, draft: bool) -> Iterator[tuple[int, Pixels]]:
-        placement, scaler = fit.plan(*self.size, self.limits), VideoReformatter()
-        stored = self.orientation.turn(placement.scaled)
+    def _decoded(self, wanted: Sequence[int], draft: bool) -> Iterator[tuple[int, av.VideoFrame]]:
         with self.open() as demuxer:
             options = DRAFT if draft else None
             decoder = Decoder(demuxer, self.index.table, self.limits, reorder=self.index.reorder, options=options)
-            for number, frame in decode_frames(decoder, self.index, wanted):
-                try:
-                    pixels = _to_rgb(frame, stored, placement.filter, scaler)
-                except av.FFmpegError as error:
-                    message = f"FFmpeg cannot convert these {frame.format.name} frames to RGB of this size"
-                    raise MediaError(message, reason="unsupported") from error
-                yield number, placement.place(self.orientation.apply(pixels))
+            yield from decode_frames(decoder, self.index, wanted)
+
+    def _placed(self, frame: av.VideoFrame, placement: Placement, scaler: VideoReformatter) -> Pixels:
+        try:
+            pixels = _to_rgb(frame, self.orientation.turn(placement.scaled), placement.filter, scaler)
+        except av.FFmpegError as error:
+            message = f"FFmpeg cannot convert these {frame.format.name} frames to RGB of this size"
+            raise MediaError(message, reason="unsupported") from error
+        return placement.place(self.orientation.apply(pixels))
+
+    def frames(self, wanted: Sequence[int], fit: Fit, draft: bool) -> Iterator[tuple[int, Pixels]]:
+        placement, scaler = fit.plan(*self.size, self.limits), VideoReformatter()
+        for number, frame in self._decoded(wanted, draft):
+            yield number, self._placed(frame, placement, scaler)
+
+    def pictures(self, wanted: Sequence[int], limits: Limits) -> Iterator[tuple[int, Callable[[Fit], Pixels]]]:
+        plans: dict[Fit, tuple[Placement, VideoReformatter]] = {}
+
+        def fitted(frame: av.VideoFrame, fit: Fit) -> Pixels:
+            if fit not in plans:
+                plans[fit] = fit.plan(*self.size, limits), VideoReformatter()
+            return self._placed(frame, *plans[fit])
+
+        for number, frame in self._decoded(wanted, False):
+            yield number, partial(fitted, frame)
 
 
 def indexed(location: Location, limits: Limits) -> PyAVReader:

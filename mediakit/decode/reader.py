@@ -8,6 +8,7 @@ __all__ = ['Reader', 'PlainReader', 'CheckedReader']
 # %% ../../nbs/decode/reader.ipynb #a52d9ac7
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from itertools import zip_longest
 from typing import Any, Protocol
 
@@ -40,6 +41,11 @@ class Reader(ABC):
     @abstractmethod
     def frames(self, wanted: Sequence[int], fit: Fit, draft: bool) -> Iterator[tuple[int, Pixels]]:
         "The rising `wanted` frames as `[3,H,W]`, each with its index."
+
+    def pictures(self, wanted: Sequence[int], limits: Limits) -> Iterator[tuple[int, Callable[[Fit], Pixels]]]:
+        "The same frames, each as a function that gives it at any size, for one decode to serve several."
+        for number, pixels in self.frames(wanted, Fit(), False):
+            yield number, partial(render, Image.fromarray(pixels.transpose(1, 2, 0)), limits=limits)
 
 # %% ../../nbs/decode/reader.ipynb #b2f5ca9a
 class PlainReader(Protocol):
