@@ -44,6 +44,10 @@ if TYPE_CHECKING:
     from mediakit.steps.bucket import bucket_size as bucket_size
     from mediakit.steps.captions import Captions as Captions
     from mediakit.steps.chat import Chat as Chat
+    from mediakit.measures.measuring import measure as measure
+    from mediakit.data.copies import duplicates as duplicates
+    from mediakit.steps.shots import Shots as Shots
+    from mediakit.steps.crop_bars import CropBars as CropBars
     from mediakit.steps.companions import Companions as Companions
     from mediakit.steps.decode import Decode as Decode
     from mediakit.encoders.encoder import Encoder as Encoder
@@ -76,6 +80,7 @@ _HOMES = {
     "Clip": "core.clip",
     "Collate": "batching.collate",
     "Companions": "steps.companions",
+    "CropBars": "steps.crop_bars",
     "Dataset": "data.dataset",
     "Decode": "steps.decode",
     "Encoder": "encoders.encoder",
@@ -92,6 +97,7 @@ _HOMES = {
     "Quality": "steps.quality",
     "Report": "books.report",
     "Selection": "core.timeline",
+    "Shots": "steps.shots",
     "Span": "core.span",
     "Step": "core.step",
     "Subtitles": "steps.subtitles",
@@ -107,6 +113,7 @@ _HOMES = {
     "check_model": "training.checks",
     "clips": "clips",
     "controls": "controls",
+    "duplicates": "data.copies",
     "encode_chat": "tokens.encode",
     "explore": "viz.explorers",
     "from_chats": "sources.chats",
@@ -116,6 +123,7 @@ _HOMES = {
     "from_sequence": "sources.sequence",
     "from_shards": "sources.shards",
     "from_table": "sources.table",
+    "measure": "measures.measuring",
     "mix": "data.mixing",
     "probe": "decode.probing",
     "read_audio": "decode.audio",

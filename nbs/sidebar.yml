@@ -4,6 +4,7 @@ website:
       - index.ipynb
       - section: Tutorials
         contents:
+          - recipes/curation.ipynb
           - recipes/chats.ipynb
           - recipes/classification.ipynb
           - recipes/masked.ipynb
@@ -30,6 +31,10 @@ website:
         contents: sources/*.ipynb
       - section: Steps
         contents: steps/*.ipynb
+      - section: Measuring
+        contents: measures/*.ipynb
+      - section: Cuts, bars and copies
+        contents: signals/*.ipynb
       - section: Samplers
         contents: clips/*.ipynb
       - section: Decoding

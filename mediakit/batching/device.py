@@ -88,6 +88,12 @@ class Transfer:
         map_tensors(lambda t: t.record_stream(current), batch)  # or the copy stream could reuse their memory
         return batch if self.statistics is None else self._normalize(batch)
 
+    def for_encoder(self, name: str, value: Tensor) -> Tensor:
+        "One input of a model that runs outside a loader."
+        value = value.to(self.device)
+        is_pixels = value.dtype == torch.uint8 and value.ndim >= 4
+        return self.floats(name, value) if is_pixels and self.statistics else value
+
     def floats(self, name: str, pixels: Any) -> Tensor:
         "One field's pixels, normalised."
         if not isinstance(pixels, Tensor) or pixels.dtype != torch.uint8:

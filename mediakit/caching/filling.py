@@ -9,7 +9,6 @@ __all__ = ['Filler']
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-import torch
 from torch import Tensor
 
 from ..batching.device import Transfer
@@ -47,16 +46,11 @@ class Filler:
         self.entries.write(entry, tensors)
         self.stamps[entry] = self.entries.checked(entry, stamp(self.entries.path(entry)))
 
-    def _prepare(self, name: str, value: Tensor) -> Tensor:
-        value = value.to(self.transfer.device)
-        pixels = value.dtype == torch.uint8 and value.ndim >= 4 and self.transfer.statistics
-        return self.transfer.floats(name, value) if pixels else value
-
     def _encode(self, group: tuple[str, object]) -> None:
         jobs = self.groups.pop(group)
         self.nbytes -= sum(weight(job.inputs) for job in jobs.values())
         for entry, outputs in zip(
-            jobs, self.encoders[group[0]]._encode(list(jobs.values()), self._prepare), strict=True
+            jobs, self.encoders[group[0]]._encode(list(jobs.values()), self.transfer.for_encoder), strict=True
         ):
             self._write(entry, outputs)
 

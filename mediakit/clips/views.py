@@ -54,6 +54,6 @@ def view_placements(views: Views, whole: Placement) -> list[Placement]:
     "Where each crop lies in the scaled picture."
     if views.crops == 1:
         return [whole]
-    rows, columns = (max(have - want, 0) for have, want in zip(whole.scaled, whole.size, strict=True))
+    rows, columns = (max(have - want, 0) for have, want in zip(whole.inner, whole.size, strict=True))
     shares = [(share, 0.5) if rows > columns else (0.5, share) for share in _shares(views.crops)]
     return [replace(whole, corner=(int(down * rows), int(across * columns))) for down, across in shares]

@@ -61,8 +61,7 @@ def read_objects(stored: Mapping[str, Any], sizes: Sequence[tuple[int, int]]) ->
 # %% ../../nbs/core/objects.ipynb #7def9450
 def _moved(mark: Mark, placement: Placement) -> Mark:
     scaled, size = np.array(placement.scaled[::-1]), np.array(placement.size[::-1])
-    corner = np.array(placement.corner[::-1]) if placement.corner else np.maximum(scaled - size, 0) // 2
-    kept = np.minimum(scaled - corner, size)
+    corner, kept = np.reshape(placement.cut, (2, 2))[:, ::-1]
     corners = np.reshape(mark.shares, (-1, 2)) * scaled - corner
     if (corners[-1] < 0).any() or (corners[0] > kept).any():
         raise Filtered("box_cropped", "the crop leaves out one of the chat's boxes or points")

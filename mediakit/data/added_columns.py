@@ -17,7 +17,7 @@ from ..core.identity import built_in
 from ..core.notes import Notes
 from ..core.samples import Sample
 from ..core.step import Branch, Origin, Step, StepFunction, Steps, declared, every_step
-from ..decode.stamps import content_of, lead_media, stamp_of
+from ..decode.stamps import content_of, lead_media, part_of, span_of, stamp_of, with_part
 
 # %% ../../nbs/data/added_columns.ipynb #f3636249
 def is_empty(value: object) -> bool:
@@ -38,15 +38,28 @@ def _facts(columns: Mapping[str, Any]) -> Facts | None:
     return Facts(kind=columns["kind"], **known)
 
 
-def _checked(sample: Sample, joined: Mapping[str, Mapping[str, Any]]) -> Sample:
-    "`sample` with its measured facts noted, unless its file has changed."
-    for stamp in {columns.get("_stamp") for columns in joined.values()} - {None, ""}:  # a child's is its record's
-        if content_of(stamp_of(sample, str(stamp))) != content_of(str(stamp)):
-            raise MediaError("the file is not the one that was measured; run mk.measure again", reason="changed")
-    own = joined.get("", {})
-    if not own.get("_stamp") or (facts := _facts(own)) is None:
+def _changed(what: str) -> MediaError:
+    return MediaError(f"the {what} is not the one that was measured; run mk.measure again", reason="changed")
+
+
+def _check_file(sample: Sample, joined: Mapping[str, Mapping[str, Any]]) -> None:
+    stamps = {stamp for columns in joined.values() if isinstance(stamp := columns.get("_stamp"), str) and stamp}
+    if stamps and content_of(stamp_of(sample, stamps)) not in map(content_of, stamps):
+        raise _changed("file")
+
+
+def _with_facts(sample: Sample, columns: Mapping[str, Any], is_child: bool) -> Sample:
+    if not isinstance(stamp := columns.get("_stamp"), str) or not stamp:
         return sample
-    return Notes.add(sample, measured=(lead_media(sample), sample.get("span"), facts, bool(own.get("constant_rate"))))
+    if part_of(stamp) and not is_child:  # it is of a span that a later step sets
+        return sample
+    if part_of(stamp) not in ("", part_of(with_part(":", span_of(sample)))):
+        raise _changed("span")
+    if (facts := _facts(columns)) is None:
+        return sample
+    return Notes.add(
+        sample, measured=(lead_media(sample), span_of(sample), facts, columns.get("constant_rate") is True)
+    )
 
 # %% ../../nbs/data/added_columns.ipynb #e67c0bbf
 @built_in
@@ -65,20 +78,20 @@ class AddColumns(Step):
         if self.children:
             ending = max(filter(origin.key.endswith, joined), key=len, default="")
         else:
-            sample, ending = _checked(sample, joined), ""
+            _check_file(sample, joined)
+            ending = ""
+        sample = _with_facts(sample, joined.get(ending, {}), self.children)
         columns = {name: cell for name, cell in joined.get(ending, {}).items() if name != "_stamp"}
         deeper = {name: own for name, own in joined.items() if name.startswith(f"{ending}@")}
         return Notes.add(filled(sample, columns), joined=deeper)
 
 # %% ../../nbs/data/added_columns.ipynb #7e2e8334
-def after_opening(steps: Steps) -> Steps:
-    "`steps`, with one `AddColumns` after each source's own."
+def after_opening(steps: Steps, added: StepFunction) -> Steps:
+    "`steps`, with `added` once after each source's own."
     if steps and isinstance(steps[0], Branch):
-        return (Branch(tuple(map(after_opening, steps[0].parts))), *steps[1:])
-    if any(isinstance(step, AddColumns) and not step.children for step in steps):
-        return steps
+        return (Branch(tuple(after_opening(part, added) for part in steps[0].parts)), *steps[1:])
     opening = tuple(takewhile(lambda step: declared(step).opens, steps))
-    return (*opening, AddColumns(), *steps[len(opening) :])
+    return steps if added in opening else (*opening, added, *steps[len(opening) :])
 
 
 def after_splits(steps: Steps, added: StepFunction) -> Steps:

@@ -32,7 +32,7 @@ from .opened import Column, column_values
 from .records import Chosen, LeftOut, Records, Share, Stream
 from .selection import choose
 from .splits import balanced_indices, split_mask
-from .streams import Laps, Sifted, Taken
+from .streams import Laps, Sifted, Taken, is_endless
 from .wrappers import Filter, FlatMap
 
 if TYPE_CHECKING:
@@ -208,8 +208,23 @@ class Dataset(Visible):
             return replace(self, _records=Queried(records, self._steps, query))
         return replace(self, _records=Chosen(records, passing(records, self._steps, query)))
 
+    def dedupe(
+        self,
+        *,
+        keep: str | None = None,  # A column or an expression, of which the highest wins; by default the most pixels
+        by: str = "fingerprint",  # This and the next are as in `mk.duplicates`
+        threshold: float | None = None,
+    ) -> "Dataset":
+        "One record of each group of duplicates."
+        from mediakit.data.deduping import spare_copies
+
+        if is_endless(self._records):
+            raise ValueError("this dataset has no end; dedupe it before its repeat() or mix()")
+        spare = frozenset(spare_copies(self._records, self._steps, keep, by, threshold))
+        return self._sift(spare, keep=False, left_out=_by_parent(spare) if self._splits else {})
+
     def _without(self, other: "Dataset") -> "Dataset":
-        if isinstance(other._records, Laps) and other._records.laps is None:
+        if is_endless(other._records):
             raise ValueError("the dataset to exclude has no end; exclude it before its repeat()")
         if not isinstance(self._records, Records):
             unseen = Unseen(self._steps, other._records, other._steps)

@@ -60,7 +60,9 @@ def keyed(table: Any) -> pd.DataFrame:
 def is_measured(table: pd.DataFrame) -> bool:
     "Whether its column `stamp` is the one that `mk.measure` makes."
     stamps = table[STAMP].head(1000) if STAMP in table.columns else ()
-    return any(isinstance(stamp, str) and re.fullmatch(r"[0-9a-f]{16}:([0-9a-f]{16})?", stamp) for stamp in stamps)
+    return any(
+        isinstance(stamp, str) and re.fullmatch(r"[0-9a-f]{16}(:([0-9a-f]{16})?){1,2}", stamp) for stamp in stamps
+    )
 
 # %% ../../nbs/data/joining.ipynb #d44e841f
 def _plain(value: Any) -> Any:
@@ -77,6 +79,8 @@ class KeyedRows:
         self.table = table.rename(columns={STAMP: "_stamp"} if self.measured else {}).copy()
         self.keys = pd.Index(self.table.index, dtype=object)
         self.arrays = {name: column.array for name, column in self.table.items()}
+        # Parquet gives these as arrays, which a batch would pad or stack depending on the samples that it has.
+        self.listed = [name for name in ("cuts", "bars") if name in self.arrays]
         # A missing number is NaN, so that a batch's column is a tensor whatever samples it has.
         self.blank = {name: np.nan if column.dtype.kind in "iuf" else None for name, column in self.table.items()}
         self.children: dict[str, dict[str, int]] = {}
@@ -96,8 +100,9 @@ class KeyedRows:
     def cells(self, row: int) -> dict[Any, Any]:
         if row < 0:
             return dict(self.blank)
-        cells = ((name, _plain(array[row])) for name, array in self.arrays.items())
-        return {name: self.blank[name] if is_empty(cell) else cell for name, cell in cells}
+        cells = {name: _plain(array[row]) for name, array in self.arrays.items()}
+        cells |= {name: cells[name].tolist() for name in self.listed if isinstance(cells[name], np.ndarray)}
+        return {name: self.blank[name] if is_empty(cell) else cell for name, cell in cells.items()}
 
     def given_to(self, record: Record, row: int) -> Record:
         joined = dict(Notes.of(record.fields).joined or {})
@@ -202,7 +207,7 @@ def join(source: Stream, steps: Steps, table: Any, partial: bool, splits: bool) 
             raise ValueError(f"a column's name is text that does not start with an underscore, not {name!r}")
     rows = KeyedRows(frame, splits)
     records = Joined(source, rows) if isinstance(source, Records) else JoinedStream(source, rows)
-    steps = after_opening(steps)
+    steps = after_opening(steps, AddColumns())
     if rows.children:
         steps = after_splits(steps, AddColumns(children=True))
     if isinstance(records, Joined):

@@ -115,23 +115,28 @@ class Encoder:
             jobs.append(Job("_unconditional", dict.fromkeys(inputs) | {first: values.to(like.device)}))
         return jobs
 
-    def _encode(self, jobs: Sequence[Job], prepare: Callable[[str, Tensor], Tensor] | None = None) -> list[Outputs]:
-        "Run jobs of one form. Outputs that are to be bytes come as bytes."
+    def _outputs(self, jobs: Sequence[Job], prepare: Callable[[str, Tensor], Tensor] | None) -> list[dict[str, Any]]:
+        "Run jobs of one form, and give each its row of what the model returned."
         if not self._loaded:
             self._loaded.append(self.load())
         given = Batch({name: _column([job.inputs[name] for job in jobs]) for name in self.inputs})
         given.update({n: prepare(n, v) for n, v in given.items() if prepare and isinstance(v, Tensor)})
         if isinstance(pixels := given.get("pixels"), Tensor):
             given.setdefault("video" if pixels.ndim == 5 else "image", pixels)
-        rows: list[Outputs] = [{} for _ in jobs]
+        rows: list[dict[str, Any]] = [{} for _ in jobs]
         for name, values in call_model(self._loaded[0], given, self.channels_first).items():
             sized = isinstance(values, list | tuple) or (isinstance(values, Tensor | np.ndarray) and values.ndim)
             if not sized or len(values) != len(jobs):
                 found = list(values.shape) if hasattr(values, "shape") else type(values).__name__
                 raise TypeError(f"the encoder {self.name!r} must give tensors with {len(jobs)} rows, not {found}")
-            for row, value in zip(rows, map(torch.as_tensor, values), strict=True):
-                row["" if name == self.name else str(name)] = to_uint8(value) if self.as_uint8 else value
+            for row, value in zip(rows, values, strict=True):
+                row["" if name == self.name else str(name)] = value
         return rows
+
+    def _encode(self, jobs: Sequence[Job], prepare: Callable[[str, Tensor], Tensor] | None = None) -> list[Outputs]:
+        "Those as tensors. Outputs that are to be bytes come as bytes."
+        rows = ({name: torch.as_tensor(v) for name, v in row.items()} for row in self._outputs(jobs, prepare))
+        return [{name: to_uint8(v) if self.as_uint8 else v for name, v in row.items()} for row in rows]
 
     def _fields(self, suffix: str, outputs: Outputs) -> Outputs:
         return {

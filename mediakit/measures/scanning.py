@@ -16,13 +16,13 @@ from PIL import Image
 
 from ..clips.samplers import segments
 from ..core.clip import Clip
-from ..core.geometry import Fit, Pixels
+from ..core.geometry import Bars, Fit, Pixels
 from ..core.limits import Limits
 from ..core.timeline import Selection
 from ..decode.pillow import open_picture, render
 from ..decode.video import Video
 from ..io.location import locate, reading
-from ..signals.bars import Bars, find_bars, inside
+from ..signals.bars import find_bars, inside
 from ..signals.cuts import TINY, Changes, find_changes
 from ..signals.fingerprints import fingerprint
 from ..signals.focus import sharpness
@@ -86,11 +86,19 @@ def scan_image(source: Any, size: tuple[int, int], names: Collection[str], fit: 
     if fit is None and set(names).isdisjoint(OF_STILLS):
         return scan
     location, working = locate(source, limits), _working(size)
-    with reading(location.name), open_picture(location, limits) as image:
-        scan.stills = [render(image, working, limits)]
-        if fit is not None:  # from what was decoded for the still, which has at least its detail
-            whole = Image.fromarray(scan.stills[0].transpose(1, 2, 0))
-            scan.decoded = render(whole, Fit(fit.plan(*size, limits), fill=fit.fill), limits).copy()
+
+    def read(how: Fit) -> Pixels:
+        with reading(location.name), open_picture(location, limits) as image:
+            return render(image, how, limits)
+
+    placement = fit.plan(*size, limits) if fit else None
+    is_large = placement is not None and min(max(placement.scaled), max(size)) > _LONGEST
+    if not is_large or not set(names).isdisjoint(OF_STILLS):
+        scan.stills = [read(working)]
+    if fit and is_large:  # the still lacks the detail
+        scan.decoded = read(fit).copy()
+    elif placement:
+        scan.decoded = render(Image.fromarray(scan.stills[0].transpose(1, 2, 0)), Fit(placement), limits).copy()
     return scan
 
 

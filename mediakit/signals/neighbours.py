@@ -82,7 +82,7 @@ def candidates(
 ) -> Iterator[Pairs]:
     "Pairs that are worth a closer look, the earlier one first. One may come more than once."
     count = len(vectors) ** 2 / 2 if split is None else split * (len(vectors) - split)
-    if len(vectors) > 1 and count:
+    if len(vectors) > 1 and count and vectors.size:
         for first, second in (_every_pair if count <= _ALL_PAIRS else _hashed_pairs)(vectors, least, split):
             yield from ((first[at : at + _CHUNK], second[at : at + _CHUNK]) for at in range(0, len(first), _CHUNK))
 

@@ -13,7 +13,7 @@ from math import ceil, floor
 import numpy as np
 
 from ..core.errors import MediaError, check_choice, check_count, check_positive, check_share
-from ..core.geometry import Placement
+from ..core.geometry import NO_BARS, Placement, inside_size
 from ..core.identity import built_in
 from ..core.limits import MAX_PIXELS, Limits
 from ..core.notes import Notes
@@ -22,6 +22,7 @@ from ..core.span import bounds
 from ..core.step import Step
 from ..decode.probing import probe
 from ..io.location import locate, reading
+from .measured import measured_facts
 from .sample_media import main_media, open_video, span_in
 
 # %% ../../nbs/steps/bucket.ipynb #67968246
@@ -114,12 +115,15 @@ class Bucket(Step):
         (kind, source), limits, sample = main_media(sample, "Bucket"), Limits(self.max_pixels), dict(sample)
         if kind == "audio":
             return self._sound(sample, limits)
-        if kind == "video":
+        if facts := measured_facts(sample):
+            limits.check_frame(*(size := facts.size))
+        elif kind == "video":
             video = open_video(sample, source, limits)
-            (height, width), sample = (video.height, video.width), Notes.add(sample, opened=(source, video))
+            size, sample = (video.height, video.width), Notes.add(sample, opened=(source, video))
         else:
-            height, width = probe(source, kind="image", max_pixels=self.max_pixels).size
-        crop = self._crop(height, width, np.random.default_rng(rng))
+            size = probe(source, kind="image", max_pixels=self.max_pixels).size
+        height, width = inside_size(size, bars := Notes.of(sample).bars or NO_BARS)
+        crop = self._crop(height, width, np.random.default_rng(rng)).within(bars, size)
         assert crop.corner is not None
         return Notes.add(sample, crop=crop, bucket=f"{kind} {crop.size[1]}x{crop.size[0]}") | {
             "original_height": height,

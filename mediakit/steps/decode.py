@@ -7,6 +7,7 @@ __all__ = ['Decode']
 
 # %% ../../nbs/steps/decode.ipynb #0b00fdec
 from collections.abc import Iterator, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,7 +18,7 @@ from ..clips.samplers import uniform
 from ..clips.views import Views, view_selections
 from ..core.clip import Clip
 from ..core.errors import MediaError, check_choice, check_count, check_positive
-from ..core.geometry import Colour, Filter, Fit, Size, to_rgb
+from ..core.geometry import NO_BARS, Colour, Filter, Fit, Size, to_rgb
 from ..core.identity import built_in, is_built_in
 from ..core.limits import MAX_BYTES, MAX_PIXELS, Limits
 from ..core.notes import Notes
@@ -31,6 +32,7 @@ from ..decode.video import Video
 from ..io.location import reading
 from .cameras import at_same_times, camera_files, common_timeline
 from .framing import Framing, image_size
+from .measured import measured_count
 from .per_view import joined_views
 from .sample_media import is_several, media_in, open_video, open_videos, span_in
 from .sample_objects import with_objects_placed
@@ -104,20 +106,25 @@ class Decode(Step):
         return {"size": crop or self.size, "fit": self.fit, "fill": self.fill, "filter": self.filter}
 
     def _framing(self, sample: Sample) -> Framing:
-        return Framing(self._geometry(sample), self.views or Views(), self._limits)
+        bars = Notes.of(sample).bars or NO_BARS
+        if any(bars) and set(self.fields or ()) - {"video"}:
+            raise ValueError("CropBars knows the bars of one camera, so Decode takes no fields= after it")
+        return Framing(self._geometry(sample), self.views or Views(), self._limits, bars)
 
-    def _select(self, video: Video, rng: Generator | None, timeline: Timeline | None = None) -> list[Selection]:
+    def _selections(self, timeline: Timeline, rng: Generator | None) -> list[Selection]:
         "The frames of each view's clip."
-        timeline = timeline or video.timeline
         try:
-            with reading(video._name):
-                if self.views is None:
-                    return [select(self.clips, timeline, rng)]
-                return view_selections(self.views, self.clips, timeline, rng)
+            if self.views is None:
+                return [select(self.clips, timeline, rng)]
+            return view_selections(self.views, self.clips, timeline, rng)
         except IndexError as error:
             if callable(self.clips):  # a sampler knew the length, so this is its bug
                 raise
             raise MediaError(str(error), reason="too_short") from error
+
+    def _select(self, video: Video, rng: Generator | None, timeline: Timeline | None = None) -> list[Selection]:
+        with reading(video._name):
+            return self._selections(timeline or video.timeline, rng)
 
     def _images(self, sample: Sample) -> dict[str, Any]:
         "What is to be read as pictures, by field."
@@ -186,6 +193,14 @@ class Decode(Step):
             return Notes.add(sample, frames=count * views.clips * views.crops)
         if self.only not in (None, "video"):
             return None
+        # A user's sampler may count by the keyframes, which no table has.
+        if Notes.of(sample).measured and not self.fields and (is_built_in(self.clips) or not callable(self.clips)):
+
+            def frames_of(timeline: Timeline) -> int:
+                return views.crops * sum(len(own.indices) for own in self._selections(timeline, deepcopy(rng)))
+
+            if frames := measured_count(sample, frames_of):
+                return Notes.add(sample, frames=frames)
         videos = list(self._videos(sample, rng))
         counted = videos[:1] if self.fields else videos
         count = views.crops * sum(len(own.indices) for _, _, chosen in counted for own in chosen)

@@ -16,7 +16,7 @@ import numpy as np
 
 from ..clips.views import Views, view_placements
 from ..core.clip import Clip
-from ..core.geometry import Colour, Fit, Placement
+from ..core.geometry import NO_BARS, Bars, Colour, Fit, Placement
 from ..core.limits import Limits
 from ..core.timeline import Selection
 from ..decode.image import read_image
@@ -36,10 +36,11 @@ class Framing:
     geometry: dict[str, Any]  # For `Fit`
     views: Views
     limits: Limits
+    bars: Bars = NO_BARS
 
     def placements(self, size: tuple[int, int]) -> list[Placement]:
         "One for each crop of a picture of this size."
-        return view_placements(self.views, Fit(**self.geometry).plan(*size, self.limits))
+        return view_placements(self.views, Fit(**self.geometry).within(self.bars, size, self.limits))
 
     def _uncut(self, crop: Placement) -> dict[str, Any]:
         return self.geometry | {"size": Placement(crop.scaled, crop.scaled)}
@@ -47,7 +48,7 @@ class Framing:
     def pictures(self, source: Any, background: Colour) -> list[Any]:
         "Each crop of an image."
         options: dict[str, Any] = {"background": background, **vars(self.limits)}
-        if self.views.crops == 1:
+        if self.views.crops == 1 and not any(self.bars):
             return [read_image(source, **self.geometry, **options)]
         crops = self.placements(image_size(source, self.limits))
         whole = read_image(source, **self._uncut(crops[0]), **options)
@@ -55,7 +56,7 @@ class Framing:
 
     def clips(self, video: Video, chosen: Sequence[Selection], draft: bool) -> list[Clip]:
         "Each crop of each selection."
-        if len(chosen) == self.views.crops == 1:
+        if len(chosen) == self.views.crops == 1 and not any(self.bars):
             return [video.read(chosen[0], draft=draft, **self.geometry)]
         wanted = np.unique(np.concatenate([own.indices for own in chosen]))
         with reading(video._name):

@@ -27,6 +27,7 @@ from ..core.geometry import Fit
 from ..core.identity import built_in, digest
 from ..core.limits import Limits
 from ..core.notes import Notes
+from ..core.notices import notify
 from ..core.padding import is_array
 from ..core.samples import Sample
 from ..core.step import Step
@@ -36,7 +37,7 @@ from ..decode.pillow import open_picture, render
 from ..decode.sequences import folder_frames
 from ..decode.video import Video
 from ..io.location import FrameFiles, Location, reading
-from ..steps.sample_media import is_video_array, media_in
+from ..steps.sample_media import has_bars_left, is_video_array, media_in
 from .spans import with_parts
 
 # %% ../../nbs/writers/members.ipynb #83c584a8
@@ -154,6 +155,8 @@ class Members(Step):
             raise TypeError(
                 "decoded views and cameras cannot be stored in a shard; store the files, and decode on reading"
             )
+        if has_bars_left(sample):
+            notify("files are stored with their bars, and with the column `bars`; put mk.CropBars() after from_shards")
         sample, spans = with_parts(sample)
         fields = {name: value for name, value in sample.items() if not str(name).startswith("_")}
         members = self._media(fields)
