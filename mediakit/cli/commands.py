@@ -16,6 +16,7 @@ from time import perf_counter
 
 import mediakit as mk
 from .checking import add_check_options, check
+from .measuring import add_measure_options, measure
 from .prepare import add_options, prepare
 
 # %% ../../nbs/cli/commands.ipynb #02718e4e
@@ -61,6 +62,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     command.add_argument("--sheet", type=Path, default=Path("mediakit-demo.jpg"), help="default: %(default)s")
     command.add_argument("--workers", type=int, help="default: one for each core")
     add_check_options(commands.add_parser("check", help="read a dataset, and say what is there and what fails"))
+    add_measure_options(commands.add_parser("measure", help="store each file's size, cuts, motion and more"))
     upkeep = commands.add_parser("cache", help="show or shrink a folder that mk.cache filled")
     upkeep.add_argument("action", choices=("info", "prune"))
     upkeep.add_argument("folder", type=Path)
@@ -73,6 +75,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         if options.command == "check":
             return check(options)
+        if options.command == "measure":
+            return measure(options)
         if options.command == "cache":
             getattr(import_module("mediakit.cli.upkeep"), options.action)(options.folder)
         elif options.command == "prepare":

@@ -141,6 +141,10 @@ class Queried(Stream):
     def depth(self) -> int:
         return self.stream.depth
 
+    @property
+    def endless(self) -> bool:
+        return self.stream.endless
+
     def read(self, share: Share, mark: Mark = None) -> Marked:
         chain, names, checked = Chain(source_steps(self.steps)), self.query.names, mark is not None
         with closing(self.stream.read(share, mark)) as records:

@@ -32,7 +32,7 @@ from .opened import Column, column_values
 from .records import Chosen, LeftOut, Records, Share, Stream
 from .selection import choose
 from .splits import balanced_indices, split_mask
-from .streams import Laps, Sifted, Taken, is_endless
+from .streams import Laps, Sifted, Taken
 from .wrappers import Filter, FlatMap
 
 if TYPE_CHECKING:
@@ -218,13 +218,13 @@ class Dataset(Visible):
         "One record of each group of duplicates."
         from mediakit.data.deduping import spare_copies
 
-        if is_endless(self._records):
-            raise ValueError("this dataset has no end; dedupe it before its repeat() or mix()")
+        if self._records.endless:
+            raise ValueError("this dataset has no end; dedupe it before its repeat()")
         spare = frozenset(spare_copies(self._records, self._steps, keep, by, threshold))
         return self._sift(spare, keep=False, left_out=_by_parent(spare) if self._splits else {})
 
     def _without(self, other: "Dataset") -> "Dataset":
-        if is_endless(other._records):
+        if other._records.endless:
             raise ValueError("the dataset to exclude has no end; exclude it before its repeat()")
         if not isinstance(self._records, Records):
             unseen = Unseen(self._steps, other._records, other._steps)

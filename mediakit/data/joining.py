@@ -120,6 +120,10 @@ class JoinedStream(Stream):
     def depth(self) -> int:
         return self.stream.depth
 
+    @property
+    def endless(self) -> bool:
+        return self.stream.endless
+
     def read(self, share: Share, mark: Mark = None) -> Marked:
         with closing(self.stream.read(share, mark)) as records:
             yield from ((self.rows.given_to(record, self.rows.find(record.key)), mark) for record, mark in records)

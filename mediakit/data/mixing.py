@@ -93,6 +93,10 @@ class _Interleaved(Stream):
     def depth(self) -> int:
         return max(part.depth for part in self.parts) + (self.weights is not None)
 
+    @property
+    def endless(self) -> bool:
+        return any(part.endless for part in self.parts)
+
     def read(self, share: Share, mark: Mark = None) -> Marked:
         places: list[Mark] = list(mark or [[0, None]] * len(self.parts))
         live = list(range(len(self.parts)))

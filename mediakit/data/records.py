@@ -51,6 +51,10 @@ class Stream(ABC):
         "How many times its keys may have been given copy numbers."
         return 0
 
+    @property
+    def endless(self) -> bool:
+        return False
+
     @abstractmethod
     def fingerprint(self) -> str:
         "Tells this data from other data, so that a saved state is not used on the wrong one."

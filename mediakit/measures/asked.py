@@ -54,7 +54,7 @@ def _known_by(value: Any, module: str, seen: frozenset[Any] = frozenset()) -> An
     if isinstance(value, partial) and not hasattr(value, "version"):
         return _known_by(value.func, value.func.__module__, seen), describe([value.args, value.keywords])
     if not isinstance(value, FunctionType) or hasattr(value, "version") or value.__module__ != module or value in seen:
-        return describe(value) if not isinstance(value, list | dict | set) else None  # these may be its own notes
+        return describe(value)
     parts = list(_code(value.__code__))
     used = [value.__globals__[name] for name in parts if isinstance(name, str) and name in value.__globals__]
     used += [cell.cell_contents for cell in value.__closure__ or ()]

@@ -28,7 +28,6 @@ from ..core.timeline import Frames
 from ..data.dataset import Dataset
 from ..data.joining import TABLE
 from ..data.records import Share
-from ..data.streams import is_endless
 from ..io.storage import locked
 from .asked import asked_for
 from .encoding import Batches
@@ -43,8 +42,8 @@ from ..workers.ranks import find_rank
 def _check(ds: Dataset) -> None:
     if not isinstance(ds, Dataset):
         raise TypeError(f"measure takes a mediakit Dataset, not {type(ds).__name__}; see mk.from_folder")
-    if is_endless(ds._records):
-        raise ValueError("this dataset has no end; measure it before its repeat() or mix()")
+    if ds._records.endless:
+        raise ValueError("this dataset has no end; measure it before its repeat()")
     for step in (step for step in every_step(ds._steps) if isinstance(step, Bucket | Decode)):
         raise ValueError(f"measure reads the files itself, so give it the dataset before mk.{step_name(step)}")
 

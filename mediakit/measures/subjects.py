@@ -49,7 +49,7 @@ def token_of(parts: Sequence[Any]) -> int:
 
 
 def _fields(sample: Sample, names: Sequence[Any]) -> list[Any]:
-    given = ((name, sample.get(name)) for name in names if name not in (*PICTURES, "audio", "key"))
+    given = ((name, sample.get(name)) for name in names if name not in (*PICTURES, "audio", "key", "url"))
     return [
         part
         for name, value in given

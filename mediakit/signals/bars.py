@@ -6,7 +6,7 @@
 __all__ = ['find_bars', 'inside']
 
 # %% ../../nbs/signals/bars.ipynb #0dc1f319
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,29 +17,46 @@ from ..core.geometry import NO_BARS, Bars, Pixels
 _DARK, _NOISE = 48, 10  # Levels. A brightened copy has grey bars
 
 
-def _depth(lines: Pixels, darkest: int) -> int:
-    "How many of the first lines of `[T,N,L]` are a bar."
+class _Side(NamedTuple):
+    plain: int = 0  # How many lines from the edge have its level
+    bar: int = 0  # How many are a bar by the look of this side alone
+    sure: bool = False  # The bar ends in a line along most of the side
+
+
+def _side(lines: Pixels, darkest: int) -> _Side:
+    "Of the first lines of `[T,N,L]`."
     levels = np.median(lines[:, 0], axis=1)[:, None, None]
     if levels.max() > darkest:
-        return 0
+        return _Side()
 
     def differs(start: int, stop: int) -> NDArray[Any]:
         "For each line, the share of its places that differ in any frame."
         return np.asarray((np.abs(lines[:, start:stop] - levels.astype(np.int16)) > _NOISE).any(0).mean(1))
 
     if differs(0, 1)[0] > 0.05:
-        return 0
+        return _Side()
     shares = differs(0, int(0.45 * lines.shape[1]))
     # Codecs ring for a few lines before an edge, and a logo covers a small share of its lines.
-    edges = np.flatnonzero(shares > 0.3)
-    if not len(edges) or shares[: max(edges[0] - 4, 0)].max(initial=0) > 0.12:
-        return 0
-    edge = int(edges[0])
-    if edge > 4 and shares[edge : edge + 3].max() < 0.2 + 2 * shares[edge - 5]:
-        return 0
+    plain, edge = (int(np.argmax(np.append(shares, 1) > most)) for most in (0.12, 0.3))
+    if edge == len(shares) or plain < edge - 4:
+        return _Side(plain)
+    jump = shares[edge : edge + 3].max() - 2 * (shares[edge - 5] if edge > 4 else 0)
+    if jump < 0.6 and shares[edge : edge + 2].max() < 0.75 * shares[edge : edge + 10].max():  # it is round
+        return _Side(plain)
     # A resized edge is soft: pass the lines that are still nearer to the bar than to the picture.
     steps = np.abs(lines[:, edge : edge + 4] - levels).mean((0, 2))
-    return edge + int(np.argmax(steps >= 0.5 * steps.max()))
+    return _Side(plain, edge + int(np.argmax(steps >= 0.5 * steps.max())) if jump >= 0.2 else 0, jump >= 0.6)
+
+
+def _depths(first: _Side, last: _Side) -> tuple[int, int]:
+    "Bars are mostly alike on both sides, so a clear one also tells where the other ends in a dark picture."
+    if (first.sure and last.sure) or (first.bar and last.bar and abs(first.bar - last.bar) <= 2):
+        return first.bar, last.bar
+    clear, other = (first, last) if first.sure else (last, first)
+    if not clear.sure:
+        return 0, 0
+    opposite = clear.bar if other.plain >= clear.bar - 4 else other.bar
+    return (clear.bar, opposite) if first.sure else (opposite, clear.bar)
 
 
 def find_bars(
@@ -51,7 +68,7 @@ def find_bars(
     def pair(lines: Pixels) -> tuple[int, int]:
         lines = lines[:, :, :: max(lines.shape[2] // 160, 1)]
         for darkest in (_DARK, 255) if any_level else (_DARK,):
-            first, last = _depth(lines, darkest), _depth(lines[:, ::-1], darkest)
+            first, last = _depths(_side(lines, darkest), _side(lines[:, ::-1], darkest))
             if first + last and (darkest == _DARK or (first and last and abs(first - last) <= 2)):
                 return first, last
         return 0, 0

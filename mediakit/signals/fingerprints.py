@@ -17,7 +17,7 @@ from ..core.geometry import Pixels
 
 # %% ../../nbs/signals/fingerprints.ipynb #f9ea1948
 SIZE, THRESHOLD = 256, 0.9
-_SIDE = 48
+_FINE, _SIDE = 144, 48
 Floats = NDArray[np.float32]
 Prints = NDArray[np.int8]  # `[N,SIZE]`
 
@@ -41,11 +41,24 @@ def _as_bytes(terms: NDArray[Any]) -> NDArray[Any]:
     return np.asarray(np.round(terms.ravel() * 127 / max(np.abs(terms).max(), 1e-6)))
 
 
+def _lit_box(rgb: NDArray[Any]) -> tuple[float, float, float, float]:
+    "The left, top, right and bottom of nearly all that is not black."
+    level = rgb.max(0)
+    lit = (level / max(0.2 * np.percentile(level, 95), 8) - 0.3).clip(0, 1) + 1e-4
+    (left, right), (top, bottom) = (
+        np.interp([0.03, 0.97], np.append(0, lit.sum(axis).cumsum()) / lit.sum(), np.arange(_FINE + 1))
+        for axis in (0, 1)
+    )
+    return left, top, right, bottom
+
+
 def fingerprint(
     frames: Sequence[Pixels],  # `[3,H,W]`, without bars, and evenly spread in time
     duration: float | None,  # None for an image
 ) -> bytes:
-    small = [[Image.fromarray(plane).resize((_SIDE, _SIDE), Image.Resampling.BOX) for plane in rgb] for rgb in frames]
+    fine = [[Image.fromarray(plane).resize((_FINE, _FINE), Image.Resampling.BOX) for plane in rgb] for rgb in frames]
+    box = left, top, right, bottom = _lit_box(np.array(fine, np.float32).mean(0))
+    small = [[plane.resize((_SIDE, _SIDE), Image.Resampling.BILINEAR, box) for plane in rgb] for rgb in fine]
     yuv = np.einsum("cd,tdhw->tchw", _TO_YUV, np.array(small, np.float32))
     light, colour = _terms(yuv[:, 0].mean(0), 12), _terms(yuv[:, 1:].mean(0), 4)
     change = _terms(np.tensordot(_cosines(3, len(yuv))[1:], yuv[:, 0], 1), 6) * (len(yuv) > 2)
@@ -59,7 +72,7 @@ def fingerprint(
     row = np.zeros(SIZE)
     row[_LIGHT], row[_COLOUR], row[_CHANGE] = map(_as_bytes, (light, colour, change))
     row[_TINT], row[_CHANGING] = (200 * np.linalg.norm(terms) / strength for terms in (colour, change))
-    row[_SHAPE] = 32 * np.log(frames[0].shape[2] / frames[0].shape[1])
+    row[_SHAPE] = 32 * np.log(frames[0].shape[2] * (right - left) / (frames[0].shape[1] * (bottom - top)))
     row[_LENGTH] = -128 if duration is None else 16 * np.log(duration + 1) - 100
     row[_FORMAT] = 1
     return row.round().clip(-128, 127).astype(np.int8).tobytes()
@@ -96,6 +109,6 @@ def likeness(first: Prints, second: Prints) -> Floats:
         agreement = own_even + np.where(np.abs(odd) < 0.05, np.abs(own_odd), sign * own_odd)
         faint = np.minimum(a[:, size], b[:, size]) < 6
         possible &= np.where(
-            faint, np.maximum(a[:, size], b[:, size]) < (128 if size == _TINT else 20), agreement > least
+            faint, np.maximum(a[:, size], b[:, size]) < (128 if size == _TINT else 12), agreement > least
         )
     return np.where(possible, even + sign * odd, -1).astype(np.float32)
