@@ -14,13 +14,14 @@ from numpy.typing import NDArray
 from ..core.geometry import NO_BARS, Bars, Pixels
 
 # %% ../../nbs/signals/bars.ipynb #af6f2ce6
-_DARK, _NOISE = 48, 10  # Levels. A brightened copy has grey bars
+_BLACK, _DARK, _NOISE = 24, 48, 10  # Levels. A brightened copy has grey bars
 
 
 class _Side(NamedTuple):
     plain: int = 0  # How many lines from the edge have its level
     bar: int = 0  # How many are a bar by the look of this side alone
     sure: bool = False  # The bar ends in a line along most of the side
+    black: bool = False
 
 
 def _side(lines: Pixels, darkest: int) -> _Side:
@@ -45,15 +46,17 @@ def _side(lines: Pixels, darkest: int) -> _Side:
         return _Side(plain)
     # A resized edge is soft: pass the lines that are still nearer to the bar than to the picture.
     steps = np.abs(lines[:, edge : edge + 4] - levels).mean((0, 2))
-    return _Side(plain, edge + int(np.argmax(steps >= 0.5 * steps.max())) if jump >= 0.2 else 0, jump >= 0.6)
+    depth = edge + int(np.argmax(steps >= 0.5 * steps.max())) if jump >= 0.2 else 0
+    return _Side(plain, depth, bool(jump >= 0.6), bool(levels.max() <= _BLACK))
 
 
 def _depths(first: _Side, last: _Side) -> tuple[int, int]:
     "Bars are mostly alike on both sides, so a clear one also tells where the other ends in a dark picture."
-    if (first.sure and last.sure) or (first.bar and last.bar and abs(first.bar - last.bar) <= 2):
+    alike = first.bar and last.bar and abs(first.bar - last.bar) <= 2
+    if alike or (first.sure and last.sure and first.black and last.black):
         return first.bar, last.bar
     clear, other = (first, last) if first.sure else (last, first)
-    if not clear.sure:
+    if not clear.sure or not clear.black:  # a grey stripe alone may be the ground
         return 0, 0
     opposite = clear.bar if other.plain >= clear.bar - 4 else other.bar
     return (clear.bar, opposite) if first.sure else (opposite, clear.bar)

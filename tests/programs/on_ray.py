@@ -104,8 +104,17 @@ def preparing():
         assert sorted(written(here / "web")) == list(range(7)) and len(server.requests) == 8
 
 
+def measuring():
+    ds = mk.from_items({"image": picture(51 * n, format="PNG")} for n in range(6))
+    measures = ["brightness", {"process": lambda sample: os.getpid()}]
+    facts = mk.measure(ds, here / "facts", measures=measures, executor="ray", progress=False)
+    assert facts["brightness"].tolist() == pytest.approx([n / 5 for n in range(6)])
+    assert os.getpid() not in set(facts["process"])
+    assert mk.measure(ds, here / "facts", measures=measures, workers=0, progress=False).equals(facts)
+
+
 try:
-    for part in (same_batches, children, crashes_and_hangs, writing, preparing):
+    for part in (same_batches, children, crashes_and_hangs, writing, preparing, measuring):
         part()
         print(part.__name__, "passed", flush=True)
 finally:
