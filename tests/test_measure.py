@@ -1,5 +1,6 @@
 """mk.measure: what it finds, what it keeps, and what it does again."""
 
+import copy
 import json
 import os
 import shutil
@@ -7,6 +8,7 @@ import subprocess
 import time
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import av
 import numpy as np
@@ -393,3 +395,29 @@ def test_version_1_of_the_store_opens(tmp_path):
     assert [sample["level"] for sample in ds.join(out)] == expected
     assert measure(ds, out, measures=[*ALL, {"level": level}]).level.tolist() == expected and level.news() == []
     assert all(len(list(folder.iterdir())) == 1 for folder in out.glob("_parts/*/") if "facts" not in folder.name)
+
+
+def test_the_tutorials_models_write_and_judge_captions(tmp_path, monkeypatch):
+    """Its cells as they stand, with small models of the same classes in place of 2 GB of weights."""
+    import transformers
+    from chat_models import smolvlm
+
+    from mediakit.testing.models import tiny_smolvlm
+
+    model, processor = tiny_smolvlm(copy.deepcopy(smolvlm()))
+    small = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    siglip = transformers.SiglipModel(transformers.SiglipConfig(text_config=small, vision_config=small))
+    load = transformers.AutoProcessor.from_pretrained
+    monkeypatch.setattr(transformers.AutoModelForImageTextToText, "from_pretrained", lambda _: model)
+    monkeypatch.setattr(transformers.AutoModel, "from_pretrained", lambda _: siglip)
+    monkeypatch.setattr(transformers.AutoProcessor, "from_pretrained", lambda n: processor if "Smol" in n else load(n))
+    monkeypatch.setattr(mk, "measure", measure)
+
+    ds = mk.from_folder(edited_folder()).query("key == 'films/coast.mp4'")
+    clips = ds.join(measure(ds, None, measures="cuts")).flat_map(mk.Shots())
+    scope = {"mk": mk, "clips": clips, "work": SimpleNamespace(name=tmp_path)}
+    for cell in json.loads((STORED.parents[1] / "nbs/recipes/curation.ipynb").read_text())["cells"]:
+        if cell["source"][0].startswith("#| notest"):
+            exec("".join(cell["source"]), scope)
+    assert [shot["caption"] for shot in scope["captioned"]] == scope["written"].caption.tolist()
+    assert scope["scores"].agreement.between(-1, 1).tolist() == [True, True]
