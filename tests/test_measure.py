@@ -1,6 +1,5 @@
 """mk.measure: what it finds, what it keeps, and what it does again."""
 
-import copy
 import json
 import os
 import shutil
@@ -404,7 +403,7 @@ def test_the_tutorials_models_write_and_judge_captions(tmp_path, monkeypatch):
 
     from mediakit.testing.models import tiny_smolvlm
 
-    model, processor = tiny_smolvlm(copy.deepcopy(smolvlm()))
+    model, processor = tiny_smolvlm(smolvlm())
     small = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
     siglip = transformers.SiglipModel(transformers.SiglipConfig(text_config=small, vision_config=small))
     load = transformers.AutoProcessor.from_pretrained
