@@ -6,6 +6,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from mediakit.viz.charts import chart as chart
+    from mediakit.viz.marks import Marks as Marks
     from mediakit.viz.dry_run import check as check
     from mediakit.viz.explorers import explore as explore
     from mediakit import clips as clips
@@ -83,6 +85,7 @@ _HOMES = {
     "Fetch": "steps.fetch",
     "Filtered": "core.errors",
     "Loader": "engine.loader",
+    "Marks": "viz.marks",
     "MaskPatches": "steps.masks",
     "MediaError": "core.errors",
     "Notes": "core.notes",
@@ -103,6 +106,7 @@ _HOMES = {
     "bucket_size": "steps.bucket",
     "byte_tokenizer": "tokens.byte_level",
     "cache": "caching.cache",
+    "chart": "viz.charts",
     "check": "viz.dry_run",
     "check_model": "training.checks",
     "clips": "clips",

@@ -84,9 +84,10 @@ def _dataset(options: argparse.Namespace) -> mk.Dataset:
 
 
 def _page(ds: mk.Dataset, report: mk.Report, title: str, path: Path) -> None:
-    from mediakit.viz.charts import report_tables
     from mediakit.viz.parts import Picture, Text, column
-    from mediakit.viz.samples import brief, dataset_view
+    from mediakit.viz.reports import report_tables
+    from mediakit.viz.texts import brief
+    from mediakit.viz.thumbnails import dataset_view
 
     first = dataset_view(ds, min(report.read, 30), 20) if report.read else Text("")
     Picture(column(Text(brief(title), "title"), mk.show(report).part, first, report_tables(report), gap=16)).save(path)

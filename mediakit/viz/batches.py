@@ -14,8 +14,9 @@ from ..core.batch import SIDES, Batch
 from ..core.encoded import Reading
 from ..core.span import Span
 from .media import MOST_VIEWS, as_image, audio_view, thinned, under_mask
-from .parts import Group, Part, Text, column, tile
+from .parts import Group, Key, Part, Text, column, tile
 from .samples import companion_views
+from .texts import caption_of
 from .transcript import SideBySide, TokenView
 
 # %% ../../nbs/viz/batches.ipynb #eeba1135
@@ -77,7 +78,7 @@ def _tokens(batch: Batch, row: int) -> list[Part]:
             reading = Reading([f"{number} " for number in ids[place].tolist()], [], 0)
         own = labels[place] if batch.keys() & {f"{side}labels", f"{side}loss_mask"} else None
         views[side.rstrip("_")] = TokenView(reading, own, 0 if packed else ids.shape[1] - len(reading.words))
-    return [SideBySide(views)] if views.keys() - {""} else list(views.values())
+    return [SideBySide(views).part] if views.keys() - {""} else [view.part for view in views.values()]
 
 # %% ../../nbs/viz/batches.ipynb #8b067230
 def batch_view(batch: Batch) -> Part:
@@ -102,7 +103,7 @@ def batch_view(batch: Batch) -> Part:
         width = 760 if batch._views or batch._cameras else width
         key = f"{row.get('key', '')}{' (repeat)' * bool(row.get('is_repeat'))}"
         key += f"  {row['span']}" if isinstance(row.get("span"), Span) else ""
-        texts = [Text(key, "quiet", width, 1), Text(str(row.get("caption") or ""), width=width, lines=2)]
+        texts = [Key(key, width), Text(caption_of(row), width=width, lines=2)]
         parts.append(column(*[Group(texts, gap=10)] if width == 760 else texts, Group(media), *tokens))
     rest = [Text(f"and {len(rows) - _MOST_ROWS} more", "quiet")] if len(rows) > _MOST_ROWS else []
     return column(Text(repr(batch), "quiet", lines=None), Group(parts, gap=12), *rest, gap=6)

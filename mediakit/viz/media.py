@@ -15,7 +15,7 @@ from typing import Any
 import av
 import numpy as np
 import torch
-from PIL import Image, ImageDraw
+from PIL import Image
 from torch import Tensor
 
 from ..clips.samplers import uniform
@@ -24,8 +24,8 @@ from ..core.clip import Clip
 from ..core.timeline import Frames, Timeline, select
 from ..decode.pillow import flatten
 from ..decode.video import Video
-from .canvas import ACCENT, BAR, FAINT, INK
-from .parts import Group, Markup, Part, Photo, Text, column, data_url, tile
+from .parts import Group, Part, Photo, Player, Text, column, tile
+from .plots import plotted, timeline_plot, waveform_plot
 
 # %% ../../nbs/viz/media.ipynb #a599a294
 def thinned(count: int, most: int) -> list[int]:
@@ -75,16 +75,11 @@ def filmstrip(clip: Clip, most: int = _MOST_FRAMES, side: int = 136) -> Part:
 
 
 def timeline_view(timeline: Timeline, title: str, chosen: Iterable[int] = ()) -> Part:
-    "A tick for each frame, tall for keyframes, and a dot over the chosen ones."
-    bar, dots = Image.new("RGB", (760, 26), "white"), list(chosen)
-    pen, places = ImageDraw.Draw(bar), (4 + timeline.times / timeline.duration * 752).astype(int)
-    for top, colour, ticks in ((18, FAINT, places), (10, INK, places[timeline.keyframes])):
-        for x in np.unique(ticks).tolist():
-            pen.line((x, top, x, 25), colour)
-    for x in np.unique(places[dots]).tolist():
-        pen.ellipse((x - 3, 1, x + 3, 7), ACCENT)
-    legend = Group([Text("| keyframe", "quiet"), Text("● chosen" * bool(dots), "bad")], gap=10)
-    return column(Group([Text(title), legend], gap=16), Photo(bar, crisp=True))
+    dots = list(chosen)
+    says = f"{len(timeline):,} frames, {len(timeline.keyframes):,} keyframes, {len(dots):,} chosen"
+    bar = plotted(lambda ax: timeline_plot(ax, timeline, dots), 780, 46, says, margins=(16, 17, 0))
+    legend = Group([Text("tall: keyframe", "quiet"), Text("● chosen" if dots else "", "bad")], gap=10)
+    return column(Group([Text(title), legend], gap=16), bar)
 
 
 def video_view(video: Video, title: str, frames: Frames | None = None) -> Part:
@@ -104,23 +99,12 @@ def playing(clip: Clip, side: int = 240) -> Part:
     frames[0].save(
         file := io.BytesIO(), "WEBP", save_all=True, append_images=frames[1:], duration=pause, quality=60, method=0
     )
-    source = data_url("image/webp", file.getvalue())
-    return Markup(
-        f'<img src="{source}" alt="" style="margin:0;align-self:flex-start;border:1px solid {FAINT}">', Photo(frames[0])
-    )
+    return Player("image/webp", file.getvalue(), Photo(frames[0]))
 
 # %% ../../nbs/viz/media.ipynb #528629eb
 def waveform(samples: Tensor, width: int = 760, height: int = 48) -> Part:
-    "A band for each channel, with full scale at its edges."
-    image = Image.new("RGB", (width, max(height * len(samples), 1)), "white")
-    pen, edges = ImageDraw.Draw(image), np.linspace(0, samples.shape[1], width + 1).astype(int)
-    for number, wave in enumerate(samples.detach().float().cpu().nan_to_num().clamp(-1, 1).numpy()):
-        middle = height * (number + 0.5)
-        pen.line((0, middle, width, middle), FAINT)
-        for x in range(width if len(wave) else 0):
-            part = wave[max(edges[x] - 1, 0) : edges[x + 1] + 1] * (height / 2 - 1)
-            pen.line((x, middle - part.max(), x, middle - part.min()), BAR)
-    return Photo(image, crisp=True)
+    waves = samples.detach().float().cpu().nan_to_num().clamp(-1, 1).numpy()
+    return plotted(lambda ax: waveform_plot(ax, waves, width), width, height * max(len(waves), 1), margins=(0, 0, 0))
 
 
 _MOST_SECONDS = 60
@@ -141,9 +125,5 @@ def _mp3(audio: Audio) -> bytes:
 def audio_view(audio: Audio, width: int = 760) -> Part:
     "The waveform, and a player of a small mono copy."
     parts = [Text(repr(audio) + f", the first {_MOST_SECONDS} s play" * (audio.duration > _MOST_SECONDS))]
-    player = (
-        [f'<audio controls style="height:30px" src="{data_url("audio/mpeg", _mp3(audio))}"></audio>']
-        if audio.duration
-        else []
-    )
-    return column(*parts, waveform(audio.samples, width, 48 if width > 400 else 24), *map(Markup, player))
+    player = [Player("audio/mpeg", _mp3(audio))] if audio.duration else []
+    return column(*parts, waveform(audio.samples, width, 48 if width > 400 else 24), *player)

@@ -7,79 +7,52 @@ __all__ = ['TokenView', 'SideBySide', 'token_view']
 
 # %% ../../nbs/viz/transcript.ipynb #a6e2f48a
 from collections.abc import Mapping
+from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
-from PIL import Image
 from torch import Tensor
 
 from ..core.encoded import Block, Encoded, Reading
 from ..core.notes import Notes
-from .canvas import flow, label
 from .media import as_image
-from .parts import Picture, data_url, escaped, jpeg
+from .parts import Group, Photo, Picture, Piece, Text, Tokens, column
 
 # %% ../../nbs/viz/transcript.ipynb #5866de7a
-_PAGE = "white-space:pre-wrap;overflow-wrap:anywhere;unicode-bidi:plaintext;font:12px/1.7 monospace;color:#555"
-_PAGE += ";background:#f8f8f8;padding:8px;max-height:420px;overflow:auto"
-_LEARNED = "background:#c4f0c4;color:#000;border-right:1px solid #fff"
-_FOLDED = "background:#e8e8f8;border-radius:4px;padding:2px;margin:2px;display:inline-block;font-size:80%"
-
-
-def _folded(block: Block) -> str:
+def _folded(block: Block, learned: bool) -> Piece:
     count = block.stop - block.start
     kind = "frame" if block.kind == "frames" and len(block.thumbnails) == 1 else block.kind
-    return f"[{kind}: {count} token{'s' * (count > 1)}]"
-
-
-def _block_html(block: Block) -> str:
-    sources = (data_url("image/jpeg", jpeg(as_image(pixels))) for pixels in block.thumbnails if pixels is not None)
-    tags = "".join(f'<img src="{source}" alt="" style="vertical-align:middle;margin:1px">' for source in sources)
-    return f'<span style="{_FOLDED}">{tags} {_folded(block)}</span>'
+    photos = [Photo(as_image(pixels)) for pixels in block.thumbnails if pixels is not None]
+    return Piece(f"[{kind}: {count} token{'s' * (count > 1)}]", learned, photos)
 
 
 class TokenView(Picture):
     "Shows itself as HTML in a notebook, and as text when printed."
 
+    part: Tokens
+
     def __init__(self, reading: Reading, labels: Tensor | None, padding: int = 0) -> None:
         if labels is not None and len(reading.words) != len(labels):
             raise ValueError("the tokens were changed after encoding, so their text is no longer known")
         learned = [False] * len(reading.words) if labels is None else (labels != -100).tolist()
-        self.title = f"{len(learned):,} tokens" + ("" if labels is None else f", {sum(learned):,} supervised")
-        self.title += f", and {padding:,} padding" if padding else ""
-        self.items: list[tuple[bool, str | Block]] = list(zip(learned, reading.words, strict=True))
+        title = f"{len(learned):,} tokens" + ("" if labels is None else f", {sum(learned):,} supervised")
+        title += f", and {padding:,} padding" if padding else ""
+        pieces = list(map(Piece, reading.words, learned))
         for block in reversed(reading.blocks):
-            self.items[block.start : block.stop] = [(any(learned[block.start : block.stop]), block)]
+            pieces[block.start : block.stop] = [_folded(block, any(learned[block.start : block.stop]))]
         text = ""
-        for is_learned, run in groupby(self.items, lambda item: item[0]):
-            words = "".join(item if isinstance(item, str) else _folded(item) for _, item in run)
+        for is_learned, run in groupby(pieces, lambda piece: piece.learned):
+            words = "".join(piece.text for piece in run)
             text += f"⟦{words}⟧" if is_learned else words
-        super().__init__(self, f"{self.title}\n{text}")
-
-    def html(self) -> str:
-        html = ""
-        for learned, item in self.items:
-            piece = escaped(item).replace("\n", "↵\n") if isinstance(item, str) else _block_html(item)
-            html += f'<span style="{_LEARNED}">{piece}</span>' if learned and piece else piece
-        return f'<div style="{_PAGE}"><b>{self.title}</b>\n{html}</div>'
-
-    def draw(self) -> Image.Image:
-        return label(self.text)
+        super().__init__(Tokens(title, [piece for piece in pieces if piece.text]), f"{title}\n{text}")
 
 # %% ../../nbs/viz/transcript.ipynb #62b399a6
 class SideBySide(Picture):
     "The two sides of a preference pair."
 
     def __init__(self, views: dict[str, TokenView]) -> None:
-        self.views = views
-        super().__init__(self, "\n".join(f"{side}: {view!r}" for side, view in views.items()))
-
-    def html(self) -> str:
-        cells = (f'<div style="flex:1;min-width:0">{side}{view.html()}</div>' for side, view in self.views.items())
-        return f'<div style="display:flex;gap:12px;width:760px;max-width:100%">{"".join(cells)}</div>'
-
-    def draw(self) -> Image.Image:
-        return flow([label(f"{side}: {view.text}") for side, view in self.views.items()], 0)
+        sides = [column(Text(side), replace(view.part, width=370)) for side, view in views.items()]
+        super().__init__(Group(sides, gap=12), "\n".join(f"{side}: {view!r}" for side, view in views.items()))
 
 
 def token_view(value: Mapping[str, Any]) -> TokenView | SideBySide | None:

@@ -23,10 +23,12 @@ from ..data.dataset import Dataset
 from ..decode.video import Video
 from ..engine.plan import Plan
 from .batches import batch_view
-from .charts import plan_view, report_view
 from .media import as_image, audio_view, filmstrip, thinned, timeline_view, video_view
 from .parts import Group, Part, Picture, Text, column, tile
-from .samples import brief, dataset_view, sample_view
+from .reports import plan_view, report_view
+from .samples import sample_view
+from .texts import brief
+from .thumbnails import dataset_view
 from .transcript import token_view
 
 # %% ../../nbs/viz/views.ipynb #2a373579
@@ -53,7 +55,7 @@ def _field(name: str, value: Any) -> Part:
     try:
         return column(Text(name), _view(value))
     except TypeError:
-        return Text(f"{name}: {brief(value)}")
+        return Text(f"{name}: {brief(value)}", lines=None if name in ("content", "text", "messages") else 3)
 
 
 def _view(value: Any, frames: Frames | Mapping[str, Frames] | None = None) -> Part:
@@ -72,6 +74,8 @@ def _view(value: Any, frames: Frames | Mapping[str, Frames] | None = None) -> Pa
         return sample_view(value)
     if isinstance(value, Mapping):
         return Group([_field(str(name), item) for name, item in value.items()], gap=8)
+    if isinstance(value, list) and value and all(isinstance(turn, Mapping) and "role" in turn for turn in value):
+        return column(*map(_view, value), gap=8)  # a chat, of any length
     if isinstance(value, list | tuple):
         return Group(
             [*map(_view, value[:32]), *[Text(f"and {len(value) - 32} more", "quiet")] * (len(value) > 32)], gap=8
