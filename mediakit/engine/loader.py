@@ -202,12 +202,15 @@ class Loader:
         return f"Loader({self._setup.ds!r}, workers={self._pipeline.workers})"
 
     def _twin(self) -> Self:
-        "A copy at the same place, which runs in the caller and shares nothing that changes."
+        "A copy that gives the batches that this would give next, runs in the caller and shares nothing that changes."
         twin = copy(self)
         twin._pipeline, twin._running = self._pipeline.in_caller(), lambda: None
         twin._watch, twin._tickets = FailureWatch(self._watch.limit), Tickets(self._setup)
         twin._books = deepcopy(self._next or self._books)
-        twin._next = None if twin._books.finished else twin._books
+        # After a `break` no iterator is left to go on with, and the next loop starts the next epoch.
+        batches = self._running()
+        goes_on = batches is not None and getgeneratorstate(batches.batches) != GEN_CLOSED and not self._books.finished
+        twin._next = twin._books if self._next or goes_on else None
         return twin
 
     def _even_if_empty(self) -> Iterator[Any]:

@@ -16,6 +16,7 @@ from ..decode.video import Video
 from ..engine.loader import Loader
 from .dataset_explorer import DatasetExplorer
 from .loader_explorer import LoaderExplorer
+from .marks import Marks
 from .report_explorer import ReportExplorer
 from .video_explorer import VideoExplorer
 from .widgets import Explorer
@@ -26,15 +27,20 @@ def explore(
     *,
     page_size: int = 10,  # A dataset's thumbnails on one page
     seed: int = 0,  # The first seed of a dataset's random steps, or of a video's sampler
+    marks: str | os.PathLike[str] | Marks | None = None,  # A dataset's file of marks; "mediakit_marks.json" by default
 ) -> Explorer:
     "A widget for looking into `value`."
     check_count("page_size", page_size)
     check_count("seed", seed, 0)
     if isinstance(value, Dataset):
-        return DatasetExplorer(value, page_size, seed)
+        own = marks if isinstance(marks, Marks) else Marks("mediakit_marks.json" if marks is None else marks)
+        return DatasetExplorer(value, page_size, seed, own)
+    if marks is not None:
+        raise TypeError(f"marks= goes with a Dataset, not a {type(value).__name__}")
     if isinstance(value, Video):
         return VideoExplorer(value, seed)
     if isinstance(value, Loader | Report):
         return LoaderExplorer(value) if isinstance(value, Loader) else ReportExplorer(value)
-    hint = "; open it with mk.Video or mk.from_folder" * isinstance(value, str | os.PathLike)
+    hint = "; open it with mk.Video or mk.from_folder" if isinstance(value, str | os.PathLike) else ""
+    hint = "; explore ds.join(table), or draw it with mk.chart" if hasattr(value, "columns") else hint
     raise TypeError(f"explore takes a Dataset, a Video, a Loader or a Report, not a {type(value).__name__}{hint}")

@@ -7,14 +7,15 @@ __all__ = ['LoaderExplorer']
 
 # %% ../../nbs/viz/loader_explorer.ipynb #5de8e8d0
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import ipywidgets as widgets
 
 from ..core.batch import Batch
 from ..engine.loader import Loader
 from .parts import Part, Text, column
-from .samples import brief
+from .texts import brief
 from .views import show
 from .widgets import Explorer, markup, row
 
@@ -37,23 +38,33 @@ def _view(batch: object) -> Part:
 class LoaderExplorer(Explorer):
     def __init__(self, loader: Loader) -> None:
         self.twin, self.views, self.place = loader._twin(), list[str](), -1
-        self.batches, self.shown = iter(self.twin), widgets.HTML()
+        self.batches: Iterator[Any] | None = None
+        self.shown, self.stopped = widgets.HTML(), False
         self.back, self.next = self._button("Previous", lambda: self._go(-1)), self._button("Next", lambda: self._go(1))
         super().__init__(row(self.back, self.next), self.shown)
         self._guarded(lambda: self._go(1))()
 
     def _load(self) -> str:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "skipped ")  # the report under the batch says it
-            if (batch := next(self.batches, self)) is self:
-                self.batches = iter(self.twin)
-                return markup(column(Text("The epoch ends here.", "title"), show(self.twin.report()).part))
+        self.batches = self.batches or iter(self.twin)  # not sooner: a new epoch starts a new report
+        try:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "skipped ")  # the report under the batch says it
+                batch = next(self.batches)
+        except StopIteration:
+            self.batches = None
+            return markup(column(Text("The epoch ends here.", "title"), show(self.twin.report()).part))
+        except (Exception, KeyboardInterrupt) as error:
+            self.stopped = True
+            title = "A loop would stop here." if isinstance(error, Exception) else "Stopped; explore the loader again."
+            problem = Text(f"{type(error).__name__}: {error}", "bad", lines=None)
+            return markup(column(Text(title, "title"), problem, show(self.twin.report()).part))
         self.batch, report = batch, self.twin.report()
         title = Text(f"epoch {report.epoch}, batch {self.twin._books.batches}", "title")
         return markup(column(title, _view(batch), Text("\n".join(report._top_reasons()), "bad", lines=None)))
 
     def _go(self, step: int) -> None:
-        if self.place + step == len(self.views):
+        if self.place + step == len(self.views) and not self.stopped:
             self.views = [*self.views[1 - _KEPT :], self._load()]
         self.place = min(max(self.place + step, 0), len(self.views) - 1)
         self.shown.value, self.back.disabled = self.views[self.place], self.place == 0
+        self.next.disabled = self.stopped and self.place == len(self.views) - 1

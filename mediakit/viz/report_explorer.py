@@ -12,8 +12,8 @@ from collections import Counter
 import ipywidgets as widgets
 
 from ..books.report import Drop, Report
-from .charts import commonest
-from .parts import Bars, Text, column
+from .parts import Text, column
+from .plots import Bars, commonest
 from .widgets import Explorer, control, markup, row
 
 # %% ../../nbs/viz/report_explorer.ipynb #528ce027
@@ -45,10 +45,7 @@ class ReportExplorer(Explorer):
 
     def _regroup(self) -> None:
         counts = Counter(group_of(drop, self.by.value) for drop in self.drops)
-        ends = {("…" * (len(name) > 22)) + name[-22:]: count for name, count in counts.items()}
-        self.chart.value = markup(
-            Bars(f"dropped, by {self.by.value}", commonest(ends if len(ends) == len(counts) else counts))
-        )
+        self.chart.value = markup(column(Text(f"dropped, by {self.by.value}", "title"), Bars(commonest(counts)).part()))
         self.group.options = [("all", ""), *((f"{name} ({count:,})", name) for name, count in counts.most_common(500))]
         self.group.value = ""
         self._list(-self.start)
@@ -57,7 +54,8 @@ class ReportExplorer(Explorer):
         drops = [
             drop for drop in self.drops if not self.group.value or group_of(drop, self.by.value) == self.group.value
         ]
-        self.start = start = max(self.start + step, 0)
+        last = max(len(drops) - 1, 0) // _PAGE * _PAGE  # a second click may be on its way when Next goes off
+        self.start = start = min(max(self.start + step, 0), last)
         self.back.disabled, self.next.disabled = not start, start + _PAGE >= len(drops)
         rows = [
             column(

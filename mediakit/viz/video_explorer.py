@@ -11,6 +11,8 @@ from typing import Any
 import ipywidgets as widgets
 
 from .. import clips
+from ..core.errors import MediaError
+from ..core.limits import Limits
 from ..core.timeline import select
 from ..decode.video import Video
 from .media import as_image, filmstrip, thinned, timeline_view
@@ -33,6 +35,18 @@ def _samplers(n: int, fps: float) -> dict[str, tuple[str, list[Any], dict[str, A
 def _call(name: str, arguments: list[Any], options: dict[str, Any]) -> str:
     return f"{name}({', '.join([*map(str, arguments), *(f'{key}={value!r}' for key, value in options.items())])})"
 
+
+def _opening(video: Video) -> str:
+    "The line that opens it; none if that cannot be written down, as for bytes or a URL with a secret."
+    hidden = "://" in video._name and video._name.endswith("?...")
+    if video._name.startswith("<") or hidden or not isinstance(video._backend, str):
+        return ""
+    options: dict[str, Any] = {"fps": video.fps} if getattr(video._location, "folder", None) else {}
+    options |= {"start": video.start, "end": round(video.start + video.duration, 6)} if video._is_cut else {}
+    options |= {} if video._backend == "pyav" else {"backend": video._backend}
+    options |= {name: limit for name, limit in vars(video._limits).items() if limit != getattr(Limits(), name)}
+    return f"video = {_call('mk.Video', [repr(video._name)], options)}\n"
+
 # %% ../../nbs/viz/video_explorer.ipynb #a5213fba
 class VideoExplorer(Explorer):
     def __init__(self, video: Video, seed: int) -> None:
@@ -48,7 +62,7 @@ class VideoExplorer(Explorer):
         self.frame, self.strip, self.snippet = widgets.HTML(), widgets.HTML(), widgets.HTML()
         settings = self.sampler, self.count, self.fps, self.size, self.fit
         super().__init__(
-            self.frame, self.position, row(*settings, self._button("Re-roll", self._reroll)), self.strip, self.snippet
+            self.position, self.frame, row(*settings, self._button("Re-roll", self._reroll)), self.strip, self.snippet
         )
         self._watch(self._scrub, self.position)
         self._watch(self._sample, *settings)
@@ -56,11 +70,15 @@ class VideoExplorer(Explorer):
             self._guarded(action)()
 
     def _scrub(self) -> None:
-        self.frame.value, number = "", self.position.value
-        pixels, key = self.video.read(number, size=400, fit="longer").frames[0], number in self.video.timeline.keyframes
-        self.frame.value = markup(
-            tile(as_image(pixels), f"#{number}  {self.video.times[number]:.3f} s{', a keyframe' * key}", 400)
-        )
+        # The picture before stays until this one is ready: the page would jump under the pointer without one.
+        number = self.position.value
+        try:
+            image = as_image(self.video.read(number, size=400, fit="longer").frames[0])
+        except MediaError:
+            self.frame.value = ""
+            raise
+        kind = ", a keyframe" if number in self.video.timeline.keyframes else ""
+        self.frame.value = markup(tile(image, f"#{number}  {self.video.times[number]:.3f} s{kind}", 400))
 
     def _reroll(self) -> None:
         self.seed += 1
@@ -72,12 +90,8 @@ class VideoExplorer(Explorer):
         self.fps.disabled = name in ("uniform", "segments")
         geometry = {"size": self.size.value, "fit": self.fit.value}
         drawn = {"rng": self.seed} if name == "window" or options.get("pick") == "random" else {}
-        rate = {"fps": video.fps} if getattr(video._location, "folder", None) else {}
-        rate |= {"start": video.start, "end": round(video.start + video.duration, 6)} if video._is_cut else {}
-        opening = f"video = {_call('mk.Video', [repr(video._name)], rate)}\n" * (not video._name.startswith("<"))
-        self.code = (
-            f"{opening}clip = {_call('video.read', [_call(f'mk.clips.{name}', arguments, options)], geometry | drawn)}"
-        )
+        reading = _call("video.read", [_call(f"mk.clips.{name}", arguments, options)], geometry | drawn)
+        self.code = f"{_opening(video)}clip = {reading}"
         self.snippet.value = copyable(self.code)
         chosen = select(getattr(clips, name)(*arguments, **options), video.timeline, self.seed).indices
         self.clip = video.read(chosen[thinned(len(chosen), 24)], **geometry)
