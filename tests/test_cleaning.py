@@ -92,7 +92,7 @@ NAMES = ["my score", "class", "a`b", "it's", 'a"b', "a@b", "#", "größe", "1st"
 
 @pytest.mark.parametrize("name", [*NAMES, "a\nb", "sin", "x) or (True", "None", "columns", "datetime"])
 def test_a_columns_name_stays_a_name(name):
-    explorer = mk.explore(with_columns(**{name: [1, None, 3]}), marks="it's \"odd\".json")
+    explorer = mk.explore(with_columns(**{name: [1, None, 3]}), marks='it\'s "odd".json')
     explorer.keep(name, 2)
     explorer.correct(2, "'\"\n\\ \udcff")
     assert result(explorer) == [("1", "c1"), ("2", "'\"\n\\ \udcff")]
@@ -191,7 +191,8 @@ def test_one_of_each_group_of_duplicates():
     explorer.best.value = "score"
     assert kept(explorer) == ["r3.png", "y1.png"]
     explorer.keep("score", high=2)
-    assert kept(explorer) == ["r2.png", "y1.png"] and "2 of 4 kept · 1 out of range · 1 copies" in explorer.summary.value
+    assert kept(explorer) == ["r2.png", "y1.png"]
+    assert "2 of 4 kept · 1 out of range · 1 copies" in explorer.summary.value
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -256,7 +257,8 @@ def test_a_mark_follows_its_picture_and_never_lands_on_another():
 
 
 def test_a_file_that_is_broken_can_be_marked():
-    ds = mk.from_folder(write_files(Path("raw"), {"a.jpg": b"junk", "b.jpg": picture(0), "c.mp4": b""})).map(mk.Decode())
+    write_files(Path("raw"), {"a.jpg": b"junk", "b.jpg": picture(0), "c.mp4": b""})
+    ds = mk.from_folder("raw").map(mk.Decode())
     explorer = mk.explore(ds)
     explorer.mark(0)
     explorer.mark(2)

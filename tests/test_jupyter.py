@@ -274,8 +274,8 @@ def test_chats_lists_of_captions_and_filtered_samples_show_themselves(lab):
 
 def test_a_saved_chat_has_all_its_lines(lab):
     turns = [{"role": role, "content": f"{role} says {n}"} for n in range(6) for role in ("user", "assistant")]
-    code = f"view = mk.show(mk.encode_chat({turns}, mk.byte_tokenizer()))\nview.save('chat.html')\nview.save('chat.png')"
-    cell = lab.run(f"{code}\nimport IPython.display as shown\ndisplay(shown.HTML('chat.html'), shown.Image('chat.png'))")
+    lab.run(f"for end in ('html', 'png'): mk.show(mk.encode_chat({turns}, mk.byte_tokenizer())).save('chat.' + end)")
+    cell = lab.run("import IPython.display as shown\ndisplay(shown.HTML('chat.html'), shown.Image('chat.png'))")
     expect(cell).to_contain_text(re.compile("user says 0.*assistant says 5", re.DOTALL))
     lab.page.wait_for_function("image => image.naturalHeight > 12 * 12", arg=cell.locator("img").element_handle())
 
@@ -303,7 +303,7 @@ def test_text_stays_text(lab):
 
 
 def test_views_follow_the_dark_theme(lab):
-    cell = lab.run("display(greys.take(2), mk.explore(scored, page_size=4), mk.check(greys, workers=0, progress=False))")
+    cell = lab.run("display(greys, mk.explore(scored, page_size=4), mk.check(greys, workers=0, progress=False))")
     views = [cell.locator(".mediakit").first, grid(cell), cell.locator(".mk-range"), cell.locator(".mediakit").last]
     assert min(map(level, views)) > 100
     lab.command("apputils:change-theme", theme="JupyterLab Dark")

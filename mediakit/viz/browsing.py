@@ -62,6 +62,11 @@ class Search:
     def __bool__(self) -> bool:
         return bool(self.words or self.rule)
 
+    def forget(self, rows: list[int]) -> None:
+        "These records have changed."
+        if self and len(self.seen):
+            self.seen[rows] = False
+
     def __call__(self, record: Record) -> bool:
         if not self:
             return True

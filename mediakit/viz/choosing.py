@@ -8,18 +8,20 @@ __all__ = ['Rows', 'Mask', 'Side', 'condition', 'Choice']
 # %% ../../nbs/viz/choosing.ipynb #361c67e4
 import keyword
 import os
-from dataclasses import replace
 from functools import cached_property
 from math import isfinite
 from numbers import Real
 from typing import Any, Literal
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 
 from ..data.columns import Query, table_of
+from ..data.copies import group_numbers
 from ..data.dataset import Dataset
-from ..data.duplicates import duplicates
+from ..data.deduping import spare_copies
+from ..data.opened import source_steps
 from ..data.records import Chosen, Records
 from .marks import Fitted, Marks
 from .spreads import Numbers, numbers_in, shown_columns
@@ -30,10 +32,15 @@ Mask = NDArray[np.bool_]
 Side = Literal["low", "high"]
 
 
+def _quoted(name: str) -> str:
+    "A column's name in a pandas expression. To `dedupe`, a bare `first` is no column."
+    is_plain = name.isascii() and name.isidentifier() and not keyword.iskeyword(name)
+    return name if is_plain and name.lower() not in ("inf", "first") else "`" + name.replace("`", "``") + "`"
+
+
 def condition(name: str, low: float | None, high: float | None, gaps: bool) -> str:
     "A range as a pandas query."
-    if not (name.isascii() and name.isidentifier()) or keyword.iskeyword(name) or name.lower() == "inf":
-        name = "`" + name.replace("`", "``") + "`"
+    name = _quoted(name)
     if low is None or high is None:
         text = f"{name} <= {high!r}" if low is None else f"{name} >= {low!r}"
     else:
@@ -44,7 +51,9 @@ def condition(name: str, low: float | None, high: float | None, gaps: bool) -> s
 def _bound(value: Any) -> float | None:
     if value is not None and not (isinstance(value, Real) and isfinite(value)):
         raise ValueError(f"the end of a range is a number or None, not {value!r}")
-    return None if value is None else int(value) if value == int(value) and abs(value) < 2**63 else float(value)
+    if value is None:
+        return None
+    return int(value) if value == int(value) and abs(value) < 2**63 else float(value)
 
 
 def _smallest(values: Numbers, rows: Rows, count: int) -> Rows:
@@ -64,8 +73,10 @@ class Choice:
         self.numbers: dict[str, Numbers] = {}
         self.ranges: dict[str, tuple[float | None, float | None]] = {}
         self.inside: dict[str, Mask] = {}
-        self.dedupes, self.best = False, None  # `best` is `dedupe`'s `keep`
-        self._read: set[str] = set()
+        self.dedupes = False
+        self.best: str | None = None  # The column whose highest value picks one of each group
+        self._joined, self._read = set(self.table), set[str]()
+        self._compared: tuple[str | None, Mask, Mask] | None = None  # `best`, the candidates and the copies among them
         self._find_numbers(shown_columns(self.table))
         self.count()
 
@@ -125,16 +136,27 @@ class Choice:
     @cached_property
     def groups(self) -> Rows:
         "Each record's group of duplicates, numbered by its first record; -1 if it is alone."
-        found = duplicates(self.table).to_numpy()
+        found = group_numbers(self.table["fingerprint"], None)
         _, first, group, sizes = np.unique(found, return_index=True, return_inverse=True, return_counts=True)
         return np.where(sizes[group] > 1, first[group], -1)
 
+    @property
+    def _keep(self) -> str | None:
+        return self.best and _quoted(self.best)
+
     def _copies(self, passing: Mask) -> Mask:
-        "What `dedupe` itself drops. Only a record that has a duplicate in the whole set can have one in a part."
-        copies = passing & (self.groups >= 0)
-        if len(rows := np.flatnonzero(copies)):
-            left: Any = replace(self.ds, _records=Chosen(self.ds._indexed, rows)).dedupe(keep=self.best)._records
-            copies[rows[left.indices]] = False
+        "What `dedupe` itself drops. It is asked only about groups that have changed since the last time."
+        candidates = passing & (self.groups >= 0)
+        changed, copies = candidates, np.zeros_like(passing)
+        if self._compared and self._compared[0] == self.best:
+            _, earlier, copies = self._compared
+            changed = np.isin(self.groups, self.groups[earlier != candidates])
+            copies = copies & ~changed
+        if len(rows := np.flatnonzero(candidates & changed)):
+            records = Chosen(self.ds._indexed, rows)
+            spare = set(spare_copies(records, source_steps(self.ds._steps), self._keep, "fingerprint", None))
+            copies[rows] = [records.key(place) in spare for place in range(len(rows))]
+        self._compared = self.best, candidates, copies
         return copies
 
     def count(self) -> None:
@@ -176,12 +198,21 @@ class Choice:
     def _has_marks(self) -> bool:
         return bool(self.fitted.verdicts if self.is_stream else self.fitted.rows)
 
+    def _queries(self) -> dict[str, str]:
+        "By column. A field that none of the remaining records has drops nothing, and `query` would refuse it."
+        queries, left = {}, ~self.marked
+        for name, ends in self.ranges.items():
+            if name in self._joined or self.table[name][left].notna().any():
+                queries[name] = self._condition(name, *ends)
+            left = left & self.inside[name]
+        return queries
+
     @property
     def dataset(self) -> Dataset:
         ds = self.marks.apply(self.ds) if self._has_marks else self.ds
-        for name, ends in self.ranges.items():
-            ds = ds.query(self._condition(name, *ends))
-        return ds.dedupe(keep=self.best) if self.dedupes else ds
+        for text in self._queries().values():
+            ds = ds.query(text)
+        return ds.dedupe(keep=self._keep) if self.dedupes else ds
 
     @property
     def code(self) -> str:
@@ -189,9 +220,9 @@ class Choice:
         path = path.relative_to(os.getcwd()) if path.is_relative_to(os.getcwd()) else path
         start = f"mk.Marks({str(path)!r}).apply(ds)" if self._has_marks else "ds"
         lines = [f"clean = {start}  # ds is the dataset that was explored"]
-        for name, ends in self.ranges.items():
+        for name, text in self._queries().items():
             note = "  # records with no value stay" if self.table[name].hasnans else ""
-            lines.append(f"clean = clean.query({self._condition(name, *ends)!r}){note}")
+            lines.append(f"clean = clean.query({text!r}){note}")
         if self.dedupes:
-            lines.append(f"clean = clean.dedupe({'' if self.best is None else f'keep={self.best!r}'})")
+            lines.append(f"clean = clean.dedupe({'' if self.best is None else f'keep={self._keep!r}'})")
         return "\n".join(lines)

@@ -13,6 +13,7 @@ import ipywidgets as widgets
 from ..data.added_columns import after_opening
 from ..data.dataset import Dataset
 from ..data.opened import fields_of
+from .browsing import Page
 from .choosing import Choice, Side
 from .detail import steps_view
 from .marks import Marks, with_caption
@@ -53,25 +54,14 @@ class DatasetExplorer(Pager):
         self.dedupe = control(widgets.Checkbox, 140, description="one of each group", indent=False)
         self.best = control(widgets.Dropdown, 230, description="with the highest", options=[("pixel count", None)])
         self.chart_all = self._button("Chart all numbers", self._chart_all, 140)
-        self.reroll, self.mark_page = (
-            self._button("Re-roll", self._reroll),
-            self._button("Mark page", self._mark_page, 110),
-        )
+        self.reroll = self._button("Re-roll", self._reroll)
+        self.mark_page = self._button("Mark page", self._mark_page, 110)
         self.turning.children += (self.mark_page, self.reroll)
         for each in (self.dedupe, self.best):
             reveal(each, choice.has_fingerprints)
         top = self.ranges, row(self.summary, self.dedupe, self.best, self.chart_all), self.edges
-        hint = widgets.HTML(markup(Text(_HINT, "quiet")))
-        self.widget.children = (
-            *top,
-            self.controls,
-            self.alert,
-            self.grid,
-            hint,
-            self.detail,
-            self.snippet,
-            self.viewer,
-        )
+        bottom = widgets.HTML(markup(Text(_HINT, "quiet"))), self.detail, self.snippet, self.viewer
+        self.widget.children = *top, self.controls, self.alert, self.grid, *bottom
         self._watch(self._dedupe, self.dedupe, self.best)
         self._listen(self._dragged, self.ranges)
         self._listen(self._pressed, self.edges, self.viewer)
@@ -82,14 +72,12 @@ class DatasetExplorer(Pager):
     @property
     def dataset(self) -> Dataset:
         "What is kept, with the corrected captions."
-        self.choice.fitted.refresh()
-        return self.choice.dataset
+        return self._catch_up().dataset
 
     @property
     def code(self) -> str:
         "Code that makes `dataset`, as `clean`, from the dataset that was explored, as `ds`."
-        self.choice.fitted.refresh()
-        return self.choice.code
+        return self._catch_up().code
 
     def keep(self, column: str, low: float | None = None, high: float | None = None) -> None:
         "Keep the records whose `column` is from `low` to `high`, or has no value."
@@ -99,17 +87,30 @@ class DatasetExplorer(Pager):
 
     def mark(self, place: int, drop: bool = True) -> None:
         "Mark a sample of this page to be dropped, or take that back."
-        self._change([self.grid.tiles[place]], drop=bool(drop))
+        self._change([self._at(place)], drop=bool(drop))
 
     def correct(self, place: int, caption: str | None) -> None:
         "Give a sample of this page another caption; with None, its own again."
         if not isinstance(caption, str | None):
             raise TypeError(f"a caption is text, not {caption!r:.60}")
-        self._change([self.grid.tiles[place]], caption=caption)
+        self._change([self._at(place)], caption=caption)
 
     def open(self, place: int) -> None:
         "Show a sample of this page after each step."
-        self._describe(self.grid.tiles[place])
+        self._describe(self._at(place))
+
+    def _at(self, place: int) -> Tile:
+        tiles = self.grid.tiles
+        if not -len(tiles) <= place < len(tiles):
+            raise IndexError(f"there is no tile {place}: the page has {len(tiles)} of them, counted from 0")
+        return tiles[place]
+
+    def _catch_up(self) -> Choice:
+        "With what another explorer has written to the same file."
+        if self.choice.fitted.refresh():
+            self.choice.count()
+            self._restate()
+        return self.choice
 
     def _restate(self) -> None:
         choice = self.choice
@@ -124,7 +125,7 @@ class DatasetExplorer(Pager):
             notes = [why, "" if caption is None else "caption corrected and saved"]
             self.viewer.state = {"marked": marked, "why": printable(", ".join(filter(None, notes)))}
 
-    def _present(self, page: Any) -> None:
+    def _present(self, page: Page) -> None:
         super()._present(page)
         self.mark_page.description = "Unmark page" if self._is_page_marked() else "Mark page"
 
@@ -170,6 +171,8 @@ class DatasetExplorer(Pager):
 
     def _change(self, tiles: list[Tile], **changes: Any) -> None:
         self.choice.fitted.change({tile.row: tile.record for tile in tiles}, **changes)
+        if "caption" in changes:
+            self._matching.forget([tile.row for tile in tiles])
         self.choice.count()
         self._restate()
 

@@ -147,14 +147,15 @@ class Fitted:
         for verdict in verdicts:
             self.by_key.setdefault(verdict.key, []).append(verdict)
 
-    def refresh(self) -> None:
-        "Take in what another explorer has written."
+    def refresh(self) -> bool:
+        "Take in what another explorer has written, and tell whether there was anything."
         if (verdicts := self.marks._read()) == self.verdicts:
-            return
+            return False
         self._take(verdicts)
         if isinstance(records := self.records, Records):
             named = (row for row in range(len(records)) if records.key(row) in self.by_key)
             self.rows = {row: verdict for row in named if (verdict := self.of(records.record(row)))}
+        return True
 
     def of(self, record: Record) -> Verdict | None:
         for verdict in self.by_key.get(record.key, ()):

@@ -28,10 +28,11 @@ class Pager(Explorer):
     def __init__(self, choice: Choice, page_size: int, seed: int) -> None:
         super().__init__()
         self.choice, self.ds, self.seed, self.page = choice, choice.ds, seed, Page()
-        self.grid, self.status = Tiles(choice), widgets.HTML()
+        self.grid, self.status = Tiles(choice).add_class("mk-grid"), widgets.HTML()
         self.unread: dict[str, None] = {}  # Columns of numbers that only opening the records gives
         self._tiles: dict[int, Tile] = {}  # Those drawn lately, by row
         self._work: Pages | None = None
+        self._sought: str | None = None  # The key that the work on a stream looks for
         self._has_browser, self._matching = False, Search(self.ds)
         self.controls = self._make_controls(page_size)
         self.grid.on_msg(self._asked_to_go_on)
@@ -153,9 +154,8 @@ class Pager(Explorer):
         missing = {row: record for row, record in records.items() if row not in self._tiles}
         made = self._tiles | make_tiles(self.ds._steps, missing, self.seed)
         # Kept for a click that is on its way, and for going back. A stream's records hold their files.
-        earlier = [row for row in made if row not in records][
-            -(1 if self.choice.is_stream else 3) * self.size.value - 12 :
-        ]
+        spare = (1 if self.choice.is_stream else 3) * self.size.value + 12
+        earlier = [row for row in made if row not in records][-spare:]
         self._tiles = {row: made[row] for row in (*earlier, *records)}
         return [made[row] for row in records]
 
@@ -167,11 +167,8 @@ class Pager(Explorer):
             groups = self.choice.groups
             runs = groupby(tiles, lambda tile: groups[tile.row])
             sections = [Section(f"{np.count_nonzero(groups == group):,} alike", list(run)) for group, run in runs]
-            names = [
-                name
-                for name in dict.fromkeys(["width", "height", self.choice.best, *names])
-                if name in self.choice.table
-            ]
+            wanted = dict.fromkeys(["width", "height", self.choice.best, *names])
+            names = [name for name in wanted if name in self.choice.table]
         self._note_columns(page)
         self.page = page
         self.grid.show(sections, names)

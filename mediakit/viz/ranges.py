@@ -55,11 +55,9 @@ class Ranges(Live):
     def _state(self, card: RangeCard) -> dict[str, Any]:
         low, high = self.choice.ranges.get(card.name, (None, None))
         half = 0.5 if card.spread.whole else 0  # a whole number's bar lies on both sides of it
-        count = f"{card.blank:,} have none" if card.blank else ""
-        if card.name in self.choice.inside:
-            count = f"keeps {np.count_nonzero(self.choice.inside[card.name]):,}"
+        inside = self.choice.inside.get(card.name)
         return {
-            "count": count,
+            "count": "" if inside is None else f"keeps {np.count_nonzero(inside):,}",
             "low": {"value": low, "cover": 0 if low is None else card.share(low - half)},
             "high": {"value": high, "cover": 0 if high is None else 1 - card.share(high + half)},
         }

@@ -105,8 +105,12 @@ class Explorer:
         return button
 
     def _watch(self, action: Callable[[], object], *controls: Any) -> None:
+        def changed(change: Any) -> None:
+            if change.new != change.old:  # `offer` takes a choice away and puts it back
+                self._guarded(action)()
+
         for each in controls:
-            each.observe(self._guarded(action), "value")
+            each.observe(changed, "value")
 
     def _listen(self, action: Callable[[Any], object], *sources: Live) -> None:
         for each in sources:
