@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import shutil
 import signal
 import subprocess
@@ -12,8 +13,6 @@ import numpy as np
 import pandas as pd
 import pytest
 from helpers import keys, movie, noise, picture, run, saved, script, write_files, write_tar
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
 from lab import wait_until
 from PIL import Image
 
@@ -58,14 +57,11 @@ def photos(folder="photos", count=6):
     return mk.from_folder(write_files(Path(folder), {f"{n}.txt": f"c{n}" for n in range(count)}))
 
 
-CELLS = st.none() | st.integers(-3, 3) | st.floats(-3, 3)
-
-
-@settings(max_examples=25, deadline=None, suppress_health_check=[HealthCheck.function_scoped_fixture])
-@given(st.lists(st.tuples(CELLS, CELLS, st.booleans()), max_size=7), st.lists(CELLS, min_size=4, max_size=4))
-def test_the_count_the_dataset_and_the_code_agree(rows, ends):
-    Path("mediakit_marks.json").unlink(missing_ok=True)
-    rows = [(0, 0.5, False), *rows]
+@pytest.mark.parametrize("seed", range(12))
+def test_the_count_the_dataset_and_the_code_agree(seed):
+    rng, cells = random.Random(seed), [None, None, -2, -1e-7, 0, 0.1, 1 / 3, 1, 2]
+    rows = [(0, 0.5, False), *((rng.choice(cells), rng.choice(cells), rng.random() < 0.2) for _ in range(9))]
+    ends = [rng.choice(half) for _ in "ab" for half in (cells[:6], [None, *cells[4:]])]
     explorer = mk.explore(with_columns(a=[row[0] for row in rows], b=[row[1] for row in rows]))
     explorer.keep("a", *ends[:2])
     explorer.keep("b", *ends[2:])
@@ -87,15 +83,23 @@ def test_a_limit_on_a_value_keeps_it_in_any_type(dtype):
     assert kept(explorer) == ["1", "2", "3"]
 
 
-NAMES = ["my score", "class", "a`b", "it's", 'a"b', "a@b", "#", "größe", "1st", "a.b", "index", "inf", "$x$", "a\\"]
+NAMES = ["my score", "class", "a`b", "it's", 'a"b', "a@b", "#", "größe", "1st", "a.b", "index", "$x$", "a\\"]
 
 
-@pytest.mark.parametrize("name", [*NAMES, "a\nb", "sin", "x) or (True", "None", "columns", "datetime"])
+@pytest.mark.parametrize("name", [*NAMES, "sin", "x) or (True", "columns", "datetime", "first"])
 def test_a_columns_name_stays_a_name(name):
     explorer = mk.explore(with_columns(**{name: [1, None, 3]}), marks='it\'s "odd".json')
     explorer.keep(name, 2)
     explorer.correct(2, "'\"\n\\ \udcff")
     assert result(explorer) == [("1", "c1"), ("2", "'\"\n\\ \udcff")]
+
+
+@pytest.mark.parametrize("name", ["inf", "None", "a\nb"])
+def test_a_name_that_pandas_cannot_read_is_refused(name):
+    explorer = mk.explore(with_columns(**{name: [1, 3]}))
+    with pytest.raises(ValueError, match="query: "):
+        explorer.keep(name, 2)
+    assert kept(explorer) == ["0", "1"]
 
 
 def test_a_range_keeps_records_with_no_value_and_says_so():

@@ -45,6 +45,7 @@ class Parsed(HTMLParser):
     def handle_starttag(self, tag, attrs):
         self.tags |= {tag, *dict(attrs)}
         if tag == "img":
+            self.texts.append(dict(attrs).get("alt", ""))
             self.images.append(Image.open(io.BytesIO(base64.b64decode(dict(attrs)["src"].partition(",")[2]))))
 
     def handle_data(self, data):
@@ -106,11 +107,11 @@ def test_a_batch_shows_masks_controls_sound_and_tokens(tmp_path):
 def test_a_report_charts_buckets_lengths_and_padding():
     ds = mk.from_items([{"video": movie([0] * n)} for n in (2, 2, 6)]).map(mk.Decode(clips=slice(None)))
     list(loader := mk.Loader(ds, batch_size=3, workers=0))
-    assert re.search(r"samples by frames2 26 1paddingframes 44\.4%", Parsed(loader.report()).text)
+    assert re.search(r"samples by frames2: 2, 6: 1paddingframes: 44\.4%", Parsed(loader.report()).text)
     list(
         loader := mk.Loader(mk.from_items([{"image": picture(0, (16, 32))}] * 2).map(mk.Bucket(multiple=8)), workers=0)
     )
-    assert "samples by bucketimage 32x16 2" in Parsed(loader.report()).text
+    assert "samples by bucketimage 32x16: 2" in Parsed(loader.report()).text
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -132,13 +133,13 @@ def test_exploring_decodes_only_what_is_on_screen(tmp_path, stream):
         ran.clear()
         action()
         assert not explorer.alert.value
-        return ran
+        return list(ran)
 
-    assert after(explorer.next.click) == [4, 5, 6, 7] and after(explorer.back.click) == [0, 1, 2, 3]
-    assert after(lambda: explorer.search.set_trait("value", "cat 3")) == [3, 8, 13, 18]
+    assert after(explorer.next.click) == [4, 5, 6, 7] and after(explorer.back.click) == []
+    assert after(lambda: explorer.search.set_trait("value", "cat 3")) == [8, 13, 18]
     explorer.column.value = "n"
     assert after(lambda: explorer.rule.set_trait("value", ">40")) == [43, 48] and explorer.next.disabled
-    assert after(explorer.cells[1].children[1].click) == [48]
+    assert after(lambda: explorer.open(1)) == [48]
     first = Parsed(explorer.detail.value).text
     explorer.reroll.click()
     rolls = [re.search(r"roll([\d.]+)", text)[1] for text in (first, Parsed(explorer.detail.value).text)]

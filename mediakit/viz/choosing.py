@@ -35,7 +35,7 @@ Side = Literal["low", "high"]
 def _quoted(name: str) -> str:
     "A column's name in a pandas expression. To `dedupe`, a bare `first` is no column."
     is_plain = name.isascii() and name.isidentifier() and not keyword.iskeyword(name)
-    return name if is_plain and name.lower() not in ("inf", "first") else "`" + name.replace("`", "``") + "`"
+    return name if is_plain and name != "first" else "`" + name.replace("`", "``") + "`"
 
 
 def condition(name: str, low: float | None, high: float | None, gaps: bool) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 
 import ipywidgets as widgets
 
-from ..data.added_columns import after_opening
+from ..data.added_columns import AddColumns, after_opening
 from ..data.dataset import Dataset
 from ..data.opened import fields_of
 from .browsing import Page
@@ -23,7 +23,7 @@ from .ranges import Ranges
 from .templates import printable
 from .texts import caption_of
 from .tiles import Section, Tile, Tiles, Viewer, standing
-from .widgets import control, copyable, markup, offer, reveal, row
+from .widgets import control, copyable, markup, reveal, row
 
 # %% ../../nbs/viz/dataset_explorer.ipynb #c99a08c3
 _BESIDE = 3  # Tiles on each side of a limit
@@ -117,7 +117,7 @@ class DatasetExplorer(Pager):
         self.summary.value, self.snippet.value = markup(summary_of(choice)), copyable(choice.code)
         for each in (self.ranges, self.edges, self.grid):
             each.restate()
-        offer(self.best, list(choice.numbers))
+        self._offer(self.best, list(choice.numbers))
         reveal(self.chart_all, not choice.is_stream and self.unread.keys() - set(choice.table))
         self.mark_page.description = "Unmark page" if self._is_page_marked() else "Mark page"
         if self._viewed:
@@ -218,7 +218,8 @@ class DatasetExplorer(Pager):
     def _steps_view(self, tile: Tile) -> Part:
         if (caption := standing(self.choice, tile)[1]) is None:
             return steps_view(self.ds._steps, tile.record, self.seed)
-        return steps_view(after_opening(self.ds._steps), with_caption(tile.record, caption), self.seed)
+        steps = after_opening(self.ds._steps, AddColumns())
+        return steps_view(steps, with_caption(tile.record, caption), self.seed)
 
     def _describe(self, tile: Tile) -> None:
         self.detail.value, self._described = markup(self._steps_view(tile)), tile

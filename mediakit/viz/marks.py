@@ -22,7 +22,7 @@ from ..chain.job import Record
 from ..core.errors import MediaError
 from ..core.identity import digest
 from ..core.notes import Notes
-from ..data.added_columns import after_opening
+from ..data.added_columns import AddColumns, after_opening
 from ..data.dataset import Dataset
 from ..data.joining import KeyedRows
 from ..data.opened import opened, source_steps
@@ -84,7 +84,7 @@ class Marks:
         self.path.stat()  # a misspelt name must not pass for no marks
         fitted = Fitted(self, ds)
         if not isinstance(ds._records, Records):
-            steps = after_opening(ds._steps) if fitted.has_captions else ds._steps
+            steps = after_opening(ds._steps, AddColumns()) if fitted.has_captions else ds._steps
             return replace(ds, _records=_MarkedStream(ds._records, fitted), _steps=steps)
         if fitted.notice:
             warnings.warn(fitted.notice, stacklevel=2)

@@ -21,7 +21,7 @@ from .choosing import Choice, Rows
 from .parts import Text
 from .spreads import shown_columns
 from .tiles import Section, Tile, Tiles, make_tiles
-from .widgets import Explorer, control, markup, offer, reveal, row
+from .widgets import Explorer, control, markup, reveal, row
 
 # %% ../../nbs/viz/pager.ipynb #03fd63bd
 class Pager(Explorer):
@@ -56,7 +56,7 @@ class Pager(Explorer):
         for each in (self.show, self.sort, self.descending):
             reveal(each, not self.choice.is_stream)
         for each in (self.column, self.sort):
-            offer(each, ["key", *shown_columns(self.choice.table)])
+            self._offer(each, ["key", *shown_columns(self.choice.table)])
         self._watch(self._search_again, self.search, self.column, self.rule)
         self._watch(self._list, self.show, self.sort, self.descending, self.size)
         self._watch(self._to_key, self.key)
@@ -180,5 +180,5 @@ class Pager(Explorer):
     def _note_columns(self, page: Page) -> None:
         for sample in (fields_of(self._matching.chain, record, None) for record in page.records[:10]):
             for each in (self.column, self.sort):
-                offer(each, columns_of(sample))
+                self._offer(each, columns_of(sample))
             self.unread |= {name: None for name in columns_of(sample) if isinstance(sample[name], Real)}
