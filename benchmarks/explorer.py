@@ -2,8 +2,9 @@
 
 import tempfile
 from collections.abc import Callable
-from itertools import count
 from pathlib import Path
+from time import perf_counter
+from typing import Any
 
 import footage
 import numpy as np
@@ -38,35 +39,42 @@ def measurements(keys: list[str]) -> pd.DataFrame:
 
 def explorer(rounds: int) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        keys = [f"photo_{number:07}" for number in range(ROWS)]
-        table, marks = Path(folder, "photos.parquet"), Path(folder, "marks.json")
-        photo = str(footage.photo(640, 480, tiled=False).resolve())
-        pd.DataFrame({"key": keys, "image": photo, "caption": "A photo."}).to_parquet(table, row_group_size=10_000)
+        keys = list(map(str, range(ROWS)))
+        table = Path(folder, "photos.parquet")
+        photo = footage.photo(640, 480, tiled=False)
+        pd.DataFrame({"image": [photo.name] * ROWS, "caption": "A photo."}).to_parquet(table, row_group_size=10_000)
         facts = measurements(keys)
 
         def joined() -> mk.Dataset:
-            return mk.from_table(table).join(facts).map(mk.Decode(size=224))
+            return mk.from_table(table, root=photo.parent).join(facts).map(mk.Decode(size=224))
 
-        ds, turns = joined(), count(1)
-        opened = mk.explore(ds, marks=marks)
+        def shown(name: str) -> Any:
+            widget = mk.explore(ds, marks=Path(folder, name))
+            widget._repr_mimebundle_()
+            return widget
+
+        ds, began = joined(), perf_counter()
+        opened, limits = shown("marks.json"), [0.0]
+        first = 1000 * (perf_counter() - began)
+        opened.mark_page.click()
 
         def move() -> None:
-            opened.keep("motion", low := 0.001 * next(turns))
-            limits.append(low)
+            limits.append(limits[-1] + 0.001)  # each time among other samples, so no tile is ready
+            opened.keep("motion", limits[-1])
 
         def sort() -> None:
             opened.sort.value = "sharpness" if opened.sort.value != "sharpness" else "brightness"
 
-        limits: list[float] = []
         jobs: dict[str, Callable[[], object]] = {
             "before exploring: `from_table` and `join`": joined,
-            "open: 11 histograms and 10 tiles (target 2)": lambda: mk.explore(ds, marks=marks)._repr_mimebundle_(),
+            "open: 11 histograms and 10 tiles (target 2)": lambda: shown("none.json"),
+            "the same with marks from earlier (target 2)": lambda: shown("marks.json"),
             "move a threshold: the count and 6 tiles (target 0.5)": move,
             "sort by a column": sort,
             "turn the page": opened.next.click,
             "mark a tile": lambda: opened.mark(0),
         }
-        times = race(jobs, rounds)
+        times = race(jobs, rounds) | {"the first opening, with its imports": first}
         assert not opened.alert.value and "failed" not in opened.grid.value + opened.edges.value
         assert len(opened.dataset) == opened.choice.kept.sum() <= (~(facts["motion"] < limits[-1])).sum()
     header(f"{ROWS:,} records", "seconds")

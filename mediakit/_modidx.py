@@ -3477,6 +3477,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                     'mediakit.viz.marks._MarkedStream.fingerprint': ( 'viz/marks.html#_markedstream.fingerprint',
                                                                                       'mediakit/viz/marks.py'),
                                     'mediakit.viz.marks._MarkedStream.read': ('viz/marks.html#_markedstream.read', 'mediakit/viz/marks.py'),
+                                    'mediakit.viz.marks._rows_named': ('viz/marks.html#_rows_named', 'mediakit/viz/marks.py'),
                                     'mediakit.viz.marks._stamp': ('viz/marks.html#_stamp', 'mediakit/viz/marks.py'),
                                     'mediakit.viz.marks.with_caption': ('viz/marks.html#with_caption', 'mediakit/viz/marks.py')},
             'mediakit.viz.media': { 'mediakit.viz.media._mp3': ('viz/media.html#_mp3', 'mediakit/viz/media.py'),

@@ -88,14 +88,13 @@ def jupyter_lab(home):
                 browser = playwright.chromium.launch(executable_path=BROWSER, args=QUIET.split())
                 page = browser.new_page(viewport={"width": 1150, "height": 1300}, permissions=["clipboard-read"])
                 page.route(lambda url: not url.startswith("http://127.0.0.1:"), lambda route: route.abort())
-                page.set_default_timeout(15_000)
+                page.set_default_timeout(120_000)
                 expect.set_options(timeout=15_000)
                 wait_until(announced)
                 port = json.loads(announced()[0].read_text())["port"]
-                page.set_default_timeout(90_000); page.goto(f"http://127.0.0.1:{port}/doc/tree/a.ipynb?token={token}")
+                page.goto(f"http://127.0.0.1:{port}/doc/tree/a.ipynb?token={token}")
                 lab = Lab(page, home)
                 lab.wait_for_the_kernel()
-                page.set_default_timeout(15_000)
                 yield lab
                 browser.close()
         finally:

@@ -56,7 +56,8 @@ def press(place, name):
 
 
 def enter(box, text):
-    box.fill(text)
+    box.select_text()
+    box.press_sequentially(text)  # the notebook must not take a key for one of its shortcuts
     box.press("Enter")
 
 

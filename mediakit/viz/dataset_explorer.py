@@ -52,7 +52,7 @@ class DatasetExplorer(Pager):
         self._described: Tile | None = None  # Under the page
         self._viewed: Tile | None = None  # In the viewer
         self.dedupe = control(widgets.Checkbox, 140, description="one of each group", indent=False)
-        self.best = control(widgets.Dropdown, 230, description="with the highest", options=[("pixel count", None)])
+        self.best = control(widgets.Dropdown, 230, description="with the highest", options=[("pixel count", "")])
         self.chart_all = self._button("Chart all numbers", self._chart_all, 140)
         self.reroll = self._button("Re-roll", self._reroll)
         self.mark_page = self._button("Mark page", self._mark_page, 110)
@@ -157,7 +157,7 @@ class DatasetExplorer(Pager):
 
     def _dedupe(self) -> None:
         before = self.choice.dedupes, self.choice.best
-        self.choice.dedupes, self.choice.best = self.dedupe.value, self.best.value
+        self.choice.dedupes, self.choice.best = self.dedupe.value, self.best.value or None
         try:
             self.choice.count()
         except BaseException:

@@ -9,12 +9,13 @@ __all__ = ['Verdict', 'with_caption', 'Marks', 'Fitted']
 import json
 import os
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import pandas as pd
 
 from ..chain.chain import Chain
@@ -24,7 +25,7 @@ from ..core.identity import digest
 from ..core.notes import Notes
 from ..data.added_columns import AddColumns, after_opening
 from ..data.dataset import Dataset
-from ..data.joining import KeyedRows
+from ..data.joining import Joined, KeyedRows
 from ..data.opened import opened, source_steps
 from ..data.records import Mark, Marked, Records, Share, Stream
 from ..decode.stamps import content_of, lead_media, stamp_of
@@ -133,6 +134,14 @@ class Marks:
         return f"Marks({str(self.path)!r})"
 
 # %% ../../nbs/viz/marks.ipynb #87a7d2a3
+def _rows_named(records: Records, keys: Collection[str]) -> list[int]:
+    rows: Iterable[int] = range(len(records))
+    if isinstance(records, Joined):  # its table has an index, which saves asking a million records for their keys
+        places = [-1, *map(records.rows.find, keys)]
+        rows = np.flatnonzero(np.isin(records.places, places)).tolist()
+    return [row for row in rows if records.key(row) in keys]
+
+
 class Fitted:
     "A file's marks as they concern one dataset."
 
@@ -153,7 +162,7 @@ class Fitted:
             return False
         self._take(verdicts)
         if isinstance(records := self.records, Records):
-            named = (row for row in range(len(records)) if records.key(row) in self.by_key)
+            named = _rows_named(records, self.by_key)
             self.rows = {row: verdict for row in named if (verdict := self.of(records.record(row)))}
         return True
 

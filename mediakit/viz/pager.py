@@ -39,11 +39,11 @@ class Pager(Explorer):
 
     def _make_controls(self, page_size: int) -> Any:
         self.search = control(widgets.Text, 200, placeholder="search captions and names", continuous_update=False)
-        self.column = control(widgets.Dropdown, 180, description="where", options=[("any column", None)])
+        self.column = control(widgets.Dropdown, 180, description="where", options=[("any column", "")])
         self.rule = control(widgets.Text, 130, placeholder="text, =text or >5", continuous_update=False)
         subsets = ["all", "kept", "dropped", "marked", "corrected", *["duplicates"] * self.choice.has_fingerprints]
         self.show = control(widgets.Dropdown, 140, description="show", options=subsets)
-        self.sort = control(widgets.Dropdown, 170, description="sort by", options=[("the source", None)])
+        self.sort = control(widgets.Dropdown, 170, description="sort by", options=[("the source", "")])
         self.descending = control(widgets.Checkbox, 100, description="descending", indent=False)
         self.back = self._button("Previous", lambda: self._turn(-1), 80)
         self.next = self._button("Next", lambda: self._turn(1), 80)
@@ -75,7 +75,7 @@ class Pager(Explorer):
 
     def _order(self) -> Rows:
         choice, subset = self.choice, self.show.value
-        if self.sort.value is not None:
+        if self.sort.value:
             order = choice.order(self.sort.value, self.descending.value)
         else:
             order = np.arange(len(choice.table))[:: -1 if self.descending.value else 1]

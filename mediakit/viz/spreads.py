@@ -50,22 +50,24 @@ class Spread:
     whole: bool  # All its values are whole numbers
     centre: float = 0
     reach: float = 0  # How far from `centre` it is still linear; 0 is all the way
+    bins: int = _BINS
 
     @classmethod
     def of(cls, numbers: Numbers) -> "Spread":
         finite = numbers[np.isfinite(numbers)]
         low, high, whole = float(finite.min()), float(finite.max()), bool((finite == finite.round()).all())
         if whole and high - low < _BINS and abs(high) < 2**50:
-            return cls(low - 0.5, high + 0.5, True)
+            return cls(low - 0.5, high + 0.5, True, bins=round(high - low) + 1)
         if high - low <= 1e-12 * abs(high):
             return cls(low - abs(low) / 2, high + abs(high) / 2, whole)
+        bins = min(max(round(2 * len(finite) ** 0.5), 12), _BINS)  # a small set would look like a comb
         some = finite[:: len(finite) // _SAMPLE + 1]
         first, middle, third = np.quantile(some, [0.25, 0.5, 0.75]).tolist()
         centre = low if middle - low <= 12 * (third - first) else middle
         distances = np.abs(some[some != centre] - centre)
         if high - low <= 12 * (third - first) or not len(distances):
-            return cls(low, high, whole)
-        return cls(low, high, whole, centre, max(float(np.quantile(distances, 0.1)), (high - low) * 1e-12))
+            return cls(low, high, whole, bins=bins)
+        return cls(low, high, whole, centre, max(float(np.quantile(distances, 0.1)), (high - low) * 1e-12), bins)
 
     def forward(self, values: Any) -> Any:
         return np.arcsinh((values - self.centre) / self.reach) if self.reach else values
@@ -87,4 +89,4 @@ class Spread:
 
     @property
     def edges(self) -> Numbers:
-        return self.evenly((min(round(self.high - self.low), _BINS) if self.whole else _BINS) + 1)
+        return self.evenly(self.bins + 1)

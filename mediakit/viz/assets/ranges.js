@@ -58,6 +58,8 @@ function render({ model, el }) {
   });
   el.addEventListener("change", (event) => send(event.target.closest(".mk-range"), event.target.dataset.side));
 
+  // The notebook swallows Enter, so the browser would see no change until the box is left.
+  el.addEventListener("keydown", (event) => event.key === "Enter" && event.target.blur());
   model.on("change:value", redraw);
   model.on("change:state", restate);
   redraw();
