@@ -26,7 +26,16 @@ website:
           - performance.ipynb
           - guides/architecture.ipynb
       - section: Show and explore
-        contents: viz/*.ipynb
+        contents:
+          - viz/views.ipynb
+          - viz/explorers.ipynb
+          - viz/dataset_explorer.ipynb
+          - viz/marks.ipynb
+          - viz/video_explorer.ipynb
+          - viz/loader_explorer.ipynb
+          - viz/report_explorer.ipynb
+          - viz/charts.ipynb
+          - viz/dry_run.ipynb
       - section: Sources
         contents: sources/*.ipynb
       - section: Steps
@@ -71,6 +80,29 @@ website:
         contents: formats/*.ipynb
       - section: Commands
         contents: cli/*.ipynb
+      - section: Inside the views
+        contents:
+          - viz/media.ipynb
+          - viz/samples.ipynb
+          - viz/thumbnails.ipynb
+          - viz/batches.ipynb
+          - viz/transcript.ipynb
+          - viz/reports.ipynb
+          - viz/detail.ipynb
+          - viz/players.ipynb
+          - viz/texts.ipynb
+          - viz/tracing.ipynb
+          - viz/parts.ipynb
+          - viz/templates.ipynb
+          - viz/canvas.ipynb
+          - viz/plots.ipynb
+          - viz/spreads.ipynb
+          - viz/widgets.ipynb
+          - viz/choosing.ipynb
+          - viz/browsing.ipynb
+          - viz/pager.ipynb
+          - viz/ranges.ipynb
+          - viz/tiles.ipynb
       - section: Core
         contents: core/*.ipynb
       - section: Sample data

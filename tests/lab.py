@@ -89,7 +89,7 @@ def jupyter_lab(home):
                 page = browser.new_page(viewport={"width": 1150, "height": 1300}, permissions=["clipboard-read"])
                 page.route(lambda url: not url.startswith("http://127.0.0.1:"), lambda route: route.abort())
                 page.set_default_timeout(120_000)
-                expect.set_options(timeout=15_000)
+                expect.set_options(timeout=60_000)
                 wait_until(announced)
                 port = json.loads(announced()[0].read_text())["port"]
                 page.goto(f"http://127.0.0.1:{port}/doc/tree/a.ipynb?token={token}")

@@ -103,7 +103,8 @@ def test_a_name_that_pandas_cannot_read_is_refused(name):
 
 
 def test_a_range_keeps_records_with_no_value_and_says_so():
-    files = {"a.png": noise(32, 32), "moving.mp4": movie(range(0, 80, 4), 10), "still.mp4": movie([90] * 20, 10)}
+    moving = (sample_folder() / "videos/red_circle_right.mp4").read_bytes()
+    files = {"a.png": noise(32, 32), "moving.mp4": moving, "still.mp4": movie([90] * 20, 10)}
     ds = mk.from_folder(write_files(Path("raw"), files))
     facts = mk.measure(ds, "facts", measures=["motion"], **QUIET)
     explorer = mk.explore(ds.join(facts))
@@ -196,7 +197,7 @@ def test_one_of_each_group_of_duplicates():
     assert kept(explorer) == ["r3.png", "y1.png"]
     explorer.keep("score", high=2)
     assert kept(explorer) == ["r2.png", "y1.png"]
-    assert "2 of 4 kept · 1 out of range · 1 copies" in explorer.summary.value
+    assert "2 of 4 kept · 1 out of range · 1 copy" in explorer.summary.value
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -183,6 +183,22 @@ def test_a_search_covers_the_whole_set_and_can_be_stopped(lab):
     expect(cell).to_contain_text(re.compile(r"read [\d,]+ records of the stream; stopped"))
 
 
+def plays_with_sound(player):
+    """Gives its length, once it does."""
+    expect(player).to_be_in_viewport(ratio=1)
+    playing = "video => video.currentTime > 0.2 && video.webkitAudioDecodedByteCount > 0 && !video.muted"
+    player.page.wait_for_function(playing, arg=player.element_handle())
+    return player.evaluate("video => video.duration")
+
+
+def test_a_span_plays_alone(lab):
+    cell = explore(lab, "mk.from_items([{'video': video_file, 'span': mk.Span(1, 2.48)}])")
+    tile(cell, "0").click()
+    assert plays_with_sound(cell.locator("video")) == pytest.approx(1.48, abs=0.1)
+    lab.page.mouse.click(5, 5)
+    expect(cell.get_by_role("dialog")).to_be_hidden()
+
+
 def test_a_video_opens_in_view_and_plays_with_sound(lab):
     steps = "mk.Bucket(resolution=160, multiple=32, square=True, crop='random'), mk.Decode(audio=True)"
     cell = explore(lab, f"mk.from_folder(sample_folder()).map({steps}, mk.Tokenize(mk.byte_tokenizer()))")
@@ -191,11 +207,7 @@ def test_a_video_opens_in_view_and_plays_with_sound(lab):
     expect(keys_in(grid(cell))).to_have_count(2)
     tile(cell, "videos/red_circle_right.mp4").click()
     viewer = cell.get_by_role("dialog")
-    expect(viewer.locator("video")).to_be_in_viewport(ratio=1)
-    lab.page.wait_for_function(
-        "video => video.currentTime > 0.2 && video.webkitAudioDecodedByteCount > 0 && !video.muted",
-        arg=viewer.locator("video").element_handle(),
-    )
+    assert plays_with_sound(viewer.locator("video")) == pytest.approx(4, abs=0.2)
     press(viewer, "Re-roll")
     expect(viewer).to_contain_text("with seed 1")
     expect(viewer).to_contain_text("supervised")
@@ -224,7 +236,7 @@ def test_duplicates_lie_side_by_side(lab):
     cell.get_by_label("one of each group").check()
     expect(tile(cell, "a_half.jpg")).to_contain_text("a copy")
     tile(cell, "b_large.png").get_by_role("checkbox").click()
-    expect(cell).to_contain_text("3 of 5 kept · 1 copies · 1 marked")
+    expect(cell).to_contain_text("3 of 5 kept · 1 copy · 1 marked")
     assert kept(lab) == ["a_large.png", "b_half.jpg", "c_large.png"]
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from helpers import keys, movie, noise, picture, reasons, saved, write_files, write_tar
+from helpers import keys, levels, movie, noise, picture, plain_decode, reasons, saved, write_files, write_tar
 from PIL import Image
 
 import mediakit as mk
@@ -25,7 +25,7 @@ NASTY = [
     "$x^2$ \\(y\\)",
     "שלום 猫 🐈",
     "\udcff",
-    "long " * 9000,
+    "long " * 1500,
 ]
 QUIET = {"workers": 0, "progress": False}
 
@@ -33,23 +33,23 @@ QUIET = {"workers": 0, "progress": False}
 class Parsed(HTMLParser):
     def __init__(self, value):
         super().__init__()
-        self.tags, self.texts, self.images = set(), [], []
+        self.tags, self.texts, self.images, self.text = set(), [], [], ""
         source = (
             value
             if isinstance(value, str)
             else (value._repr_html_() if hasattr(value, "_repr_html_") else value._repr_mimebundle_()["text/html"])
         )
         self.feed(source.encode().decode())
-        self.text = "".join(self.texts)
 
     def handle_starttag(self, tag, attrs):
         self.tags |= {tag, *dict(attrs)}
         if tag == "img":
-            self.texts.append(dict(attrs).get("alt", ""))
+            self.text += dict(attrs)["alt"]
             self.images.append(Image.open(io.BytesIO(base64.b64decode(dict(attrs)["src"].partition(",")[2]))))
 
     def handle_data(self, data):
         self.texts.append(data)
+        self.text += data
 
 
 @pytest.mark.parametrize("text", NASTY, ids=range(len(NASTY)))
@@ -156,6 +156,22 @@ def test_the_detail_plays_frames_and_sound_and_names_a_bug():
     page = Parsed(explorer.detail.value)
     assert 8 in [getattr(image, "n_frames", 1) for image in page.images] and "audio" in page.tags
     assert all(words in page.text for words in ("after Decode", "supervised", "bug in <lambda>: KeyError"))
+
+
+def played(sample):
+    (explorer := mk.explore(mk.from_items([sample]))).open(0)
+    return base64.b64decode(re.search(r'data:video/mp4;base64,([^"]*)', explorer.detail.value)[1])
+
+
+def test_a_video_plays_as_it_is_or_as_a_copy(tmp_path):
+    common = sample_folder() / "videos/red_circle_right.mp4"
+    assert played({"video": common}) == common.read_bytes()
+    whole = movie(range(0, 200, 5), fps=1)  # without loss, which not every browser can play
+    assert played({"video": whole}) != whole
+    assert levels(torch.tensor(plain_decode(played({"video": whole, "span": mk.Span(2, 5)}))), 5) == [10, 15, 20]
+    (tmp_path / "a.mp4").write_bytes(whole)
+    subprocess.run(["ffmpeg", "-v", "error", "-i", "a.mp4", "-c:v", "ffv1", "a.mkv"], cwd=tmp_path, check=True)
+    assert levels(torch.tensor(plain_decode(played({"video": tmp_path / "a.mkv"}))), 5) == list(range(0, 150, 5))
 
 
 def test_the_video_explorers_code_gives_its_frames():

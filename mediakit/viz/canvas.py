@@ -125,7 +125,8 @@ def _box(part: Part, renderer: RendererAgg, figure: Figure) -> OffsetBox:
             box = PaddedBox(_box(part.inside, renderer, figure), 4, draw_frame=True, patch_attrs=ground)
         case Group():
             boxes: list[Any] = [_box(inner, renderer, figure) for inner in part.parts or [Text("")]]
-            boxes = boxes if part.column else _rows(boxes, part.gap, renderer)
+            if not part.column:
+                boxes = _rows(boxes, part.gap, renderer)
             box = VPacker(children=boxes, sep=part.gap, align="left")
         case _:
             raise TypeError(f"a {type(part).__name__} cannot be drawn")
@@ -135,7 +136,8 @@ def _box(part: Part, renderer: RendererAgg, figure: Figure) -> OffsetBox:
 
 def drawn(part: Part) -> Image.Image:
     "`part` on white, at the size that it has in a notebook."
-    figure = Chart(dpi=DPI, facecolor="white", frameon=True, layout="none")
+    figure = Chart(dpi=DPI, facecolor="white", frameon=True)
+    figure.set_layout_engine("none")
     renderer = RendererAgg(1, 1, DPI)  # type: ignore[no-untyped-call]
     with _any_script():
         box = _box(part, renderer, figure)

@@ -49,11 +49,13 @@ def condition(name: str, low: float | None, high: float | None, gaps: bool) -> s
 
 
 def _bound(value: Any) -> float | None:
-    if value is not None and not (isinstance(value, Real) and isfinite(value)):
-        raise ValueError(f"the end of a range is a number or None, not {value!r}")
+    "As a plain number, which reads well in a query."
     if value is None:
         return None
-    return int(value) if value == int(value) and abs(value) < 2**63 else float(value)
+    if not (isinstance(value, Real) and isfinite(value)):
+        raise ValueError(f"the end of a range is a number or None, not {value!r}")
+    number: Any = value
+    return int(number) if number == int(number) and abs(number) < 2**63 else float(number)
 
 
 def _smallest(values: Numbers, rows: Rows, count: int) -> Rows:

@@ -36,7 +36,7 @@ def summary_of(choice: Choice) -> Part:
     total, kept, copies = len(choice.table), int(choice.kept.sum()), int(choice.copies.sum())
     counts = {"marked": marked, "corrected": corrected}
     if not choice.is_stream:
-        counts = {"out of range": total - kept - marked - copies, "copies": copies} | counts
+        counts = {"out of range": total - kept - marked - copies, "copy" if copies == 1 else "copies": copies} | counts
     title = "a stream" if choice.is_stream else f"{kept:,} of {total:,} kept"
     title += "".join(f" · {count:,} {name}" for name, count in counts.items() if count)
     notice = choice.fitted.notice
@@ -100,7 +100,7 @@ class DatasetExplorer(Pager):
         self._describe(self._at(place))
 
     def _at(self, place: int) -> Tile:
-        tiles = self.grid.tiles
+        tiles: list[Tile] = self.grid.tiles
         if not -len(tiles) <= place < len(tiles):
             raise IndexError(f"there is no tile {place}: the page has {len(tiles)} of them, counted from 0")
         return tiles[place]
@@ -225,10 +225,10 @@ class DatasetExplorer(Pager):
         self.detail.value, self._described = markup(self._steps_view(tile)), tile
 
     def _view(self, tile: Tile, opens: bool = False) -> None:
-        body, corrected = self._steps_view(tile), standing(self.choice, tile)[1]
-        self._viewed = tile
+        corrected, self._viewed = standing(self.choice, tile)[1], tile
         self._restate()
-        self.viewer.show(tile.row, self._own_caption(tile) if corrected is None else corrected, body, opens)
+        self.viewer.begin(tile, self._own_caption(tile) if corrected is None else corrected, opens)
+        self.viewer.fill(self._steps_view(tile))
 
     def _step(self, by: int) -> None:
         "On to the neighbour of the tile in the viewer, which may be on another page."

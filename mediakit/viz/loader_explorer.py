@@ -55,9 +55,9 @@ class LoaderExplorer(Explorer):
             return markup(column(Text("The epoch ends here.", "title"), show(self.twin.report()).part))
         except (Exception, KeyboardInterrupt) as error:
             self.stopped = True
-            title = "A loop would stop here." if isinstance(error, Exception) else "Stopped; explore the loader again."
+            said = "A loop would stop here." if isinstance(error, Exception) else "Stopped; explore the loader again."
             problem = Text(f"{type(error).__name__}: {error}", "bad", lines=None)
-            return markup(column(Text(title, "title"), problem, show(self.twin.report()).part))
+            return markup(column(Text(said, "title"), problem, show(self.twin.report()).part))
         self.batch, report = batch, self.twin.report()
         title = Text(f"epoch {report.epoch}, batch {self.twin._books.batches}", "title")
         return markup(column(title, _view(batch), Text("\n".join(report._top_reasons()), "bad", lines=None)))

@@ -92,9 +92,7 @@ class Marks:
             ds = replace(ds, _notices=(*ds._notices, fitted.notice))
         verdicts = fitted.rows.values()
         if captions := {each.key: each.caption for each in verdicts if each.caption is not None}:
-            ds = ds.join(
-                pd.Series(list(captions.values()), pd.Index(captions, object), object, "caption"), partial=True
-            )
+            ds = ds.join(pd.Series(captions, dtype=object, name="caption"), partial=True)
         dropped = [each.key for each in verdicts if each.drop]
         return ds.exclude(dropped) if dropped else ds
 

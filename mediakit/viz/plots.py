@@ -8,7 +8,8 @@ __all__ = ['Plot', 'plotted', 'entitle', 'Bars', 'in_ranges', 'commonest', 'hist
 # %% ../../nbs/viz/plots.ipynb #4772467c
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -35,7 +36,8 @@ def plotted(
     "A plot as a part of a view."
     from mediakit.viz.canvas import DPI, Chart
 
-    figure = Chart((width / DPI, height / DPI), DPI, facecolor="none", layout="none" if margins else "constrained")
+    figure = Chart((width / DPI, height / DPI), DPI, facecolor="none")
+    figure.set_layout_engine("none" if margins else "constrained")
     ax = figure.add_subplot(facecolor="none")
     if margins:
         side, below, above = margins
@@ -61,7 +63,8 @@ def entitle(ax: "Axes", title: object) -> None:
 _MOST_BARS = 10
 
 
-class Bars(NamedTuple):
+@dataclass(frozen=True)
+class Bars:
     "A bar chart that lies on its side."
 
     values: Mapping[str, float]
@@ -74,7 +77,7 @@ class Bars(NamedTuple):
         ax.set_yticks(places, list(map(_short, self.values)), **_VERBATIM)
         ax.set(xticks=[], xlim=(0, 1.35 * (self.full or max(values, default=0) or 1)))
         ax.set_ylim(max(len(values), 1) - 0.5, -0.5)
-        ax.spines["bottom"].set_visible(False)
+        ax.spines[["top", "right", "bottom"]].set_visible(False)
 
     def part(self) -> Photo:
         says = ", ".join(f"{name}: {self.form.format(value)}" for name, value in self.values.items())
@@ -111,6 +114,7 @@ def histogram(ax: "Axes", numbers: Numbers, spread: Spread, ticks: int = 4) -> N
         ax.locator_params("x", nbins=ticks, integer=spread.whole, min_n_ticks=1)
         ax.xaxis.set_major_formatter("{x:.6g}")
     ax.set_xlim(spread.low, spread.high)
+    ax.locator_params("y", nbins=4, integer=True)
     if counts.max() > 30 * counts[counts > 0].min():
         ax.set_yscale("log")
         ax.set_ylim(0.5, 1.3 * counts.max())

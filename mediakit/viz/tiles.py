@@ -9,6 +9,7 @@ __all__ = ['Tile', 'Section', 'make_tiles', 'standing', 'Tiles', 'Viewer']
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import pandas as pd
 import traitlets
 
 from ..chain.job import Record
@@ -16,6 +17,7 @@ from ..core.step import Steps
 from .choosing import Choice
 from .parts import Key, Part, Text, column
 from .templates import asset, render
+from .texts import brief
 from .thumbnails import SIDE, blurb, face
 from .tracing import first_traces
 from .widgets import Live
@@ -47,9 +49,13 @@ def standing(choice: Choice, tile: Tile) -> tuple[bool, str | None, str]:
 
 def _value(choice: Choice, name: str, row: int) -> str:
     value = choice.numbers[name][row] if name in choice.numbers else choice.table[name].iloc[row]
+    if not isinstance(value, str) and hasattr(value, "__len__"):
+        return f"{name} {len(value)}"
+    if pd.isna(value):
+        return f"no {name}"
     if isinstance(value, float):
-        return f"no {name}" if value != value else f"{name} {value:,.0f}" if abs(value) > 999 else f"{name} {value:.4g}"
-    return f"{name} {len(value) if hasattr(value, '__len__') and not isinstance(value, str) else value}"
+        return f"{name} {value:,.0f}" if abs(value) > 999 else f"{name} {value:.4g}"
+    return f"{name} {brief(value)}"
 
 
 def _state(choice: Choice, tile: Tile, names: Sequence[str]) -> dict[str, Any]:
@@ -94,6 +100,10 @@ class Viewer(Live):
 
     _esm = asset("viewer.js")
 
-    def show(self, row: int, caption: str | None, body: Part, opens: bool) -> None:
-        html = render("explorers", "viewer", row, caption, render("parts", "picture", body))
-        self.send({"html": str(html), "opens": opens})
+    def begin(self, tile: Tile, caption: str | None, opens: bool) -> None:
+        "What is at hand, since a video may take seconds. It can be marked and corrected meanwhile."
+        waiting = render("parts", "picture", column(Key(tile.record.key), tile.face, Text("loading…", "quiet")))
+        self.send({"html": str(render("explorers", "viewer", tile.row, caption, waiting)), "opens": opens})
+
+    def fill(self, body: Part) -> None:
+        self.send({"body": str(render("parts", "picture", body))})

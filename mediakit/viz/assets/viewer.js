@@ -27,7 +27,7 @@ function render({ model, el }) {
   };
 
   model.on("change:state", restate);
-  model.on("msg:custom", ({ html, opens }) => {
+  const begin = ({ html, opens }) => {
     // Of several views of one explorer, only the one that was clicked opens. A late answer reopens none.
     if (!dialog.open && !(opens && el.closest(".mk-explorer")?.contains(document.activeElement))) return;
     saveCaption();
@@ -35,9 +35,13 @@ function render({ model, el }) {
     restate();
     if (!dialog.open) dialog.showModal();
     dialog.focus();
+  };
+  const fill = ({ body }) => {
+    if (!dialog.open) return;
+    dialog.querySelector(".mk-body").innerHTML = body;
     dialog.querySelector("video")?.play().catch(() => {}); // a browser may wait for a press of Play
-  });
-
+  };
+  model.on("msg:custom", (message) => ("html" in message ? begin : fill)(message));
   dialog.addEventListener("close", () => {
     saveCaption();
     const tiles = [...el.closest(".mk-explorer").querySelectorAll(`.mk-tile[data-row="${row()}"]`)];
