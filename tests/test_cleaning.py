@@ -239,6 +239,16 @@ def test_marks_can_be_taken_back_and_looking_writes_nothing():
     assert result(explorer)[1] == ("1.jpg", "c1") and mk.Marks("mediakit_marks.json").table.empty
 
 
+def test_keys_of_any_text():
+    names = ["猫.jpg", "\udcff.jpg", "\udcfe.jpg", 'a"\n', "007"]
+    explorer = mk.explore(ds := mk.from_items({"key": name, "caption": "old"} for name in names), marks="m.json")
+    for place in range(4):
+        explorer.correct(place, f"new {place}")
+    explorer.mark(4)
+    assert result(explorer) == [(names[n], f"new {n}") for n in range(4)] == result(mk.explore(ds, marks="m.json"))
+    assert sorted(mk.Marks("m.json").table.index) == sorted(names)
+
+
 def test_two_explorers_share_a_file():
     one, other = (mk.explore(photos(count=3), marks="m.json") for _ in range(2))
     one.mark(0)

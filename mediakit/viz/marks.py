@@ -76,7 +76,9 @@ class Marks:
     @property
     def table(self) -> pd.DataFrame:
         "A row for each key, with `drop` and `caption`."
-        return pd.DataFrame(self._read(), columns=list(Verdict._fields)).drop(columns="stamp").set_index("key")
+        table = pd.DataFrame(self._read(), columns=list(Verdict._fields), dtype=object)
+        keys = pd.Index(table["key"], dtype=object)
+        return table[["drop", "caption"]].astype({"drop": bool}).set_axis(keys)
 
     def apply(self, ds: Dataset) -> Dataset:
         "`ds` without the marked samples, and with the corrected captions."
@@ -92,7 +94,8 @@ class Marks:
             ds = replace(ds, _notices=(*ds._notices, fitted.notice))
         verdicts = fitted.rows.values()
         if captions := {each.key: each.caption for each in verdicts if each.caption is not None}:
-            ds = ds.join(pd.Series(captions, dtype=object, name="caption"), partial=True)
+            keys = pd.Index(list(captions), dtype=object)  # pandas's own strings refuse a file name's stray bytes
+            ds = ds.join(pd.Series(list(captions.values()), keys, object, "caption"), partial=True)
         dropped = [each.key for each in verdicts if each.drop]
         return ds.exclude(dropped) if dropped else ds
 
