@@ -53,10 +53,7 @@ def explorer(rounds: int) -> None:
             widget._repr_mimebundle_()
             return widget
 
-        ds, began = joined(), perf_counter()
-        opened, limits = shown("marks.json"), [0.0]
-        first = 1000 * (perf_counter() - began)
-        opened.mark_page.click()
+        ds, limits = joined(), [0.0]
 
         def move() -> None:
             limits.append(limits[-1] + 0.001)  # each time among other samples, so no tile is ready
@@ -65,6 +62,13 @@ def explorer(rounds: int) -> None:
         def sort() -> None:
             opened.sort.value = "sharpness" if opened.sort.value != "sharpness" else "brightness"
 
+        began = perf_counter()
+        opened = shown("marks.json")
+        first = {"the first opening, with its imports": 1000 * (perf_counter() - began)}
+        began = perf_counter()
+        move()
+        first["the first move of a threshold"] = 1000 * (perf_counter() - began)
+        opened.mark_page.click()
         jobs: dict[str, Callable[[], object]] = {
             "before exploring: `from_table` and `join`": joined,
             "open: 11 histograms and 10 tiles (target 2)": lambda: shown("none.json"),
@@ -74,7 +78,7 @@ def explorer(rounds: int) -> None:
             "turn the page": opened.next.click,
             "mark a tile": lambda: opened.mark(0),
         }
-        times = race(jobs, rounds) | {"the first opening, with its imports": first}
+        times = race(jobs, rounds) | first
         assert not opened.alert.value and "failed" not in opened.grid.value + opened.edges.value
         assert len(opened.dataset) == opened.choice.kept.sum() <= (~(facts["motion"] < limits[-1])).sum()
     header(f"{ROWS:,} records", "seconds")

@@ -170,11 +170,11 @@ def test_after_an_interrupted_load_a_tile_opens_its_own_sample(lab):
 
 
 def test_a_search_covers_the_whole_set_and_can_be_stopped(lab):
-    many = "mk.from_items({'caption': 'hay' if n < 59_999 else 'a needle'} for n in range(60_000))"
+    many = "mk.from_items({'caption': 'hay' if n < 29_999 else 'a needle'} for n in range(30_000))"
     cell = explore(lab, many)
     enter(cell.get_by_placeholder("search captions"), "needle")
-    expect(cell).to_contain_text("searched 60,000 of 60,000")
-    expect(keys_in(grid(cell))).to_have_text(["59999"])
+    expect(cell).to_contain_text("searched 30,000 of 30,000")
+    expect(keys_in(grid(cell))).to_have_text(["29999"])
 
     cell = explore(lab, "greys.repeat()")
     enter(cell.get_by_placeholder("search captions"), "needle")

@@ -54,7 +54,7 @@ def _motion_plot(ax: Axes, video: Video) -> None:
     ax.plot(found.times, found.motion, color=BAR, label="motion")
     ax.vlines(found.cuts, 0, 1, ACCENT, "dashed", transform=ax.get_xaxis_transform(), label="cuts")
     ax.set(xlabel="seconds", ylabel="motion", xlim=(0, video.duration))
-    ax.set_ylim(bottom=0)
+    ax.set_ylim(0, 1.05 * ax.get_ylim()[1])
 
 
 def _plots(value: Any, names: list[Any] | None) -> dict[Any, Plot]:

@@ -111,7 +111,7 @@ def histogram(ax: "Axes", numbers: Numbers, spread: Spread, ticks: int = 4) -> N
         places = spread.neatly(2 * ticks + 1, 0.5)[1::2]
         ax.set_xticks(places, [f"{place:.4g}" for place in places])
     else:
-        ax.locator_params("x", nbins=ticks, integer=spread.whole, min_n_ticks=1)
+        ax.locator_params("x", nbins=ticks, integer=spread.whole, min_n_ticks=min(spread.bins, 2))
         ax.xaxis.set_major_formatter("{x:.6g}")
     ax.set_xlim(spread.low, spread.high)
     ax.locator_params("y", nbins=4, integer=True)
