@@ -6,6 +6,7 @@ from torch.utils.data import DataLoader
 from torchvision.transforms.v2.functional import normalize
 
 import mediakit as mk
+from mediakit.viz.parts import Picture
 
 
 def clip(count, height, width):
@@ -100,7 +101,9 @@ def test_normalize_agrees_with_torchvision(files, option, mean, std):
     for name in ("image", "video"):
         assert raw[name].dtype == torch.uint8
         torch.testing.assert_close(batch[name], normalize(raw[name] / 255, mean, std))
-    shown, plain = (np.asarray(mk.show(each).part.parts[1].draw(), int) for each in (batch, raw))  # under the title
+    shown, plain = (
+        np.asarray(Picture(mk.show(each).part.parts[1]).image, int) for each in (batch, raw)
+    )  # under the title
     difference = shown - plain
     assert not difference.any()
 
