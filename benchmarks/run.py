@@ -7,6 +7,7 @@ import torch
 from caching import cache, table
 from curation import curation
 from engine import engine
+from explorer import explorer
 from image import image
 from labels import chat
 from loader import loader
@@ -19,7 +20,23 @@ from web import web
 
 if __name__ == "__main__":
     # The first four fork, so they go before decord loads.
-    order = loader, shards, web, engine, release, video, codecs, spans, image, chat, qwen, cache, table, curation
+    order = (
+        loader,
+        shards,
+        web,
+        engine,
+        release,
+        video,
+        codecs,
+        spans,
+        image,
+        chat,
+        qwen,
+        cache,
+        table,
+        curation,
+        explorer,
+    )
     parts = {part.__name__: part for part in order}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; all by default")

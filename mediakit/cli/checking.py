@@ -9,6 +9,7 @@ __all__ = ['kind_of', 'add_source_options', 'source_of', 'add_check_options', 'c
 import argparse
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -68,8 +69,8 @@ def source_of(options: argparse.Namespace) -> mk.Dataset:
         if "://" not in path:
             os.stat(path)
         return mk.from_items([path])
-    ds: mk.Dataset = getattr(mk, f"from_{kind}")(path, **{"root": options.root} if kind in ("chats", "mixture") else {})
-    return ds
+    source: Callable[..., mk.Dataset] = getattr(mk, f"from_{kind}")
+    return source(path, **{"root": options.root} if kind in ("chats", "mixture") else {})
 
 
 def add_check_options(command: argparse.ArgumentParser) -> None:

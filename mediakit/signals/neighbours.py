@@ -17,7 +17,7 @@ from ..core.timeline import Indices
 
 # %% ../../nbs/signals/neighbours.ipynb #b5bb711e
 Pairs = tuple[Indices, Indices]
-_ALL_PAIRS, _CHUNK, _REACH = 2e8, 2**15, 24
+_ALL_PAIRS, _CHUNK, _ROWS, _REACH = 2e8, 2**15, 2**11, 24
 
 
 def _unit(vectors: NDArray[Any]) -> NDArray[np.float32]:
@@ -36,43 +36,45 @@ def _every_pair(vectors: NDArray[Any], least: float, split: int | None) -> Itera
         yield first[later] + start, second[later] + others
 
 
-def _cells(vectors: NDArray[Any], planes: NDArray[np.float32], rounds: int) -> NDArray[np.uint32]:
-    "`[rounds,N]`: on which side of each of a round's planes a vector lies."
-    cells = np.empty((rounds, len(vectors)), np.uint32)
-    for start in range(0, len(vectors), _CHUNK):
-        sides = vectors[start : start + _CHUNK].astype(np.float32) @ planes > 0
-        cells[:, start : start + _CHUNK] = np.packbits(sides, axis=1).view(np.uint32).T
-    return cells
+def _sides(vectors: NDArray[Any], count: int, rng: np.random.Generator) -> NDArray[np.uint8]:
+    "`[count,N]`: a bit for the side of each of `8 * count` random planes on which a vector lies."
+    planes = rng.standard_normal((vectors.shape[1], 8 * count), np.float32)
+    sides = np.empty((count, len(vectors)), np.uint8)
+    for start in range(0, len(vectors), _ROWS):
+        sides[:, start : start + _ROWS] = np.packbits(
+            vectors[start : start + _ROWS].astype(np.float32) @ planes > 0, 1
+        ).T
+    return sides
 
 
-def _in_one_cell(cells: NDArray[np.uint32], rng: np.random.Generator) -> Iterator[Pairs]:
-    "In a crowded cell, each meets only the next few, in a new order every round."
-    turn, count = int(rng.integers(len(cells))), len(cells)
-    step = next(step for step in range(int(rng.integers(1, count)), 2 * count) if np.gcd(step, count) == 1)
-    places = (np.arange(count, dtype=np.int64) * step + turn) % count
-    both = np.sort(cells[places].astype(np.int64) << 31 | np.arange(count))
-    ranked, order, starts = both >> 31, places[both & (2**31 - 1)], np.arange(count)
-    for gap in range(1, _REACH + 1):
-        starts = starts[starts < count - gap]
-        starts = starts[ranked[starts] == ranked[starts + gap]]
-        yield order[starts], order[starts + gap]
+def _by_cell(sides: NDArray[np.uint8], bits: int, rng: np.random.Generator) -> tuple[Indices, Indices]:
+    "The vectors' cells in rising order, and which vector each is. Within a cell the order is new every time."
+    cells, count = np.zeros(sides.shape[1], np.int64), sides.shape[1]
+    for byte in rng.choice(len(sides), ceil(bits / 8), replace=False):
+        cells = cells << 8 | sides[byte]
+    places = rng.permutation(count)
+    both = np.sort((cells >> (-bits % 8)).take(places) << 31 | np.arange(count))
+    return both >> 31, places.take(both & (2**31 - 1))
 
 
 def _hashed_pairs(vectors: NDArray[Any], least: float, split: int | None) -> Iterator[Pairs]:
     rng, agree = np.random.default_rng(0), 1 - acos(min(max(least, 0), 0.999)) / pi
     bits = min(ceil(log2(len(vectors))) + 1, 32, max(int(log(0.02) / log(agree)), 8))
-    rounds = ceil(log(0.02) / log(1 - agree**bits))
+    sides = _sides(vectors, 128, rng)
     # A signature of 256 more planes turns most strangers away, before any product is taken.
-    marks = np.ascontiguousarray(_cells(vectors, rng.standard_normal((vectors.shape[1], 256), np.float32), 8).T)
-    marks, most = marks.view(np.uint64), 256 * (1 - agree) + 3.5 * (256 * agree * (1 - agree)) ** 0.5
-    for done in range(0, rounds, 16):
-        count = min(rounds - done, 16)
-        for cells in _cells(vectors, rng.standard_normal((vectors.shape[1], 32 * count), np.float32), count):
-            mask = np.packbits(np.arange(32) < bits).view(np.uint32)[0]
-            for first, second in _in_one_cell(cells & mask, rng):
-                near = np.bitwise_count(marks[first] ^ marks[second]).sum(1, np.int16) <= most
-                near &= True if split is None else (first < split) != (second < split)
-                yield np.minimum(first[near], second[near]), np.maximum(first[near], second[near])
+    marks = np.ascontiguousarray(_sides(vectors, 32, rng).T).view(np.uint64)
+    most = 256 * (1 - agree) + 3.5 * (256 * agree * (1 - agree)) ** 0.5
+    for _ in range(ceil(log(0.02) / log(1 - agree**bits))):
+        (cells, order), starts = _by_cell(sides, bits, rng), np.arange(len(vectors))
+        ranked = marks.take(order, axis=0)
+        for gap in range(1, _REACH + 1):  # in a crowded cell, each meets only the next few
+            starts = starts[: starts.searchsorted(len(cells) - gap)]
+            starts = starts[cells.take(starts) == cells.take(starts + gap)]
+            apart = np.bitwise_count(ranked.take(starts, axis=0) ^ ranked.take(starts + gap, axis=0))
+            near = starts[apart[:, 0].astype(np.int16) + apart[:, 1] + apart[:, 2] + apart[:, 3] <= most]
+            first, second = np.minimum(order[near], order[near + gap]), np.maximum(order[near], order[near + gap])
+            across = slice(None) if split is None else (first < split) & (second >= split)
+            yield first[across], second[across]
 
 
 def candidates(
