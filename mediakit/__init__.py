@@ -46,6 +46,9 @@ if TYPE_CHECKING:
     from mediakit.steps.bucket import bucket_size as bucket_size
     from mediakit.steps.captions import Captions as Captions
     from mediakit.steps.chat import Chat as Chat
+    from mediakit.core.movie import Encode as Encode
+    from mediakit.writers.folder import write_folder as write_folder
+    from mediakit.steps.random_crop import RandomResizedCrop as RandomResizedCrop
     from mediakit.measures.measuring import measure as measure
     from mediakit.data.copies import duplicates as duplicates
     from mediakit.steps.shots import Shots as Shots
@@ -85,6 +88,7 @@ _HOMES = {
     "CropBars": "steps.crop_bars",
     "Dataset": "data.dataset",
     "Decode": "steps.decode",
+    "Encode": "core.movie",
     "Encoder": "encoders.encoder",
     "Facts": "core.facts",
     "Fetch": "steps.fetch",
@@ -98,6 +102,7 @@ _HOMES = {
     "Placement": "core.geometry",
     "Preference": "steps.preference",
     "Quality": "steps.quality",
+    "RandomResizedCrop": "steps.random_crop",
     "Report": "books.report",
     "Selection": "core.timeline",
     "Shots": "steps.shots",
@@ -135,6 +140,7 @@ _HOMES = {
     "recipes": "recipes",
     "register_reader": "decode.registry",
     "show": "viz.views",
+    "write_folder": "writers.folder",
     "write_shards": "writers.shards",
 }
 __all__ = list(_HOMES)

@@ -14,12 +14,12 @@ import numpy as np
 
 from .collate import Collate
 from .token_batches import round_up
-from ..core.batch import SIDES
 from ..core.clip import Clip
 from ..core.errors import MediaError
+from ..core.later import is_array
 from ..core.notes import Notes
-from ..core.padding import is_array, next_bucket
-from ..core.samples import Sample, as_list
+from ..core.padding import next_bucket
+from ..core.samples import SIDES, Sample, as_list
 from ..core.timeline import Indices
 
 # %% ../../nbs/batching/budget.ipynb #fcda015e

@@ -21,13 +21,14 @@ from .media_fields import audio_fields, camera_fields, video_fields, view_fields
 from .packing import Packer, check_pictures, check_without_config
 from .token_batches import Columns, media_tensors, packed_tokens, padded_tokens
 from ..core.audio import Audio
-from ..core.batch import SIDES, Batch
+from ..core.batch import Batch
 from ..core.clip import Clip
 from ..core.encoded import Encoded
 from ..core.errors import check_choice, check_count
+from ..core.later import is_array
 from ..core.notes import Notes, notes_of_all
-from ..core.padding import is_array, real_mask, stack_padded, to_tensors
-from ..core.samples import Sample
+from ..core.padding import real_mask, stack_padded, to_tensors
+from ..core.samples import SIDES, Sample
 
 # %% ../../nbs/batching/collate.ipynb #18170c53
 def _fold_images(samples: Sequence[Sample]) -> Sequence[Sample]:

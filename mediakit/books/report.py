@@ -50,6 +50,7 @@ class Report(Visible):
     timings: dict[str, float] = field(default_factory=dict)  # Seconds by step over all workers; "collate"; "waiting"
     padding_waste: dict[str, float] = field(default_factory=dict)  # The share of "frames" and of "tokens"
     notices: tuple[str, ...] = ()  # What the source or a step warned of, such as columns that it did not use
+    prepared: dict[str, float] = field(default_factory=dict)  # From a writer with `video=`: size, PSNR and read speed
     _reasons: Counter[tuple[str, str]] = field(default_factory=Counter)
     _drops: tuple[Drop, ...] = ()
     _shapes: Counter[tuple[str, Any]] = field(default_factory=Counter)  # Samples by bucket and by length
@@ -113,10 +114,23 @@ class Report(Visible):
             lines.append(f"{count:,} {outcome.replace('_', ' ')} ({reason})" + f", such as {drop}" * bool(drop))
         return lines
 
+    def _prepared(self) -> list[str]:
+        wording = {
+            "videos": "encoded {:,} videos",
+            "size_ratio": " to {:.2f} of their size",
+            "tried": "; in {:,} that were tried,",
+            "psnr": " PSNR is {:.1f} dB",
+            "speed_up": ", and 8 frames are read {:.1f} times as fast",
+            "epochs_to_pay": ", which pays for the encoding after {:.1f} epochs",
+        }
+        line = "".join(text.format(self.prepared[name]) for name, text in wording.items() if name in self.prepared)
+        return [line] if line else []
+
     def __repr__(self) -> str:
         names = ("delivered", "filtered", "failed", "left_over", "pending")
         counts = " + ".join(f"{getattr(self, name):,} {name.replace('_', ' ')}" for name in names)
         lines = [f"Epoch {self.epoch}: {self.read:,} read = {counts}", *self._top_reasons(), *self.notices]
+        lines += self._prepared()
         if any(self.padding_waste.values()):
             lines.append(
                 "padding: " + ", ".join(f"{share:.1%} of {unit}" for unit, share in self.padding_waste.items())

@@ -29,8 +29,8 @@ from ..core.clip import Clip
 from ..core.errors import Filtered, MediaError
 from ..core.generators import GlobalState
 from ..core.identity import describe
+from ..core.later import is_array
 from ..core.notes import Notes, stored_notes
-from ..core.padding import is_array
 from ..core.samples import Sample
 from ..core.span import holds_spans, spans_as_json
 from ..core.step import Step, StepFunction, Steps

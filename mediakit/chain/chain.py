@@ -15,6 +15,7 @@ from .job import Job, Record, checked_sample, file_of_span, suffix
 from .links import Link, Route, routes_of
 from ..core.errors import MediaError
 from ..core.generators import seed_globals, torch_has_drawn
+from ..core.later import may_wait
 from ..core.notes import NOTES, carried
 from ..core.samples import Sample
 from ..core.seeding import derive_rng
@@ -59,6 +60,7 @@ class Chain:
     "Steps in order."
 
     shares = True  # Whether spans of one file may be run together
+    is_remote = False  # Whether its results are sent to another process
 
     def __init__(self, steps: Steps) -> None:
         self.routes = routes_of(tuple(steps))
@@ -67,7 +69,7 @@ class Chain:
     def for_workers(self) -> "Chain":
         "A copy without the steps that stay in the loader."
         chain, blank = copy(self), {"step": None, "says": Step()}
-        chain.generators, chain.routes = {}, {}
+        chain.generators, chain.routes, chain.is_remote = {}, {}, True
         for route, links in self.routes.items():
             chain.routes[route] = tuple(k._replace(**blank) if k.says.where == "loader" else k for k in links)  # type: ignore[arg-type]
         return chain
@@ -119,11 +121,15 @@ class Chain:
 
     def advance(self, job: Job, leg: Leg, seconds: Seconds) -> Link | None:
         "Run steps to the end of the leg, a failure or a plan; or up to a step that splits, which is returned."
-        links = self.routes[job.route]
-        for link in links[job.at : None if leg.ends is None else leg.ends[job.route]]:
+        links = self.routes[job.route][: None if leg.ends is None else leg.ends[job.route]]
+        for link in links[job.at :]:
             if link.says.splits:
                 return link
             began = perf_counter()
+            waits = (
+                self.is_remote and not link.says.needs_torch and not any(k.says.needs_torch for k in links[job.at :])
+            )
+            token = may_wait.set(True) if waits else None
             try:
                 if leg.plans and link.plans and (plan := self.call(job, link, link.says.plan, leg)) is not None:
                     move_on(job, link._replace(next_depth=link.depth), checked_sample(plan))
@@ -134,5 +140,7 @@ class Chain:
                 job.fail(error, link.name)
                 break
             finally:
+                if token:
+                    may_wait.reset(token)
                 seconds[link.name] = seconds.get(link.name, 0) + perf_counter() - began
         return None

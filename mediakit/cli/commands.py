@@ -56,7 +56,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="mediakit", description="Media to PyTorch training batches.")
     parser.add_argument("--version", action="version", version=mk.__version__)
     commands = parser.add_subparsers(dest="command", required=True)
-    add_options(commands.add_parser("prepare", help="download a table of URLs into shards"))
+    add_options(
+        commands.add_parser("prepare", help="write a table of URLs, a folder or shards as shards that are fast to read")
+    )
     command = commands.add_parser("demo", help="load a folder and show what came out")
     command.add_argument("folder", nargs="?", type=Path, help="images and videos (default: a drawn sample set)")
     command.add_argument("--sheet", type=Path, default=Path("mediakit-demo.jpg"), help="default: %(default)s")

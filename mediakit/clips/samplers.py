@@ -6,8 +6,10 @@
 __all__ = ['uniform', 'at_fps', 'window', 'at_times', 'segments', 'spread', 'on_grid']
 
 # %% ../../nbs/clips/samplers.ipynb #f295d5c9
-from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass, replace
+from functools import wraps
+from typing import Any, TypeVar, cast
 
 import numpy as np
 from numpy.random import Generator, default_rng
@@ -16,6 +18,27 @@ from .timing import EPSILON, cheapest, evenly, nearest, on_screen, steps_within
 from ..core.errors import MediaError, check_choice, check_count, check_positive, check_share
 from ..core.identity import built_in
 from ..core.timeline import Selection, Timeline
+
+# %% ../../nbs/clips/samplers.ipynb #4f6562cf
+_Call = TypeVar("_Call", bound=Callable[..., Selection])
+
+
+def _check_tolerance(tolerance: float) -> None:
+    if tolerance != 0:
+        check_positive("tolerance", tolerance)
+
+
+def _tolerant(choose: _Call) -> _Call:
+    "Makes a sampler's `__call__` use its `tolerance`."
+
+    @wraps(choose)
+    def call(sampler: Any, timeline: Timeline, rng: Generator | None = None) -> Selection:
+        exact = choose(sampler, timeline, rng)
+        return (
+            replace(exact, indices=cheapest(timeline, exact.indices, sampler.tolerance)) if sampler.tolerance else exact
+        )
+
+    return cast(_Call, call)
 
 # %% ../../nbs/clips/samplers.ipynb #f93d1d09
 def _even_rate(timeline: Timeline, count: int) -> float:
@@ -30,10 +53,14 @@ class uniform:
     "`n` frames, evenly in time from the first to the last. A short video repeats frames."
 
     n: int
+    _: KW_ONLY
+    tolerance: float = 0  # Seconds within which a frame that is cheaper to decode may be taken instead
 
     def __post_init__(self) -> None:
+        _check_tolerance(self.tolerance)
         check_count("n", self.n)
 
+    @_tolerant
     def __call__(self, timeline: Timeline, rng: Generator | None = None) -> Selection:
         return Selection(evenly(timeline, self.n), fps=_even_rate(timeline, self.n))
 
@@ -47,13 +74,16 @@ class at_fps:
     _: KW_ONLY
     max_frames: int | None = None
     keep: str = "whole"  # Over `max_frames`: thin across the "whole" video, or keep the "start"
+    tolerance: float = 0
 
     def __post_init__(self) -> None:
+        _check_tolerance(self.tolerance)
         check_positive("fps", self.fps)
         check_choice("keep", self.keep, ("whole", "start"))
         if self.max_frames is not None:
             check_count("max_frames", self.max_frames)
 
+    @_tolerant
     def __call__(self, timeline: Timeline, rng: Generator | None = None) -> Selection:
         fps = float(self.fps)
         available = steps_within(timeline, fps)
@@ -77,8 +107,10 @@ class window:
     stride: int = 1  # Of those, every `stride`-th
     position: str | float = "random"  # Or "start", "center", "end", or a number from 0, the start, to 1
     short: str = "stretch"  # A video too short: "stretch" it over the `n` frames, "loop" it, or raise an "error"
+    tolerance: float = 0
 
     def __post_init__(self) -> None:
+        _check_tolerance(self.tolerance)
         check_count("n", self.n)
         check_count("stride", self.stride)
         check_choice("short", self.short, ("stretch", "loop", "error"))
@@ -108,6 +140,7 @@ class window:
         indices = nearest(timeline, times) if self.fps else steps * self.stride % len(timeline)
         return Selection(indices, fps=fps, looped=True)
 
+    @_tolerant
     def __call__(self, timeline: Timeline, rng: Generator | None = None) -> Selection:
         fps = float(self.fps or timeline.fps / self.stride)
         available = steps_within(timeline, fps) if self.fps else len(range(0, len(timeline), self.stride))
@@ -131,14 +164,13 @@ class at_times:
 
     times: Sequence[float]
     _: KW_ONLY
-    tolerance: float = 0  # Seconds within which the frame that is cheapest to decode may be taken instead
+    tolerance: float = 0
 
     def __post_init__(self) -> None:
+        _check_tolerance(self.tolerance)
         times = np.atleast_1d(np.asarray(self.times, np.float64))
         if times.ndim != 1 or not len(times) or not (np.isfinite(times) & (times >= 0)).all():
             raise ValueError(f"times must be a list of one or more seconds from 0 up, not {self.times!r:.80}")
-        if self.tolerance != 0:
-            check_positive("tolerance", self.tolerance)
         object.__setattr__(self, "times", tuple(times.tolist()))
 
     def __call__(self, timeline: Timeline, rng: Generator | None = None) -> Selection:
@@ -146,7 +178,7 @@ class at_times:
         if times.max() > timeline.duration + EPSILON:
             message = f"the video lasts {timeline.duration:.2f} s, and has no frame at {times.max():g} s"
             raise MediaError(message, reason="too_short")
-        return Selection(cheapest(timeline, times, self.tolerance) if self.tolerance else nearest(timeline, times))
+        return Selection(cheapest(timeline, nearest(timeline, times), self.tolerance, times))
 
 # %% ../../nbs/clips/samplers.ipynb #61c061ff
 @built_in
@@ -157,11 +189,14 @@ class segments:
     n: int
     _: KW_ONLY
     pick: str = "center"  # Or "random", or "cheap": the frame that comes soonest after a keyframe
+    tolerance: float = 0
 
     def __post_init__(self) -> None:
+        _check_tolerance(self.tolerance)
         check_count("n", self.n)
         check_choice("pick", self.pick, ("center", "random", "cheap"))
 
+    @_tolerant
     def __call__(self, timeline: Timeline, rng: Generator | None = None) -> Selection:
         rng, length = default_rng(rng), timeline.duration / self.n
         edges = np.searchsorted(timeline.times, np.arange(self.n + 1) * length - EPSILON)
@@ -185,12 +220,16 @@ class spread:
     frames_per_clip: int
     fps: float
     max_clips: int
+    _: KW_ONLY
+    tolerance: float = 0
 
     def __post_init__(self) -> None:
+        _check_tolerance(self.tolerance)
         check_count("frames_per_clip", self.frames_per_clip)
         check_positive("fps", self.fps)
         check_count("max_clips", self.max_clips)
 
+    @_tolerant
     def __call__(self, timeline: Timeline, rng: Generator | None = None) -> Selection:
         size, fps = self.frames_per_clip, float(self.fps)
         count = max(min(len(timeline) // size, self.max_clips), 1) * size
@@ -212,8 +251,10 @@ class on_grid:
     offset: int = 1
     max_frames: int | None = None  # Rounded down to the grid
     trim: bool = True  # Run in real time from the start; False retimes the whole video onto the frames
+    tolerance: float = 0
 
     def __post_init__(self) -> None:
+        _check_tolerance(self.tolerance)
         check_positive("fps", self.fps)
         check_count("multiple", self.multiple)
         check_count("offset", self.offset, 0)
@@ -223,6 +264,7 @@ class on_grid:
     def _round_down(self, count: int) -> int:
         return (count - self.offset) // self.multiple * self.multiple + self.offset
 
+    @_tolerant
     def __call__(self, timeline: Timeline, rng: Generator | None = None) -> Selection:
         fps = float(self.fps)
         available = int((timeline.duration + EPSILON) * fps)

@@ -6,6 +6,7 @@
 __all__ = ['EPSILON', 'PAUSE', 'ROUNDING', 'on_screen', 'nearest', 'evenly', 'steps_within', 'cheapest', 'cut_timeline']
 
 # %% ../../nbs/clips/timing.ipynb #019c7493
+from bisect import bisect_left, bisect_right
 from math import ceil
 
 import numpy as np
@@ -43,17 +44,26 @@ def steps_within(timeline: Timeline, fps: float) -> int:
     return max(ceil((timeline.duration - EPSILON) * fps), 1)
 
 # %% ../../nbs/clips/timing.ipynb #2fbb09e0
-def cheapest(timeline: Timeline, times: Seconds, tolerance: float) -> Indices:
-    "Within `tolerance` of each time, the nearest keyframe or else the earliest frame. With neither, the nearest."
-    chosen, keyframes = nearest(timeline, times), timeline.keyframes
-    for place, time in enumerate(times):
-        first, end = np.searchsorted(timeline.times, [time - tolerance - EPSILON, time + tolerance + EPSILON])
-        keys = keyframes[slice(*np.searchsorted(keyframes, [first, end]))]
-        if len(keys):
-            chosen[place] = keys[np.abs(timeline.times[keys] - time).argmin()]
-        elif first < end:
-            chosen[place] = first
-    return chosen
+def cheapest(timeline: Timeline, exact: Indices, tolerance: float, times: Seconds | None = None) -> Indices:
+    "Frames that cost less than the `exact` ones, in their order, and each within `tolerance` of its time."
+    if not tolerance:
+        return exact
+    frames, places = np.unique(exact, return_inverse=True)
+    wanted = timeline.times[exact] if times is None else times
+    early, late = np.full(len(frames), -np.inf), np.full(len(frames), np.inf)
+    np.maximum.at(early, places, wanted - tolerance - EPSILON)
+    np.minimum.at(late, places, wanted + tolerance + EPSILON)
+    lows = np.minimum(np.searchsorted(timeline.times, early), frames)
+    highs, steps = np.maximum(np.searchsorted(timeline.times, late) - 1, frames), np.arange(len(frames))
+    highs = np.minimum.accumulate((highs - steps)[::-1])[::-1] + steps  # each leaves room for those after it
+    keyframes, chosen = timeline.keyframes.tolist(), [-2]
+    for frame, low, high in zip(frames.tolist(), lows.tolist(), highs.tolist(), strict=True):
+        keys = keyframes[bisect_left(keyframes, low) : bisect_right(keyframes, high)]
+        if low <= chosen[-1] + 1:  # the very next frame costs less than a keyframe
+            chosen.append(chosen[-1] + 1)
+        else:
+            chosen.append(min(keys, key=lambda key: abs(key - frame), default=low))
+    return np.array(chosen[1:], np.int64)[places]
 
 # %% ../../nbs/clips/timing.ipynb #185e58c1
 ROUNDING = 6e-4  # Seconds; people and some containers round times to a millisecond

@@ -6,17 +6,23 @@
 __all__ = ['LazyTensor', 'Clip']
 
 # %% ../../nbs/core/clip.ipynb #2d7607d8
+import os
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from .display import Visible
 from .geometry import Size
+from .later import LaterTensor
 from .timeline import Indices, Seconds
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+    from mediakit.core.audio import Audio
+    from mediakit.core.movie import Encode
 
 # %% ../../nbs/core/clip.ipynb #e75634e5
 class LazyTensor:
@@ -58,9 +64,13 @@ class Clip(Visible):
             raise ValueError(f"frames must be [T,C,H,W] with an index and a time each, not {shape} with {counts}")
 
     @classmethod
-    def still(cls, image: "Tensor", count: int = 1) -> "Clip":
+    def still(cls, image: "Tensor | LaterTensor", count: int = 1) -> "Clip":
         "A `[C,H,W]` image as a clip, with `count` copies of it for frames."
-        frames = image[None] if count == 1 else image.repeat(count, 1, 1, 1)
+        frames: Any
+        if isinstance(image, LaterTensor):
+            frames = np.repeat(image.array[None], count, 0)
+        else:
+            frames = image[None] if count == 1 else image.repeat(count, 1, 1, 1)
         return cls(frames=frames, indices=np.zeros(count, np.int64), times=np.zeros(count), duration=0.0)
 
     @classmethod
@@ -68,6 +78,19 @@ class Clip(Visible):
         "A clip of no frames. It gives a sample with no picture a row of padding in a batch's `video`."
         frames = np.zeros((0, 3, *np.broadcast_to(size, 2)), np.uint8)
         return cls(frames=frames, indices=np.zeros(0, np.int64), times=np.zeros(0), duration=0.0)
+
+    def save(
+        self,
+        path: str | os.PathLike[str],  # An `.mp4` file
+        *,
+        video: "Encode | None" = None,
+        audio: "Audio | None" = None,
+        overwrite: bool = False,
+    ) -> None:
+        "Write it as a video."
+        from mediakit.core.saving import save_clip  # it imports this module
+
+        save_clip(self, Path(path).expanduser(), video, audio, overwrite)
 
     def __len__(self) -> int:
         return len(self.indices)

@@ -62,7 +62,8 @@ def read_objects(stored: Mapping[str, Any], sizes: Sequence[tuple[int, int]]) ->
 def _moved(mark: Mark, placement: Placement) -> Mark:
     scaled, size = np.array(placement.scaled[::-1]), np.array(placement.size[::-1])
     corner, kept = np.reshape(placement.cut, (2, 2))[:, ::-1]
-    corners = np.reshape(mark.shares, (-1, 2)) * scaled - corner
+    low, high = np.reshape(placement.part or (0, 0, 1, 1), (2, 2))[:, ::-1]
+    corners = (np.reshape(mark.shares, (-1, 2)) - low) / (high - low) * scaled - corner
     if (corners[-1] < 0).any() or (corners[0] > kept).any():
         raise Filtered("box_cropped", "the crop leaves out one of the chat's boxes or points")
     corners = corners.clip(0, kept)

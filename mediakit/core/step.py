@@ -34,6 +34,7 @@ class Step:
     opens: bool = False  # It belongs to a source, and turns a cheap record into a sample
     global_rng: bool | None = None  # Whether it uses the global generators. False spares their seeding
     keeps_caption: bool = False  # It neither reads nor changes captions, so in a cache it may follow their dropout
+    needs_torch: bool = True  # False: it takes any array for a decoded `image`, so that a worker need not load torch
     in_state: bool = True  # A saved state is refused if its `identity` has changed
     may_change: tuple[str, ...] = ()  # Options that are left out of that, such as paths
     step_name: str | None = None  # Names it in reports and seeds its draws; by default its class's name
@@ -42,7 +43,13 @@ class Step:
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         if "__call__" in vars(cls):  # what the parent promised of its own code does not hold for this
-            lapsed = ["global_rng", "keeps_caption", "needs_rng", *(["where"] if cls.where == "network" else [])]
+            lapsed = [
+                "global_rng",
+                "keeps_caption",
+                "needs_torch",
+                "needs_rng",
+                *(["where"] if cls.where == "network" else []),
+            ]
             for name in (name for name in lapsed if name not in vars(cls)):
                 setattr(cls, name, getattr(Step, name))
 

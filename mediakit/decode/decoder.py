@@ -6,16 +6,18 @@
 __all__ = ['DRAFT', 'SURVEY', 'is_intra', 'can_skip', 'first_slice', 'Decoder']
 
 # %% ../../nbs/decode/decoder.ipynb #94262058
-from collections.abc import Container, Iterator
-from itertools import islice
+from collections.abc import Collection, Iterable, Iterator
+from itertools import islice, pairwise
 from typing import Any, cast
 
 import av
+import numpy as np
 from av.video.codeccontext import VideoCodecContext
 from av.video.frame import PictureType
 
 from ..core.errors import MediaError
 from ..core.limits import Limits
+from .av1 import Unusual, needed
 from .packets import Demuxer, Packet, Packets
 
 # %% ../../nbs/decode/decoder.ipynb #86cddaf7
@@ -24,10 +26,13 @@ def is_intra(frame: av.VideoFrame) -> bool:
     return frame.key_frame or frame.pict_type == PictureType.I
 
 
+_AV1 = "libdav1d"
+
+
 def can_skip(codec: VideoCodecContext) -> bool:
-    "Whether a frame that the codec calls non-reference is sure to be one."
+    "Whether the frames that nothing refers to can be told for sure."
     if codec.name != "hevc":
-        return codec.name in ("h264", "mpeg2video", "mpeg4")
+        return codec.name in ("h264", "mpeg2video", "mpeg4", _AV1)
     # A higher temporal layer may refer to such a frame, so there must be only one layer.
     header = codec.extradata or b""
     if header[:1] == b"\x01" and len(header) > 21:  # hvcC
@@ -53,11 +58,42 @@ def _shortened(packet: Packet, at: int, start: int, size: int) -> Packet:
     "`packet`, cut just inside its first slice."
     data = memoryview(packet)
     head = data[start : start + min(size, 200)]
-    content = b"".join([data[:at], len(head).to_bytes(start - at), head])
-    short: Any = av.Packet(len(content))  # FFmpeg's own buffer, with the padding that decoders need
-    short.update(content)
-    short.pts = packet.pts
-    return cast(Packet, short)
+    return _made_of([data[:at], len(head).to_bytes(start - at), head], packet.pts)
+
+
+def _made_of(parts: Iterable[bytes | memoryview], pts: int | None) -> Packet:
+    content = b"".join(parts)
+    packet: Any = av.Packet(len(content))  # FFmpeg's own buffer, with the padding that decoders need
+    packet.update(content)
+    packet.pts = pts
+    return cast(Packet, packet)
+
+
+_MOST_BYTES = 2**27
+
+
+def _pruned(
+    packets: Iterator[Packet], table: Packets, first: int, last: int, only: Collection[int]
+) -> Iterator[Packet]:
+    "AV1 packets `first` to `last`, with only the frames that those in `only` [need](av1.ipynb)."
+    for start, stop in pairwise(
+        [first, *(first + 1 + np.flatnonzero(table.key[first + 1 : last + 1])).tolist(), last + 1]
+    ):
+        group, wanted = islice(packets, stop - start), {n - start for n in range(start, stop) if n in only}
+        if len(wanted) > (stop - start) / 2 or stop - start < 3 or table.size[start:stop].sum() > _MOST_BYTES:
+            yield from group
+            continue
+        held = list(group)
+        try:
+            parts = needed([memoryview(packet) for packet in held], wanted)
+        except Unusual:
+            yield from held
+            continue
+        for packet, kept in zip(held, parts, strict=True):
+            if sum(part.stop - part.start for part in kept) == packet.size:
+                yield packet
+            elif kept:
+                yield _made_of((memoryview(packet)[part] for part in kept), packet.pts)
 
 # %% ../../nbs/decode/decoder.ipynb #f6b36f1c
 DRAFT = {"skip_loop_filter": "all"}
@@ -124,10 +160,13 @@ class Decoder:
                     self.damaged.add(frame.pts)
                 yield frame
 
-    def run(self, first: int, last: int, only: Container[int] | None = None) -> Iterator[av.VideoFrame]:
+    def run(self, first: int, last: int, only: Collection[int] | None = None) -> Iterator[av.VideoFrame]:
         "The frames of packets `first` to `last` in display order, less some that are not in `only`."
         self.damaged = set()
-        packets = enumerate(self.demuxer.read(self.table, first, last), first)
+        source = self.demuxer.read(self.table, first, last)
+        if only is not None and self.demuxer.codec.name == _AV1:
+            source, only = _pruned(source, self.table, first, last, only), None
+        packets = ((packet.pts or 0, packet) for packet in source)
         # In blocks, since decoding pushes the demuxer out of the processor's cache.
         while block := list(islice(packets, 32)):
             codec = self._codec()

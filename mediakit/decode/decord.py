@@ -9,12 +9,14 @@ __all__ = ['refusal', 'DecordReader', 'open_with_decord']
 from collections.abc import Iterator, Sequence
 
 import numpy as np
+from PIL import Image
 
 from ..core.errors import MediaError, extra
 from ..core.geometry import Fit, Pixels
 from ..core.limits import Limits
 from .decoder import first_slice
 from .formats import image_format
+from .pillow import render
 from .pyav import PyAVReader, indexed
 from .reader import Reader
 from ..io.location import FrameFiles, Location
@@ -64,7 +66,8 @@ class DecordReader(Reader):
 
     def frames(self, wanted: Sequence[int], fit: Fit, draft: bool) -> Iterator[tuple[int, Pixels]]:
         decord, placement = extra("decord", "backend='decord'"), fit.plan(*self.size, self.video.limits)
-        height, width = (-1, -1) if placement.scaled == self.size else placement.scaled
+        scaled = self.size if placement.part else placement.scaled  # decord cannot crop
+        height, width = (-1, -1) if scaled == self.size else scaled
         self.video.check_unchanged()
         try:
             with self.video.location.open() as file:
@@ -74,9 +77,12 @@ class DecordReader(Reader):
             for number in wanted:
                 frame = reader[number]  # its type depends on decord's global bridge, which is the user's
                 pixels = np.asarray(frame.asnumpy() if hasattr(frame, "asnumpy") else frame).transpose(2, 0, 1)
-                if pixels.shape[1:] != placement.scaled:
+                if pixels.shape[1:] != scaled:
                     raise refusal("this file, where it gives frames of the wrong size")
-                yield number, placement.place(pixels)
+                if placement.part:
+                    yield number, render(Image.fromarray(pixels.transpose(1, 2, 0)), fit, self.video.limits)
+                else:
+                    yield number, placement.place(pixels)
         except (decord.DECORDError, RuntimeError) as error:
             raise refusal(f"this file ({str(error).splitlines()[0]})") from error
 

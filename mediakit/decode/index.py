@@ -18,6 +18,7 @@ from ..core.limits import Limits
 from ..core.timeline import Indices, Timeline
 from .decoder import SURVEY, Decoder, can_skip, is_intra
 from .packets import MISSING, Demuxer, Packets, demuxed_table, indexed_table
+from .slices import may_come_early
 
 # %% ../../nbs/decode/index.ipynb #189d3e92
 @dataclass(frozen=True, eq=False)
@@ -70,6 +71,16 @@ _NO_DISPLAY_TIMES = {"avi", "mpeg", "asf", *_RAW}
 _TRIAL = 32  # Packets decoded to check timestamps that are in doubt
 
 
+def _may_reorder(demuxer: Demuxer, table: Packets, codec: str, start: int, last: int) -> bool:
+    "With a keyframe every other frame, x264 and x265 declare B-frames and use none. Their headers show that."
+    header, place = demuxer.stream.codec_context.extradata, 0
+    for number, packet in enumerate(demuxer.read(table, start, last), start):
+        place = 0 if table.key[number] else place + 1
+        if may_come_early(codec, header, memoryview(packet), place):
+            return True
+    return False
+
+
 def _believable(demuxer: Demuxer, decoder: Decoder, order: Indices, start: int, first: av.VideoFrame) -> bool:
     "Whether the decoder will give just the frames in `order`, in that order."
     codec, table = demuxer.stream.codec_context, decoder.table
@@ -89,6 +100,8 @@ def _believable(demuxer: Demuxer, decoder: Decoder, order: Indices, start: int, 
         return False
     if (np.diff(order) > 0).all() and (codec.reorder_depth or (timeless and name == "h264")):
         last = int(order[:_TRIAL][-1])
+        if not timeless and not _may_reorder(demuxer, table, name, start, last):
+            return True
         return [frame.pts for frame in decoder.run(start, last)] == list(order[:_TRIAL])
     return True
 

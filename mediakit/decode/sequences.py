@@ -72,6 +72,9 @@ class AnimationReader(Reader):
 # %% ../../nbs/decode/sequences.ipynb #eb7c2e1a
 def _fitted(image: Image.Image, first: tuple[int, int], fit: Fit, limits: Limits) -> Pixels:
     if displayed_size(image) != first:
+        if fit.fixed and fit.fixed.part:
+            padded = render(image, Fit(first, "pad", fit.fill, fit.filter), limits)
+            return render(Image.fromarray(padded.transpose(1, 2, 0)), fit, limits)
         if fit.fixed:
             return fit.plan(*first, limits).place(
                 render(image, Fit(fit.fixed.scaled, "pad", fit.fill, fit.filter), limits)

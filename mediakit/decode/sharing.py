@@ -76,7 +76,7 @@ class _Shared:
 def _key(reader: PyAVReader, placement: Placement, draft: bool) -> tuple[object, ...]:
     # The reader, which is kept, keeps its content alive, and with that its id.
     file = reader.location.path or id(reader.location.content)
-    return _Shared, file, reader.version, reader.limits, type(reader), placement.scaled, placement.filter, draft
+    return _Shared, file, reader.version, reader.limits, type(reader), placement.uncut, draft
 
 
 def expect(reader: Reader, numbers: Sequence[int], placement: Placement, draft: bool) -> None:
@@ -93,7 +93,7 @@ def shared_frames(
     scope = held()
     if isinstance(reader, PyAVReader) and scope and (shared := scope.get(_key(reader, placement, draft))):
         if (names := _names(reader, numbers)) in shared.coming:
-            shared.decode(names, Placement(placement.scaled, placement.scaled, filter=placement.filter), draft)
+            shared.decode(names, placement.uncut, draft)
         if shared.frames.keys() >= set(names):
             return ((number, placement.place(shared.frames[name])) for number, name in zip(numbers, names, strict=True))
     return reader.frames(numbers, fit, draft)

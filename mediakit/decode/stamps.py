@@ -13,6 +13,8 @@ from typing import Any
 
 import numpy as np
 
+from ..core.audio import Audio
+from ..core.clip import Clip
 from ..core.identity import digest
 from ..core.limits import Limits
 from ..core.samples import Sample
@@ -46,6 +48,8 @@ def _content(media: Any) -> object:
         return _content(media._location), media.fps, media.start, media.duration
     if isinstance(media, list | tuple):
         return list(map(_content, media))
+    if isinstance(media, Clip | Audio):
+        return [_content(value) if hasattr(value, "__array__") else value for value in vars(media).values()]
     if hasattr(media, "__array__"):
         pixels = np.ascontiguousarray(media)
         return pixels.shape, zlib.crc32(pixels.data)

@@ -13,14 +13,17 @@ import numpy as np
 from ..clips.timing import cut_timeline
 from ..core.clip import Clip
 from ..core.display import Visible
-from ..core.errors import check_positive
+from ..core.errors import check_count, check_positive
 from ..core.geometry import Colour, Filter, Fit, Pixels, Placement, Size
 from ..core.limits import MAX_BYTES, MAX_PIXELS, Limits
 from ..core.span import Span, bounds
 from ..core.timeline import Frames, Indices, Seconds, Selection, select
 from .frame_lists import video_source
+from .pyav import PyAVReader
 from .registry import Backend, find_backend
+from .sequences import AnimationReader, FramesReader
 from .sharing import expect, shared_frames
+from .threads import groups, in_threads
 from ..io.location import FrameFiles, Source, reading
 
 # %% ../../nbs/decode/video.ipynb #82b32579
@@ -97,9 +100,13 @@ class Video(Visible):
         filter: Filter = "bilinear",  # Or "bicubic", "lanczos", "area", "nearest"; a pair is (shrinking, enlarging)
         draft: bool = False,  # Skip the codec's deblocking: faster, and slightly blockier
         rng: np.random.Generator | int | None = None,  # For a random sampler
+        threads: int = 1,  # Decode from this many keyframes at a time; the pixels are the same
     ) -> Clip:
         "Decode the chosen frames."
         find_backend(self._found, draft)
+        check_count("threads", threads)
+        if threads > 1 and not isinstance(self._reader, PyAVReader | FramesReader | AnimationReader):
+            raise ValueError("threads= needs backend='pyav', and a file that it reads itself")
         geometry = Fit(size, fit, fill, filter)
         with reading(self._name):
             chosen = select(frames, self.timeline, rng)
@@ -110,9 +117,16 @@ class Video(Visible):
             rows: dict[int, list[int]] = {}
             for row, number in enumerate(chosen.indices.tolist()):
                 rows.setdefault(self._first + number, []).append(row)
-            for number, frame in shared_frames(self._reader, sorted(rows), geometry, placement, draft):
-                for row in rows[number]:
-                    pixels[row] = frame
+
+            def decode(numbers: list[int]) -> None:
+                for number, frame in shared_frames(self._reader, numbers, geometry, placement, draft):
+                    for row in rows[number]:
+                        pixels[row] = frame
+
+            if threads == 1:
+                decode(sorted(rows))
+            else:
+                in_threads(decode, groups(self._reader.timeline, sorted(rows), threads), threads)
         return self._clip(pixels, chosen)
 
     def _clip(self, pixels: Pixels, chosen: Selection) -> Clip:

@@ -17,11 +17,11 @@ from torch import Tensor
 
 from ..batching.collate import plain_fields, shape_of
 from ..core.audio import Audio
-from ..core.batch import MADE_BY_COLLATE, Batch
+from ..core.batch import Batch
 from ..core.clip import Clip
 from ..core.errors import check_choice
 from ..core.notes import Notes
-from ..core.samples import Sample
+from ..core.samples import MADE_BY_COLLATE, Sample
 from .frozen_models import call_model
 
 # %% ../../nbs/encoders/encoder.ipynb #b77f7dea

@@ -36,6 +36,7 @@ from .rounds import Rounds
 from .store import Store, version_of, write_table
 from ..steps.bucket import Bucket
 from ..steps.decode import Decode
+from ..steps.random_crop import RandomResizedCrop
 from ..workers.ranks import find_rank
 
 # %% ../../nbs/measures/measuring.ipynb #74b51d68
@@ -44,7 +45,7 @@ def _check(ds: Dataset) -> None:
         raise TypeError(f"measure takes a mediakit Dataset, not {type(ds).__name__}; see mk.from_folder")
     if ds._records.endless:
         raise ValueError("this dataset has no end; measure it before its repeat()")
-    for step in (step for step in every_step(ds._steps) if isinstance(step, Bucket | Decode)):
+    for step in (step for step in every_step(ds._steps) if isinstance(step, Bucket | Decode | RandomResizedCrop)):
         raise ValueError(f"measure reads the files itself, so give it the dataset before mk.{step_name(step)}")
 
 

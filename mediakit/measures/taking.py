@@ -16,6 +16,7 @@ from ..books.report import Drop
 from ..core.clip import Clip
 from ..core.errors import Filtered, MediaError, redact
 from ..core.geometry import NO_BARS, Fit
+from ..core.later import from_numpy
 from ..core.notes import Notes
 from ..core.samples import Sample
 from ..core.span import bounds
@@ -54,12 +55,6 @@ def cell(value: Any, name: str) -> Any:
     ):
         raise TypeError(f"the measure {name!r} gives a number, a text or a vector, not a {type(value).__name__}")
     return storable(value)
-
-
-def _tensor(pixels: Any) -> Any:
-    import torch  # only the user's measures need it
-
-    return torch.from_numpy(pixels)
 
 
 def _kind_and_source(sample: Sample) -> tuple[str, Any]:
@@ -135,7 +130,7 @@ class Take(Step):
             start, end = bounds(span, duration) if (span := span_in(sample)) else (0, duration)
             facts["duration"], sample = end - start, Decode(only="audio")(sample) if decode else sample
         if scan and decode:
-            sample = sample | {kind: scan.decoded if kind == "video" else _tensor(scan.decoded)}
+            sample = sample | {kind: scan.decoded if kind == "video" else from_numpy(np.asarray(scan.decoded))}
         return facts | {"caption_length": caption_length(sample)}, scan, sample
 
     def _taken(self, sample: Sample, key: str, subject: Subject, rng: Any) -> Taken:

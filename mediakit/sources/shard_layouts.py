@@ -14,11 +14,10 @@ from typing import Any
 
 import numpy as np
 
-from ..core.batch import MADE_BY_COLLATE
 from ..core.errors import MediaError
 from ..core.identity import built_in
 from ..core.notes import Notes
-from ..core.samples import Sample
+from ..core.samples import MADE_BY_COLLATE, Sample
 from ..core.span import spans_from_json
 from ..core.step import Step
 from ..decode.formats import AUDIO_SUFFIXES, IMAGE_SUFFIXES, VIDEO_SUFFIXES

@@ -14,11 +14,10 @@ from typing import Any
 
 from PIL import Image
 
-from ..core.batch import MADE_BY_COLLATE
 from ..core.errors import MediaError, redact
 from ..core.identity import built_in
 from ..core.notes import Notes
-from ..core.samples import Sample
+from ..core.samples import MADE_BY_COLLATE, Sample
 from ..core.step import Step
 from ..decode.formats import IMAGE_SUFFIXES, VIDEO_SUFFIXES, kind_by_name
 from ..decode.sequences import media_kind

@@ -19,11 +19,11 @@ from ..batching.budget import Budget
 from ..batching.collate import Collate
 from ..batching.device import Transfer
 from ..chain.chain import Seconds
-from ..core.batch import SIDES, Batch
+from ..core.batch import Batch
 from ..core.clip import Clip
 from ..core.memory import consuming
 from ..core.notes import Notes, notes_of_all
-from ..core.samples import Sample
+from ..core.samples import SIDES, Sample
 from ..core.seeding import derive_rng
 from ..core.step import parameters, step_name
 from .batcher import Entry

@@ -22,8 +22,8 @@ from ..core.span import bounds
 from ..core.step import Step
 from ..decode.probing import probe
 from ..io.location import locate, reading
-from .measured import measured_facts
-from .sample_media import main_media, open_video, span_in
+from .measured import with_size
+from .sample_media import main_media, span_in
 
 # %% ../../nbs/steps/bucket.ipynb #67968246
 def _nearest(height: float, width: float, resolution: int, multiple: int) -> tuple[int, int]:
@@ -112,16 +112,12 @@ class Bucket(Step):
         return Notes.add(sample, seconds=seconds, bucket=f"{seconds} s")
 
     def __call__(self, sample: Sample, rng: np.random.Generator | None = None) -> Sample:
-        (kind, source), limits, sample = main_media(sample, "Bucket"), Limits(self.max_pixels), dict(sample)
+        (kind, _), limits, sample = main_media(sample, "Bucket"), Limits(self.max_pixels), dict(sample)
         if kind == "audio":
             return self._sound(sample, limits)
-        if facts := measured_facts(sample):
-            limits.check_frame(*(size := facts.size))
-        elif kind == "video":
-            video = open_video(sample, source, limits)
-            size, sample = (video.height, video.width), Notes.add(sample, opened=(source, video))
-        else:
-            size = probe(source, kind="image", max_pixels=self.max_pixels).size
+        if (earlier := Notes.of(sample).crop) and earlier.part:
+            raise ValueError("RandomResizedCrop has chosen the crop; keep it or Bucket")
+        sample, size = with_size(sample, "Bucket", limits)
         height, width = inside_size(size, bars := Notes.of(sample).bars or NO_BARS)
         crop = self._crop(height, width, np.random.default_rng(rng)).within(bars, size)
         assert crop.corner is not None

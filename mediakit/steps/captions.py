@@ -47,7 +47,7 @@ class Captions(Step):
     max_random_triggers: int = 1  # From none to this many are added
     class_word: str | None = None
     self_reference: bool = False
-    global_rng, may_change = False, ("json_map",)
+    global_rng, needs_torch, may_change = False, False, ("json_map",)
 
     def __post_init__(self) -> None:
         for name in ("dropout", "tag_dropout"):

@@ -25,7 +25,7 @@ from ..decode.waves import resample
 from ..io.location import FrameFiles
 from .framing import image_size
 from .pixels import PixelBudget
-from .sample_media import has_bars_left, media_in, open_video, span_in
+from .sample_media import has_crop_left, media_in, open_video, span_in
 from .sounds import SoundReader
 from ..tokens.messages import MEDIA, Message, Part, bad_chat, checked, media_parts, with_slots
 from ..tokens.pictures import mono, size_of
@@ -120,8 +120,8 @@ class MediaReader:
 
     def fill(self, messages: list[Message]) -> None:
         "Changes the parts that `with_media` made."
-        if has_bars_left(self.sample):
-            raise TypeError(f"mk.Decode makes the crop that CropBars plans; put it before mk.{self.step}")
+        if has_crop_left(self.sample):
+            raise TypeError(f"mk.Decode makes the crop that an earlier step has planned; put it before mk.{self.step}")
         parts = media_parts(messages)
         for kind in MEDIA:
             own = [part for part in parts if part["type"] == kind]

@@ -17,21 +17,10 @@ from ..core.limits import Limits
 from ..core.notes import Notes
 from ..core.samples import Sample
 from ..core.step import Step
-from .framing import image_size
-from .measured import measured_facts
-from .sample_media import main_media, open_video
+from .measured import with_size
+from .sample_media import main_media
 
 # %% ../../nbs/steps/crop_bars.ipynb #e20bd443
-def _size(sample: Sample) -> tuple[int, int]:
-    kind, source = main_media(sample, "CropBars")
-    if facts := measured_facts(sample):
-        return facts.size
-    if kind == "image":
-        return image_size(source, Limits())
-    video = open_video(sample, source, Limits())
-    return video.height, video.width
-
-
 @built_in
 @dataclass(frozen=True)
 class CropBars(Step):
@@ -43,7 +32,7 @@ class CropBars(Step):
         if "bars" not in sample:
             raise ValueError("CropBars needs the column `bars`: join the table of mk.measure(..., measures=['bars'])")
         if Notes.of(sample).crop is not None:
-            raise ValueError("CropBars changes a picture's shape, so it goes before mk.Bucket")
+            raise ValueError("CropBars changes a picture's shape, so it goes before mk.Bucket and mk.RandomResizedCrop")
         if sample["bars"] is None or sample.get("video") is sample.get("image") is None:
             return sample
         depths = np.asarray(sample["bars"])
@@ -52,7 +41,8 @@ class CropBars(Step):
         main_media(sample, "CropBars")
         if not any(bars := tuple(depths.tolist())):
             return sample
-        height, width = size = _size(sample)
+        sample, size = with_size(sample, "CropBars", Limits())
+        height, width = size
         if (sample.get("height", height), sample.get("width", width)) != size or min(inside_size(size, bars)) < 1:
             raise MediaError(f"the bars are not those of this picture of {width}x{height}", reason="bad_bars")
         return Notes.add(sample, bars=bars)

@@ -65,6 +65,7 @@ class Decode(Step):
     max_pixels: int = MAX_PIXELS
     max_bytes: int = MAX_BYTES
     global_rng, keeps_caption, may_change = False, True, ("max_pixels", "max_bytes")
+    needs_torch = False
 
     def __post_init__(self) -> None:
         if callable(self.clips) and not is_built_in(self.clips) and type(self).global_rng is False:
@@ -100,7 +101,11 @@ class Decode(Step):
 
     def _geometry(self, sample: Sample) -> dict[str, Any]:
         if (crop := Notes.of(sample).crop) is not None and self.size is not None:
-            raise ValueError("Bucket has chosen the size, so Decode takes no size=")
+            raise ValueError(
+                f"{'RandomResizedCrop' if crop.part else 'Bucket'} has chosen the size, so Decode takes no size="
+            )
+        if crop and crop.part and self.views and self.views.crops > 1:
+            raise ValueError("RandomResizedCrop has chosen one crop; for several random ones, see Augment(views=)")
         if self.views and self.views.crops > 1 and not (crop or self.size):
             raise ValueError("several crops need a size: give Decode size=, or put mk.Bucket before it")
         return {"size": crop or self.size, "fit": self.fit, "fill": self.fill, "filter": self.filter}

@@ -17,9 +17,10 @@ import numpy as np
 from ..clips.views import Views, view_placements
 from ..core.clip import Clip
 from ..core.geometry import NO_BARS, Bars, Colour, Fit, Placement
+from ..core.later import as_tensor
 from ..core.limits import Limits
 from ..core.timeline import Selection
-from ..decode.image import read_image
+from ..decode.image import image_pixels
 from ..decode.probing import probe
 from ..decode.video import Video
 from ..io.location import reading
@@ -43,16 +44,15 @@ class Framing:
         return view_placements(self.views, Fit(**self.geometry).within(self.bars, size, self.limits))
 
     def _uncut(self, crop: Placement) -> dict[str, Any]:
-        return self.geometry | {"size": Placement(crop.scaled, crop.scaled)}
+        return self.geometry | {"size": crop.uncut}
 
     def pictures(self, source: Any, background: Colour) -> list[Any]:
         "Each crop of an image."
-        options: dict[str, Any] = {"background": background, **vars(self.limits)}
         if self.views.crops == 1 and not any(self.bars):
-            return [read_image(source, **self.geometry, **options)]
+            return [as_tensor(image_pixels(source, Fit(**self.geometry), self.limits, "RGB", background))]
         crops = self.placements(image_size(source, self.limits))
-        whole = read_image(source, **self._uncut(crops[0]), **options)
-        return [whole.new_tensor(crop.place(whole.numpy()).copy()) for crop in crops]
+        whole = image_pixels(source, Fit(**self._uncut(crops[0])), self.limits, "RGB", background)
+        return [as_tensor(crop.place(whole).copy()) for crop in crops]
 
     def clips(self, video: Video, chosen: Sequence[Selection], draft: bool) -> list[Clip]:
         "Each crop of each selection."

@@ -48,6 +48,7 @@ class Quality(Step):
     drop_blank: bool = True
     max_pixels: int = MAX_PIXELS
     global_rng, keeps_caption, may_change = False, True, ("max_pixels",)
+    needs_torch = False
 
     def __post_init__(self) -> None:
         check_count("min_side", self.min_side, 0)

@@ -39,7 +39,7 @@ def _edges(sample: Sample) -> list[float]:
         raise MediaError("the video's cuts have not been measured", reason="not_measured")
     if cuts.ndim != 1 or cuts.dtype.kind not in "iuf":
         raise MediaError(f"cuts are a list of seconds, not {sample['cuts']!r:.60}", reason="bad_span")
-    if len(cuts) and not facts and sample.keys() & {"source_span", "frame_times"}:
+    if len(cuts) and not facts and ((span and "source_span" in sample) or "frame_times" in sample):
         raise MediaError("its cuts are those of the file that it was cut from; measure the shards", reason="changed")
     return [start, *sorted({cut for cut in cuts.tolist() if start + ROUNDING < cut < end - ROUNDING}), end]
 

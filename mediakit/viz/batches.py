@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from ..core.audio import Audio
-from ..core.batch import SIDES, Batch
+from ..core.batch import Batch
 from ..core.encoded import Reading
+from ..core.samples import SIDES
 from ..core.span import Span
 from .media import MOST_VIEWS, as_image, audio_view, thinned, under_mask
 from .parts import Group, Key, Part, Text, column, tile

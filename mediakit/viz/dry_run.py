@@ -14,11 +14,10 @@ from typing import Any
 import numpy as np
 
 from ..books.report import Report
-from ..core.batch import SIDES
 from ..core.errors import MediaError
 from ..core.limits import Limits
 from ..core.notes import Notes
-from ..core.samples import Sample
+from ..core.samples import SIDES, Sample
 from ..core.step import Branch, StepFunction, Steps
 from ..data.dataset import Dataset
 from ..data.streams import Laps

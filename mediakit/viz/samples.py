@@ -11,6 +11,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 from PIL import Image, ImageDraw, ImageOps
 from torch import Tensor
 
@@ -18,10 +19,10 @@ from ..core.audio import Audio
 from ..core.clip import Clip
 from ..core.errors import MediaError
 from ..core.geometry import Placement
+from ..core.later import is_array
 from ..core.limits import Limits
 from ..core.notes import NOTES, Notes
 from ..core.objects import with_marks
-from ..core.padding import is_array
 from ..core.samples import Sample
 from ..core.span import Span, bounds, holds_spans
 from ..decode.audio import read_audio
@@ -70,8 +71,9 @@ def media_of(sample: Sample) -> dict[str, Any]:
 
 def crop_box(original: Image.Image, crop: Placement) -> Image.Image:
     "`original`, faded outside the crop."
-    (top, left), y, x = crop.corner or (0, 0), original.height / crop.scaled[0], original.width / crop.scaled[1]
-    box = round(left * x), round(top * y), round((left + crop.size[1]) * x), round((top + crop.size[0]) * y)
+    (top, left, height, width), low, high = crop.cut, *np.reshape(crop.part or (0, 0, 1, 1), (2, 2))
+    shares = low + (high - low) * np.array([[top, left], [top + height, left + width]]) / crop.scaled
+    box = tuple((shares[:, ::-1] * original.size).round().astype(int).ravel().tolist())
     faded = Image.blend(original, Image.new("RGB", original.size, "grey"), 0.6)
     faded.paste(original.crop(box), box)
     ImageDraw.Draw(faded).rectangle(

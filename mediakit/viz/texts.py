@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ..core.errors import redact
-from ..core.padding import is_array
+from ..core.later import is_array
 
 # %% ../../nbs/viz/texts.ipynb #02202bf2
 MEDIA = ("video", "image", "audio")

@@ -20,15 +20,10 @@ from typing import IO, Any
 
 import cloudpickle
 
+from ..core.later import from_numpy
 from ..core.memory import share_rows
 
 # %% ../../nbs/workers/channel.ipynb #2b55e02d
-def _from_numpy(array: Any) -> Any:
-    import torch
-
-    return torch.from_numpy(array if array.flags.writeable else array.copy())
-
-
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     "Pickles tensors as arrays, whose memory pickle hands over without a copy."
 
@@ -36,7 +31,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         torch = sys.modules.get("torch")
         if type(value) is getattr(torch, "Tensor", None):
             try:
-                return _from_numpy, (value.contiguous().numpy(),)
+                return from_numpy, (value.contiguous().numpy(),)
             except (TypeError, RuntimeError):  # bfloat16, gradients or another device: torch's own way
                 pass
         return super().reducer_override(value)

@@ -24,6 +24,7 @@ from ..chain.chain import Chain, Leg
 from ..chain.job import Job
 from ..chain.running import Cost, run_jobs
 from ..core.errors import Filtered, MediaError
+from ..decode.resizing import Debt
 from .channel import memory_file, pack, receive, send, unpack
 
 # %% ../../nbs/workers/worker.ipynb #340999bd
@@ -113,6 +114,9 @@ def _exit_with(parent: int) -> None:
     os.killpg(0, signal.SIGKILL)  # the worker leads its own group: this ends it and what its steps started
 
 
+_IMPORT_SECONDS = 3  # About what it costs to load torch, which resizes pictures faster
+
+
 def serve(descriptor: int, lifeline: int, place: int, parent: int) -> None:
     "The worker's main loop. It notes in the file `place` which record it is on."
     _signal_on_close(lifeline)
@@ -125,8 +129,16 @@ def serve(descriptor: int, lifeline: int, place: int, parent: int) -> None:
             send(link, pack(_portable(error)))
             return
         send(link, pack(None))
+        began, waited = time.perf_counter(), 0.0
         while True:
-            send(link, do_task(chain, unpack(receive(link)), lambda number: os.pwrite(place, number.to_bytes(4), 0)))
+            asked = time.perf_counter()
+            task = receive(link)
+            waited += time.perf_counter() - asked
+            send(link, do_task(chain, unpack(task), lambda number: os.pwrite(place, number.to_bytes(4), 0)))
+            if Debt.seconds > _IMPORT_SECONDS:
+                if waited < (time.perf_counter() - began) / 4:  # the loader is waiting for this worker
+                    import_module("torch")
+                Debt.seconds, began, waited = 0, time.perf_counter(), 0
 
 # %% ../../nbs/workers/worker.ipynb #a624cd29
 _START = """import json, sys

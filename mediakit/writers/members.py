@@ -9,7 +9,7 @@ __all__ = ['member_key', 'Members']
 import io
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import date, time, timedelta
 from decimal import Decimal
 from pathlib import PurePath
@@ -20,16 +20,16 @@ import numpy as np
 from PIL import Image
 
 from ..core.audio import Audio, as_wav
-from ..core.batch import SIDES
 from ..core.clip import Clip
 from ..core.errors import MediaError, redact
-from ..core.geometry import Fit
+from ..core.geometry import NO_BARS, Fit
 from ..core.identity import built_in, digest
+from ..core.later import is_array
 from ..core.limits import Limits
 from ..core.notes import Notes
 from ..core.notices import notify
-from ..core.padding import is_array
-from ..core.samples import Sample
+from ..core.samples import SIDES, Sample
+from ..core.span import holds_spans
 from ..core.step import Step
 from ..decode.formats import IMAGE_SUFFIXES, extension_of
 from ..decode.frame_lists import video_source
@@ -37,8 +37,10 @@ from ..decode.pillow import open_picture, render
 from ..decode.sequences import folder_frames
 from ..decode.video import Video
 from ..io.location import FrameFiles, Location, reading
-from ..steps.sample_media import has_bars_left, is_video_array, media_in
-from .spans import with_parts
+from ..steps.decode import Decode
+from ..steps.sample_media import has_crop_left, is_decoded, is_video_array, media_in
+from .encoding import Encoding
+from .spans import with_parts, with_videos_encoded
 
 # %% ../../nbs/writers/members.ipynb #83c584a8
 def member_key(key: str) -> str:
@@ -85,6 +87,14 @@ def _stored_tokens(fields: Sample) -> None:
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 
 
+def _is_file(video: Any) -> bool:
+    "Whether it is one whole file."
+    if isinstance(video, Clip) or (isinstance(video, Video) and video._is_cut):
+        return False
+    location = video._location if isinstance(video, Video) else video_source(video, Limits())
+    return isinstance(location, Location) and not location.folder
+
+
 def _original(location: Location, kind: str) -> tuple[str, bytes]:
     with reading(location.name):
         loaded = Location(location.name, location.read())
@@ -101,7 +111,9 @@ class Members(Step):
     "Gives a sample `members`, by extension, and its `row` of the manifest."
 
     quality: int = 90
-    global_rng, in_state = False, False
+    encoding: Encoding | None = field(default=None, compare=False)  # The writer notes it in its own settings
+    resizes: bool = field(default=False, compare=False)  # The writer was given `size=`
+    global_rng = in_state = needs_torch = False
 
     def _jpeg(self, pixels: Any) -> tuple[str, bytes]:
         array, file = np.asarray(pixels), io.BytesIO()
@@ -150,14 +162,32 @@ class Members(Step):
                     fields["fps"] = item.fps
         return members
 
+    def _as_stored(self, sample: Sample) -> tuple[Sample, Sample, list[dict[str, Any]]]:
+        "The sample with its media cut and encoded, what its JSON must say of that, and the encoded files' figures."
+        videos, notes = media_in(sample, "video"), Notes.of(sample)
+        is_cropped = has_crop_left(sample) or (notes.crop and not any(map(is_decoded, media_in(sample, "image"))))
+        if self.encoding and videos:
+            is_part = is_cropped or holds_spans(sample.get("span"))
+            if self.encoding.everything or is_part or not all(map(_is_file, videos)):
+                return with_videos_encoded(sample, self.encoding)
+        elif self.encoding and is_cropped:
+            sample = Decode(only="image")(sample)
+            sample |= {"bars": list(NO_BARS)} if notes.bars else {}
+        elif has_crop_left(sample):
+            problem = "files are stored with their bars, and not cropped"
+            notify(f"{problem}; pass video=mk.Encode(), or put the step that crops after from_shards")
+        if self.resizes and not all(isinstance(video, Clip) for video in videos):
+            notify(
+                "size= resizes images, and videos are stored as they are; pass video=mk.Encode() to resize those too"
+            )
+        return *with_parts(sample), []
+
     def __call__(self, sample: Sample) -> Sample:
         if Notes.of(sample).views or set(Notes.of(sample).cameras) - {"video"}:
             raise TypeError(
                 "decoded views and cameras cannot be stored in a shard; store the files, and decode on reading"
             )
-        if has_bars_left(sample):
-            notify("files are stored with their bars, and with the column `bars`; put mk.CropBars() after from_shards")
-        sample, spans = with_parts(sample)
+        sample, spans, figures = self._as_stored(sample)
         fields = {name: value for name, value in sample.items() if not str(name).startswith("_")}
         members = self._media(fields)
         _stored_tokens(fields)
@@ -189,4 +219,4 @@ class Members(Step):
             "bytes": sum(map(len, members.values())),
             "tokens": len(meta.get("token_ids") or ()),
         }
-        return {"members": members, "row": row}
+        return {"members": members, "row": row | ({"encoded": figures} if figures else {})}

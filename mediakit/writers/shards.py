@@ -20,13 +20,15 @@ from ..books.failures import FailureWatch
 from ..books.report import Drop, Report
 from ..core.errors import check_count
 from ..core.geometry import Colour, Size
-from ..core.identity import describe_steps, function_versions
+from ..core.identity import describe, describe_steps, function_versions
+from ..core.movie import Encode
 from ..core.timeline import Frames
 from ..data.dataset import Dataset
 from ..formats.text import storable
 from ..io.storage import replacing
 from ..steps.decode import Decode
 from ..steps.tokenize import Tokenize
+from .encoding import Encoding, summary
 from .journal import Journal
 from .members import Members
 from .ray_rounds import RayRound
@@ -56,7 +58,8 @@ def _finish(journal: Journal, timings: dict[str, float]) -> Report:
     columns |= dict.fromkeys(("members", "bytes", "tokens"), pa.int64())
     _write_table(journal.folder / "manifest.parquet", columns, journal.rows())
     reasons = Counter((drop.outcome, drop.reason) for drop in drops)
-    return Report(**counts, timings=timings, _reasons=reasons, _drops=tuple(drops))
+    prepared = summary([figures for rows in journal.rows() for row in rows for figures in row.get("encoded", ())])
+    return Report(**counts, timings=timings, prepared=prepared, _reasons=reasons, _drops=tuple(drops))
 
 # %% ../../nbs/writers/shards.ipynb #9602cb35
 def write_shards(
@@ -65,8 +68,9 @@ def write_shards(
     *,
     max_count: int = 10_000,  # Samples in a shard
     max_bytes: int = 2**30,  # The size of its file
-    frames: Frames | None = None,  # A sampler: store these frames as JPEG in place of each video
-    size: Size | None = None,  # Resize images, and those frames, and store them as JPEG
+    video: Encode | None = None,  # Encode each video again, so that it is fast to read
+    frames: Frames | None = None,  # Or a sampler: store these frames as JPEG in place of each video
+    size: Size | None = None,  # Resize images and those frames, as JPEG; and videos, if `video` has no size
     fit: str = "longer",
     fill: Colour = 0,
     quality: int = 90,  # Of those JPEGs
@@ -90,10 +94,16 @@ def write_shards(
         check_count(name, count)
     if quality > 100:
         raise ValueError(f"quality is from 1 to 100, not {quality}")
+    if not isinstance(video, Encode | None):
+        raise TypeError(f"video is an mk.Encode(size=, fps=, quality=), not {video!r}")
+    if video and frames is not None:
+        raise ValueError("video= stores MP4 and frames= stores JPEG; choose one, or put mk.Decode in the dataset")
     geometry: dict[str, Any] = {"size": size, "fit": fit, "fill": fill}
     ds = ds.map(*[Tokenize(tokenizer)] if tokenizer is not None else [])
     ds = ds.map(*[Decode(only="video", clips=frames, **geometry)] if frames is not None else [])
-    ds = ds.map(*[Decode(only="image", **geometry)] if size is not None else [], Members(quality))
+    ds = ds.map(*[Decode(only="image", **geometry)] if size is not None else [])
+    encoding = Encoding(video, None if size is None else geometry) if video else None
+    ds = ds.map(Members(quality, encoding, resizes=size is not None))
     settings: dict[str, Any] = {
         "max_count": int(max_count),
         "max_bytes": int(max_bytes),
@@ -109,6 +119,7 @@ def write_shards(
     }
     settings |= {"executor": "ray"} if executor == "ray" else {}  # it cuts the shards elsewhere
     settings |= {"data": ds._records.fingerprint(), "steps": describe_steps(ds._steps)}
+    settings |= {"video": describe(video)} if video else {}
     settings["versions"] = function_versions(ds._steps)
 
     with Journal(Path(folder).expanduser().absolute(), settings) as journal:
