@@ -51,7 +51,7 @@ docs: $(VENV)/.dev  ## the site, in _docs
 workflows: $(VENV)/.dev
 	$(call tool,actionlint) actionlint
 
-bench: $(VENV)/.bench  ## PARTS="loader shards web engine release video codecs spans image chat qwen cache table curation explorer" chooses
+bench: $(VENV)/.bench  ## PARTS="video loader" chooses; benchmarks/run.py lists them
 	@command -v ffmpeg >/dev/null || { echo "The benchmarks need FFmpeg: it makes the footage, and torchcodec loads its libraries."; exit 1; }
 	$(BIN)/python benchmarks/run.py $(PARTS)
 

@@ -11,32 +11,19 @@ from explorer import explorer
 from image import image
 from labels import chat
 from loader import loader
+from prepared import prepared, threads
 from qwen import qwen
 from release import release
 from shards import shards
 from spans import spans
-from video import codecs, video
+from training import training
+from video import codecs, layouts, video
 from web import web
 
 if __name__ == "__main__":
-    # The first four fork, so they go before decord loads.
-    order = (
-        loader,
-        shards,
-        web,
-        engine,
-        release,
-        video,
-        codecs,
-        spans,
-        image,
-        chat,
-        qwen,
-        cache,
-        table,
-        curation,
-        explorer,
-    )
+    # The first five fork, so they go before decord loads.
+    order = [loader, training, shards, web, engine, release, video, codecs, layouts, prepared, threads, spans, image]
+    order += [chat, qwen, cache, table, curation, explorer]
     parts = {part.__name__: part for part in order}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; all by default")

@@ -5,14 +5,16 @@ from statistics import median
 from time import perf_counter
 
 
-def race(runners: dict[str, Callable[[], object]], rounds: int) -> dict[str, float]:
+def race(
+    runners: dict[str, Callable[[], object]], rounds: int, clock: Callable[[], float] = perf_counter
+) -> dict[str, float]:
     """Median milliseconds. The runners take turns, in a rotating order, after a warm-up round."""
     names, times = list(runners), {name: list[float]() for name in runners}
     for turn in range(rounds + 1):
         for name in names[turn % len(names) :] + names[: turn % len(names)]:
-            began = perf_counter()
+            began = clock()
             runners[name]()
-            times[name].append(1000 * (perf_counter() - began))
+            times[name].append(1000 * (clock() - began))
     return {name: median(values[1:]) for name, values in times.items()}
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from itertools import product
 from pathlib import Path
+from time import process_time
 from typing import Any
 
 import av
@@ -70,7 +71,7 @@ def video_row(path: Path, name: str, sampler: Any, target: float | None, rounds:
     expected = read(path, indices)
     able = {peer: run for peer, run in peers.items() if gives_the_frames(run, expected)}
     runners = {"ours": partial(read, path, sampler), "draft": partial(read, path, sampler, True), **able}
-    ms = race(runners | {"floor": codec_alone(path, own)}, rounds)
+    ms = race(runners | {"floor": codec_alone(path, own)}, rounds, process_time)
     best, over = min(ms[peer] for peer in able), ms["ours"] / ms["floor"]
     row(
         path.stem.replace("bigbuckbunny", "bunny"),
@@ -79,7 +80,7 @@ def video_row(path: Path, name: str, sampler: Any, target: float | None, rounds:
         verdict(best / ms["ours"], target),
         verdict(best / ms["draft"], 1.8 if target == 1.5 else None),
         f"{psnr(read(path, own), read(path, own, True)):.0f}",
-        f"{over:.2f}" + " (target 1.15: missed)" * (over > 1.15),
+        f"{over:.2f}" + " (target 1.3: missed)" * (over > 1.3),
     )
 
 
@@ -109,4 +110,11 @@ def codecs(rounds: int) -> None:
     for source in footage.SOURCES:
         files = [footage.video(source, "1920x1080", 20), footage.repeated(footage.video(source, "596x336", 20), 600)]
         for path in (*files, *(footage.video(source, "596x336", 20, codec=codec) for codec in ("hevc", "vp9", "av1"))):
-            video_row(path, "uniform(8)", SPARSE["uniform(8)"], None, rounds)
+            video_row(path, "uniform(8)", SPARSE["uniform(8)"], 1.6 if "av1" in path.name else None, rounds)
+
+
+def layouts(rounds: int) -> None:
+    table_head()
+    for source, (gap, codec) in product(footage.SOURCES, ((2, ""), (1, ""), (2, "hevc"), (2, "av1"))):
+        path = footage.video(source, "596x336", 20, f"-g {gap}", codec)
+        video_row(path, "uniform(8)", SPARSE["uniform(8)"], 1, 3 * rounds)

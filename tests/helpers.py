@@ -18,6 +18,7 @@ import torch
 from PIL import Image
 
 import mediakit as mk
+from mediakit.core.identity import describe
 
 
 def hwc(pixels):
@@ -173,5 +174,10 @@ def as_when_cached(monkeypatch, version):
     released = json.loads((Path(__file__).with_name("stored") / "public_api.json").read_text())["mediakit.Decode"]
     options = [option.strip("*").partition("=")[0] for option in released]
     monkeypatch.setattr("mediakit.caching.cache.__version__", version)
-    monkeypatch.setattr(mk.Decode, "identity", lambda step: {name: getattr(step, name) for name in options})
+
+    def identity(step):
+        clips = {name: value for name, value in describe(step.clips).items() if name != "tolerance"}
+        return {name: getattr(step, name) for name in options} | {"clips": clips}
+
+    monkeypatch.setattr(mk.Decode, "identity", identity)
     monkeypatch.setattr(mk.Decode, "__call__", lambda *_, **__: pytest.fail("it was decoded"))

@@ -22,7 +22,7 @@ from helpers import (
     write_files,
     write_tar,
 )
-from PIL import Image, ImageEnhance, ImageOps
+from PIL import Image, ImageEnhance, ImageFilter, ImageOps
 
 import mediakit as mk
 from mediakit.signals.cuts import find_changes
@@ -308,10 +308,65 @@ def test_a_planned_crop_is_never_dropped_in_silence(tmp_path):
     write(tmp_path / "small", size=40)
     small = mk.from_shards(tmp_path / "small")
     assert small.map(mk.Decode())[0]["image"].shape == (3, 24, 40)
-    assert set(dropped(small.map(mk.CropBars())).values()) == {"bad_bars"}
+    assert small.map(mk.CropBars(), mk.Decode())[0]["image"].shape == (3, 24, 40)
+    mk.write_shards(ds.take(1).map(lambda s: mk.Notes.add(s, bars=())), tmp_path / "half", size=40, workers=0)
+    assert mk.from_shards(tmp_path / "half").map(mk.CropBars(), mk.Decode())[0]["image"].shape == (3, 24, 40)
+    assert set(dropped(small.map(lambda s: s | {"bars": [9, 0, 9, 0], "height": 72}, mk.CropBars())).values()) == {
+        "bad_bars"
+    }
     with pytest.raises(ValueError, match=r"before mk\.Bucket"):
         ds.map(mk.Bucket(), mk.CropBars())[0]
     with pytest.raises(TypeError, match=r"before mk\.Decode"):
         ds.map(mk.Decode(), mk.CropBars())[0]
     with pytest.raises(ValueError, match="needs the column `bars`"):
         mk.from_items([{"image": picture(0)}]).map(mk.CropBars())[0]
+
+
+@pytest.mark.parametrize("quality", [95, 30])
+def test_sharpness_falls_with_every_step_of_blur(quality):
+    crisp = _landscape("green hills").resize((1024, 288)).crop((0, 0, 512, 288))
+    files = [encoded(crisp.filter(ImageFilter.GaussianBlur(r)), "JPEG", quality=quality) for r in (0, 2, 4, 8, 16)]
+    scores = measure(mk.from_items({"image": data} for data in files), measures="sharpness").sharpness
+    assert scores.is_monotonic_decreasing and scores.iloc[2] < 0.2 < scores.iloc[0]
+
+
+def test_stored_shots_are_not_copies_of_each_other(tmp_path):
+    ds = mk.from_folder(edited_folder()).query("key == 'films/trip.mp4'")
+    shots = ds.join(measure(ds, measures=["cuts", "fingerprint"])).flat_map(mk.Shots())
+    mk.write_shards(shots, tmp_path / "a", progress=False, workers=0)
+    with pytest.raises(ValueError, match="there is none"):
+        mk.from_shards(tmp_path / "a").dedupe()
+    mk.write_shards(shots.join(measure(shots, measures="fingerprint")), tmp_path / "b", progress=False, workers=0)
+    assert len(mk.from_shards(tmp_path / "b").dedupe()) == 4
+
+
+def test_queries_on_a_table_whose_files_are_partly_broken(tmp_path, capsys):
+    from mediakit.cli.commands import main
+    from mediakit.testing.samples import write_video
+
+    frames = [Image.open(io.BytesIO(noise(32, 32, seed=n))) for n in range(20)]
+    write_video(tmp_path / "whole.mkv", frames, 10)
+    mk.Video(tmp_path / "whole.mkv").read(slice(None)).save(tmp_path / "whole.mp4")
+    halves = {f"half{path.suffix}": path.read_bytes()[: path.stat().st_size * 2 // 3] for path in tmp_path.iterdir()}
+    rows = "".join(f"{name},PT2S\n" for name in ["gone.mp4", "whole.mkv", "whole.mp4", *sorted(halves)])
+    write_files(tmp_path, halves | {"t.csv": f"name,duration\n{rows}"})
+    assert main(["measure", str(tmp_path / "t.csv"), str(tmp_path / "out"), "--path", "{name}", "--workers", "0"]) == 0
+    ds = mk.from_table(tmp_path / "t.csv", path="{name}").join(tmp_path / "out", partial=True)
+    assert names(ds.query("duration > 1.9")) == names(ds.query("not cut_off and not has_sound")) == ["1", "2"]
+    assert names(ds.query("cut_off")) == ["3", "4"] and len(ds.query("bar_share == 0 and cuts.str.len() < 99")) == 4
+    for text in ("bars == (0, 0, 0, 0)", "cuts != []"):
+        with pytest.raises(ValueError, match="holds lists"):
+            ds.query(text)
+
+
+def test_of_equal_copies_the_least_compressed_is_kept():
+    ds = mk.from_items({"image": encoded(photo("blue waves"), "JPEG", quality=q)} for q in (40, 95, 70))
+    assert names(ds.join(measure(ds, measures="fingerprint")).dedupe()) == ["1"]
+
+
+def test_a_corrected_caption_has_its_new_length(tmp_path):
+    ds = mk.from_items({"image": picture(n), "caption": text} for n, text in enumerate(["", "", "a long one"]))
+    explorer = mk.explore(ds.join(measure(ds)), marks=tmp_path / "marks.json")
+    explorer.keep("caption_length", low=5)
+    explorer.correct(0, "a grey square")
+    assert [(s["key"], s["caption_length"]) for s in explorer.dataset] == [("0", 13), ("2", 10)]

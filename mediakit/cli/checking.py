@@ -55,6 +55,8 @@ def add_source_options(command: argparse.ArgumentParser) -> None:
     add("--root", metavar="FOLDER", help="where the paths in a table or in chats start")
     add("--url", metavar="COLUMN")
     add("--caption", metavar="COLUMN")
+    add("--path", dest="template", metavar="TEMPLATE", help="make each row's path, as in 'videos/{videoID}.mp4'")
+    add("--span", nargs="+", metavar="COLUMN", help="the columns of the start and the end, or one that has both")
     add("--split", help="of a hub name, which also needs --kind table")
     add("--allow-private", action="store_true", help="fetch a table's links from addresses that are not public too")
     add("--workers", type=int, help="(one for each core)")
@@ -63,7 +65,9 @@ def add_source_options(command: argparse.ArgumentParser) -> None:
 def source_of(options: argparse.Namespace) -> mk.Dataset:
     path, kind = options.path, options.kind or kind_of(options.path)
     if kind == "table":
-        ds = mk.from_table(path, url=options.url, caption=options.caption, root=options.root, split=options.split)
+        span = options.span and (tuple(options.span) if options.span[1:] else options.span[0])
+        given = {name: getattr(options, name) for name in ("url", "caption", "root", "split")}
+        ds = mk.from_table(path, path=options.template, span=span, **given)
         return ds.map(mk.Fetch(allow_private=options.allow_private))
     if kind == "file":
         if "://" not in path:

@@ -67,6 +67,10 @@ class Placement:
     bars: Bars = NO_BARS  # These edges of the scaled picture go first, and `corner` counts from what is left
     part: Part | None = None  # Only this much of the picture is scaled
 
+    def __post_init__(self) -> None:
+        if self.part and not (0 <= self.part[0] < self.part[2] <= 1 and 0 <= self.part[1] < self.part[3] <= 1):
+            raise ValueError(f"part is a top, left, bottom and right, each from 0 to 1, not {self.part!r}")
+
     @property
     def uncut(self) -> "Placement":
         "Just its scaling."

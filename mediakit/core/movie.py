@@ -104,6 +104,8 @@ def _picture_packets(stream: Any, frames: Iterable[Pixels], when: Timing) -> Ite
             np.ndarray(levels.shape, np.uint8, plane, strides=(plane.line_size, 1))[:] = levels  # type: ignore[arg-type]
         frame = scaler.reformat(rgb, stream.width, stream.height, "yuv420p", threads=1, **how)
         frame.pts, frame.time_base = stamp, when.tick
+        if stamp == when.stamps[-2] and np.ptp(np.diff(when.stamps)):
+            frame.pict_type = av.video.frame.PictureType.I  # an MP4 keeps only the length of its last packet
         yield from stream.encode(frame)
     yield from stream.encode()
 

@@ -25,8 +25,13 @@ def is_empty(value: object) -> bool:
 
 
 def filled(fields: Mapping[str, Any], columns: Mapping[str, Any]) -> Sample:
-    "`fields` with `columns` added. An empty cell replaces nothing."
-    return {**fields, **{name: cell for name, cell in columns.items() if name not in fields or not is_empty(cell)}}
+    "`fields` with `columns` added. An empty cell replaces nothing, except text in a column of measured numbers."
+
+    def replaces(name: str, cell: Any) -> bool:
+        is_text = "_stamp" in columns and isinstance(cell, float) and isinstance(fields.get(name), str)
+        return name not in fields or not is_empty(cell) or is_text
+
+    return {**fields, **{name: cell for name, cell in columns.items() if replaces(name, cell)}}
 
 
 def _facts(columns: Mapping[str, Any]) -> Facts | None:
@@ -81,9 +86,10 @@ class AddColumns(Step):
             _check_file(sample, joined)
             ending = ""
         sample = _with_facts(sample, joined.get(ending, {}), self.children)
-        columns = {name: cell for name, cell in joined.get(ending, {}).items() if name != "_stamp"}
+        sample = filled(sample, joined.get(ending, {}))
+        sample.pop("_stamp", None)
         deeper = {name: own for name, own in joined.items() if name.startswith(f"{ending}@")}
-        return Notes.add(filled(sample, columns), joined=deeper)
+        return Notes.add(sample, joined=deeper)
 
 # %% ../../nbs/data/added_columns.ipynb #7e2e8334
 def after_opening(steps: Steps, added: StepFunction) -> Steps:

@@ -101,11 +101,17 @@ class Query(Step):
         blank = [name for name in self.names if table[name].isna().all()]
         texts = [name for name in blank if re.search(rf"{re.escape(name)}`?\s*\.\s*str\b", self.text)]
         table = table.astype(dict.fromkeys(blank, float) | dict.fromkeys(texts, "string"))
+        for name in (name for name in self.names if table[name].dtype == object):
+            if pd.api.types.infer_dtype(table[name]) == "boolean":  # with gaps
+                table[name] = table[name].astype("boolean")
+            elif np.ndim(table[name].dropna().iloc[0]) and not re.search(rf"{re.escape(name)}`?\s*\.", self.text):
+                advice = f"use {name}.str.len() or {name}.str[0]; or shots and bar_share, for measured cuts and bars"
+                raise ValueError(f"query: {name!r} holds lists, which pandas does not compare; {advice}")
         try:
             result = table.eval(self.text, engine="python", local_dict=dict(self.variables), global_dict={})
         except (TypeError, ValueError, SyntaxError, NameError, AttributeError, NotImplementedError) as error:
             kinds = ", ".join(f"{name} is {table[name].dtype}" for name in self.names)
-            advice = "; a CSV's cells are text unless from_table has types=" if isinstance(error, TypeError) else ""
+            advice = "; a CSV's cells are text unless from_table has types=" if "str" in str(error) else ""
             raise ValueError(f"query: {self.text!r} fails ({error}); {kinds}{advice}") from error
         if not isinstance(result, pd.Series) or pd.api.types.infer_dtype(result) not in ("boolean", "empty"):
             raise ValueError(f"query: {self.text!r} must be true or false for each record; to compare, write ==")

@@ -27,7 +27,7 @@ from .records import Records, Share, Stream
 from .wrappers import Filter
 
 # %% ../../nbs/data/deduping.ipynb #31c814ef
-_SIZE = ["height", "width", "bars"]
+_SIZE = ["height", "width", "bars", "file_bytes"]
 
 
 def _merit(table: pd.DataFrame, keep: str | None) -> NDArray[np.float64]:
@@ -37,7 +37,9 @@ def _merit(table: pd.DataFrame, keep: str | None) -> NDArray[np.float64]:
         size, bars = table.reindex(columns=_SIZE), np.zeros((len(table), 4))
         bars[size["bars"].notna()] = np.reshape(size["bars"].dropna().tolist(), (-1, 4))
         sides = size[_SIZE[:2]].apply(pd.to_numeric, errors="coerce").to_numpy(float)
-        return np.asarray((sides - bars[:, :2] - bars[:, 2:]).prod(1))
+        weight = pd.to_numeric(size["file_bytes"], errors="coerce").to_numpy(float)
+        # Of equals, the one that was compressed least. This adds less than one pixel.
+        return np.asarray((sides - bars[:, :2] - bars[:, 2:]).prod(1) + np.nan_to_num(np.log1p(weight)) / 64)
     for name in (name for name in Query(keep, {}).names if name not in table.columns):
         raise ValueError(f"dedupe: keep={keep!r} needs a column {name!r}, and there is none")
     try:

@@ -22,7 +22,7 @@ from .subjects import token_of
 from .taking import ALWAYS
 
 # %% ../../nbs/measures/results.ipynb #acd5c372
-_NUMBERS = ("height", "width", "frames", "fps", "duration", "motion", "sharpness", "brightness")
+_NUMBERS = ("height", "width", "frames", "fps", "duration", "file_bytes", "motion", "sharpness", "brightness")
 
 
 class Measured(pd.DataFrame):

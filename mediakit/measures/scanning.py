@@ -9,6 +9,7 @@ __all__ = ['OVER_TIME', 'OF_STILLS', 'Scan', 'scan_image', 'scan_video', 'change
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from PIL import Image
 
 from ..clips.samplers import segments
 from ..core.clip import Clip
-from ..core.geometry import Bars, Fit, Pixels
+from ..core.geometry import Bars, Fit, Pixels, inside_size
 from ..core.limits import Limits
 from ..core.timeline import Selection
 from ..decode.pillow import open_picture, render
@@ -54,6 +55,13 @@ class Scan:
     @cached_property
     def _bars(self) -> Bars:
         return find_bars(self._greys)
+
+    def columns(self, measure: str) -> dict[str, Any]:
+        "A list comes with a number, which a query and a histogram can use."
+        columns = {measure: (value := getattr(self, measure)())}
+        if measure == "bars":
+            columns["bar_share"] = 1 - prod(inside_size(self.size, value)) / prod(self.size)
+        return columns | {"shots": len(value) + 1} if measure == "cuts" else columns
 
     def cuts(self) -> list[float]:
         return [round(self.zero + time, 6) for time in self.changes.cuts] if self.changes else []

@@ -6,6 +6,7 @@
 __all__ = ['Columns', 'ALWAYS', 'cell', 'Taken', 'Take']
 
 # %% ../../nbs/measures/taking.ipynb #05a833bd
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -17,25 +18,31 @@ from ..core.clip import Clip
 from ..core.errors import Filtered, MediaError, redact
 from ..core.geometry import NO_BARS, Fit
 from ..core.later import from_numpy
+from ..core.limits import Limits
 from ..core.notes import Notes
 from ..core.samples import Sample
 from ..core.span import bounds
 from ..core.step import Origin, Step
+from ..decode.frame_lists import video_source
+from ..decode.partial import PartReader
 from ..decode.probing import probe
+from ..decode.pyav import PyAVReader
 from ..decode.stamps import lead_media
 from ..decode.video import Video
 from ..formats.text import storable
+from ..io.location import Location, Still, reading
 from .asked import BUILT_IN, FACTS, Measure
 from .scanning import Scan, scan_image, scan_video
 from .store import Tokens, holds
 from .subjects import PICTURES, Subject, caption_length, subject_of, token_of
 from ..steps.decode import Decode
 from ..steps.measured import JITTER
-from ..steps.sample_media import is_several, open_video, span_in
+from ..steps.sample_media import is_decoded, is_several, open_video, span_in
 
 # %% ../../nbs/measures/taking.ipynb #7e8f2366
 Columns = dict[str, Any]
-ALWAYS = ("kind", "height", "width", "frames", "fps", "constant_rate", "duration", "has_sound", "caption_length")
+_OF_MEDIA = ("kind", "height", "width", "frames", "fps", "constant_rate", "duration", "has_sound")
+ALWAYS = (*_OF_MEDIA, "cut_off", "file_bytes", "caption_length")
 
 
 def cell(value: Any, name: str) -> Any:
@@ -67,6 +74,25 @@ def _kind_and_source(sample: Sample) -> tuple[str, Any]:
     if is_several(kind, source):
         raise MediaError("measure needs one image, video or sound in each sample", reason="media_count")
     return kind, source
+
+
+def _file_bytes(source: Any, limits: Limits) -> int | None:
+    location = source._location if isinstance(source, Video) else video_source(source, limits)
+    if not isinstance(location, Location) or location.folder or isinstance(location.content, Still):
+        return None
+    with reading(location.name), location.open() as file:
+        return file.seek(0, os.SEEK_END)
+
+
+def _is_cut_off(video: Video, size: int | None) -> bool:
+    if not isinstance(reader := video._reader, PyAVReader):
+        return False
+    # Matroska has no index to miss, but its segment states its length.
+    if reader.format == "matroska" and len(rest := reader.location.head().partition(b"\x18\x53\x80\x67")[2]) >= 8:
+        width = 9 - rest[0].bit_length()
+        stated = int.from_bytes(rest[:width]) - 2 ** (7 * width)
+        return bool((size or 0) < stated < 2 ** (7 * width) - 1)
+    return not isinstance(reader, PartReader) and reader.index.table.whole < len(reader.index.table)
 
 
 def _video_facts(video: Video) -> Columns:
@@ -116,11 +142,15 @@ class Take(Step):
         "The file's facts, its scan, and the sample for the user's measures."
         (kind, source), limits, scan = _kind_and_source(sample), self.reader._limits, None
         facts: Columns = dict.fromkeys(ALWAYS) | {"kind": kind, "constant_rate": False, "has_sound": kind == "audio"}
+        facts |= {
+            "cut_off": False,
+            "file_bytes": None if kind == "text" or is_decoded(source) else _file_bytes(source, limits),
+        }
         if kind == "video":
             video = open_video(sample, source, limits)
             chosen = self.reader._select(video, rng)[0] if decode else None
             scan = scan_video(video, names, chosen, self._fit(sample, (video.height, video.width)) if decode else None)
-            facts |= _video_facts(video)
+            facts |= _video_facts(video) | {"cut_off": _is_cut_off(video, facts["file_bytes"])}
         elif kind == "image":
             size = probe(source, kind="image", max_pixels=limits.max_pixels).size
             scan = scan_image(source, size, names, self._fit(sample, size) if decode else None, limits)
@@ -148,7 +178,7 @@ class Take(Step):
                 named = value if isinstance(value, Mapping) else {} if value is None else {measure.name: value}
                 results[place] = {str(name): cell(own, measure.name) for name, own in named.items()}
             elif not measure.inputs:
-                results[place] = {measure.name: scan and getattr(scan, measure.name)()}
+                results[place] = scan.columns(measure.name) if scan else {}
         needed = {name for place in encoders for name in self.measures[place].inputs}
         needed |= set(PICTURES) if needed & set(PICTURES) else set()
         return Taken(key, subject.tokens, results, {name: sample[name] for name in needed & sample.keys()}, encoders)

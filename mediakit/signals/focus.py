@@ -7,23 +7,28 @@ __all__ = ['sharpness']
 
 # %% ../../nbs/signals/focus.ipynb #070d15b4
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image
 
 from ..core.geometry import Pixels
 
 # %% ../../nbs/signals/focus.ipynb #454b6516
-_SIDE = 512
+_SIDES, _NOISE = (512, 256, 128), 3  # Pixels, and levels
+
+
+def _crispness(levels: NDArray[np.float32]) -> float:
+    "Down the columns."
+    curvature = np.square(np.maximum(np.abs(2 * levels[2:-2] - levels[1:-3] - levels[3:-1]) - _NOISE, 0))
+    slope = np.square(levels[4:] - levels[:-4])
+    # The constant keeps the specks of a plain picture from counting as detail.
+    return float((np.square(curvature).mean() / (np.square(slope).mean() + 12**4)) ** 0.25)
 
 
 def sharpness(grey: Pixels) -> float:
     "Of one `[H,W]` picture."
-    scale = _SIDE / max(grey.shape)
-    size = max(round(grey.shape[1] * scale), 8), max(round(grey.shape[0] * scale), 8)
-    levels = np.asarray(Image.fromarray(grey).resize(size, Image.Resampling.BICUBIC), np.float32)
-    scores = []
-    for own in (levels, levels.T):  # a shaken picture is soft in one direction only
-        curvature = np.square(2 * own[2:-2] - own[1:-3] - own[3:-1])
-        slope = np.square(own[4:] - own[:-4])
-        # The constant keeps noise in a plain picture from counting as detail.
-        scores.append((np.square(curvature).mean() / (np.square(slope).mean() + 5**4)) ** 0.25)
-    return float(min(scores))
+    picture, score = Image.fromarray(grey), 1.0
+    for side in _SIDES:  # at the smaller sizes, a codec's blocks no longer look like edges
+        height, width = (max(round(length * side / max(grey.shape)), 8) for length in grey.shape)
+        levels = np.asarray(picture := picture.resize((width, height), Image.Resampling.BICUBIC), np.float32)
+        score *= min(_crispness(levels), _crispness(levels.T))  # a shaken picture is soft in one direction only
+    return float(score ** (1 / len(_SIDES)))

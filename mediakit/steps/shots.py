@@ -86,7 +86,6 @@ class Shots(Step):
                 if end - start < max(self.min_seconds - ROUNDING, ROUNDING):
                     yield Filtered("too_short", f"the shot at {before:.2f} s leaves {max(end - start, 0):.2f} s")
                     continue
-                own = {"duration": round(end - start, 6), "cuts": []} | (
-                    {"frames": np.nan} if "frames" in sample else {}
-                )
+                own: Sample = {name: value for name, value in {"frames": np.nan, "shots": 1}.items() if name in sample}
+                own |= {"duration": round(end - start, 6), "cuts": []}
                 yield with_span(sample | own, Span(round(start, 6), round(end, 6)))

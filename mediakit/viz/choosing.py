@@ -79,6 +79,7 @@ class Choice:
         self.best: str | None = None  # The column whose highest value picks one of each group
         self._joined, self._read = set(self.table), set[str]()
         self._compared: tuple[str | None, Mask, Mask] | None = None  # `best`, the candidates and the copies among them
+        self._lengths: tuple[Any, dict[int, int]] = None, {}  # As measured, and of the corrected captions
         self._find_numbers(shown_columns(self.table))
         self.count()
 
@@ -161,8 +162,21 @@ class Choice:
         self._compared = self.best, candidates, copies
         return copies
 
+    def _follow_captions(self) -> None:
+        "A corrected caption has a new length."
+        name, rows = "caption_length", self.fitted.rows.items()
+        lengths = {row: len(each.caption) for row, each in rows if each.caption is not None}
+        if name not in self._joined or lengths == self._lengths[1]:
+            return
+        measured = self.table[name] if self._lengths[0] is None else self._lengths[0]
+        self.table[name], self._lengths = pd.Series(lengths, dtype=float).combine_first(measured), (measured, lengths)
+        self._find_numbers([name])
+        if name in self.ranges:
+            self.inside[name] = Query.of(self._condition(name, *self.ranges[name]), {}).passed(self.table)
+
     def count(self) -> None:
         "Work out what is kept."
+        self._follow_captions()
         self.marked = np.zeros(len(self.table), bool)
         self.marked[[row for row, each in self.fitted.rows.items() if each.drop and not self.is_stream]] = True
         passing = self._passing()

@@ -193,7 +193,7 @@ class DatasetExplorer(Pager):
         tiles = [known[row] for row in message.get("rows", ())]
         match message["do"]:
             case "mark":
-                self._change(tiles, drop=True)
+                self._change(tiles, drop=not all(standing(self.choice, tile)[0] for tile in tiles))
             case "toggle":
                 self._change(tiles, drop=not standing(self.choice, tiles[0])[0])
             case "correct":

@@ -62,7 +62,10 @@ def _stamp(chain: Chain, record: Record, known: str = "") -> str:
 
 def with_caption(record: Record, caption: str | None) -> Record:
     "As if the caption had been joined to it."
-    return KeyedRows(pd.DataFrame({"caption": [caption]}, dtype=object), False).given_to(record, 0)
+    columns: dict[str, Any] = {"caption": [caption]}
+    if caption is not None and "caption_length" in (Notes.of(record.fields).joined or {}).get("", ()):
+        columns["caption_length"] = [len(caption)]
+    return KeyedRows(pd.DataFrame(columns, dtype=object), False).given_to(record, 0)
 
 # %% ../../nbs/viz/marks.ipynb #c793b7c2
 class Marks:
@@ -95,7 +98,10 @@ class Marks:
         verdicts = fitted.rows.values()
         if captions := {each.key: each.caption for each in verdicts if each.caption is not None}:
             keys = pd.Index(list(captions), dtype=object)  # pandas's own strings refuse a file name's stray bytes
-            ds = ds.join(pd.Series(list(captions.values()), keys, object, "caption"), partial=True)
+            table = pd.Series(list(captions.values()), keys, object, "caption").to_frame()
+            if "caption_length" in getattr(ds._indexed.columns(), "columns", ()):
+                table["caption_length"] = list(map(len, captions.values()))
+            ds = ds.join(table, partial=True)
         dropped = [each.key for each in verdicts if each.drop]
         return ds.exclude(dropped) if dropped else ds
 
@@ -207,6 +213,10 @@ class _MarkedStream(Stream):
     @property
     def depth(self) -> int:
         return self.stream.depth
+
+    @property
+    def endless(self) -> bool:
+        return self.stream.endless
 
     def read(self, share: Share, mark: Mark = None) -> Marked:
         fitted, warned = self.fitted, False

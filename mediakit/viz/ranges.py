@@ -64,7 +64,13 @@ class Ranges(Live):
 
     def restate(self) -> None:
         drawn = {card.name for card in self.cards}
-        new = [RangeCard.of(name, numbers) for name, numbers in self.choice.numbers.items() if name not in drawn]
+        # With one value, there is nothing to choose by.
+        varied = {
+            name: v
+            for name, v in self.choice.numbers.items()
+            if name in self.choice.ranges or np.nanmin(v) < np.nanmax(v)
+        }
+        new = [RangeCard.of(name, numbers) for name, numbers in varied.items() if name not in drawn]
         self.cards += new
         with self.hold_sync():
             self.state = {str(place): self._state(card) for place, card in enumerate(self.cards)}

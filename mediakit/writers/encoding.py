@@ -31,6 +31,7 @@ from ..decode.pyav import PyAVReader
 from ..decode.track import open_track
 from ..decode.video import Video
 from ..io.location import Location, reading
+from .columns import resized, with_columns
 
 # %% ../../nbs/writers/encoding.ipynb #0d9365b7
 _SOUND_SECONDS, _FILTER = 60, "bicubic"
@@ -113,7 +114,7 @@ def summary(rows: Sequence[Mapping[str, Any]]) -> dict[str, float]:
 class Encoded(NamedTuple):
     data: bytes
     figures: dict[str, Any]  # For `summary`
-    columns: Sample  # What a table of measurements would now say
+    sample: Sample  # With its measured columns as they now are
 
 
 @dataclass
@@ -148,18 +149,21 @@ class Encoding:
         self.done += 1
         if self.done.bit_count() == 1:
             figures |= _trial(video, data, when, placement)
-        columns: Sample = {"height": placement.size[0], "width": placement.size[1], "duration": seconds}
-        columns |= {"frames": len(when.indices), "fps": len(when.indices) / seconds}
-        if sample.get("cuts") is not None:
+        columns: Sample = {"duration": seconds, "frames": len(when.indices), "fps": len(when.indices) / seconds}
+        columns |= {
+            "file_bytes": len(data),
+            "cut_off": False,
+            "constant_rate": np.ptp(np.diff(when.stamps)).item() == 0,
+        }
+        if notes.measured and sample.get("cuts") is not None:
             cuts = np.asarray(sample["cuts"]) - (video.start - video._zero)
-            shown = np.searchsorted(video.times[when.indices], cuts - 1e-5)
-            columns["cuts"] = [round(float(when.stamps[n] * when.tick), 6) for n in shown if 0 < n < len(when.indices)]
-        if sample.get("bars") is not None:
-            scaled = np.ceil(np.multiply(sample["bars"], np.tile(np.divide(placement.size, size), 2))).astype(int)
-            is_whole = placement.size == placement.scaled or not any(sample["bars"])
-            columns["bars"] = list(NO_BARS) if notes.bars else scaled.tolist() if is_whole else None
-        return Encoded(data, figures, {name: columns[name] for name in columns if notes.measured and name in sample})
+            shown = np.searchsorted(video.times[when.indices], cuts - 1e-5).tolist()
+            columns["cuts"] = [
+                round(float(int(when.stamps[n]) * when.tick), 6) for n in shown if 0 < n < len(when.indices)
+            ]
+            columns["shots"] = len(columns["cuts"]) + 1
+        return Encoded(data, figures, with_columns(resized(sample, placement.size), **columns))
 
-    def of_clip(self, clip: Clip, audio: Audio | None) -> Encoded:
+    def of_clip(self, sample: Sample, clip: Clip, audio: Audio | None) -> Encoded:
         data = _written(lambda path: write_clip(clip, path, self.encode, audio))
-        return Encoded(data, {"bytes": len(data)}, {})
+        return Encoded(data, {"bytes": len(data)}, sample)

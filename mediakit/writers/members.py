@@ -22,7 +22,7 @@ from PIL import Image
 from ..core.audio import Audio, as_wav
 from ..core.clip import Clip
 from ..core.errors import MediaError, redact
-from ..core.geometry import NO_BARS, Fit
+from ..core.geometry import Fit
 from ..core.identity import built_in, digest
 from ..core.later import is_array
 from ..core.limits import Limits
@@ -39,6 +39,7 @@ from ..decode.video import Video
 from ..io.location import FrameFiles, Location, reading
 from ..steps.decode import Decode
 from ..steps.sample_media import has_crop_left, is_decoded, is_video_array, media_in
+from .columns import resized, with_columns, without_inherited
 from .encoding import Encoding
 from .spans import with_parts, with_videos_encoded
 
@@ -85,6 +86,14 @@ def _stored_tokens(fields: Sample) -> None:
 
 # %% ../../nbs/writers/members.ipynb #4ea46cec
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+
+
+def _with_size(sample: Sample) -> Sample:
+    "Its measured columns, if its picture has been decoded."
+    if isinstance(clip := sample.get("video"), Clip):
+        timing = {"frames": len(clip), "duration": len(clip) / (clip.fps or 1), "cuts": None, "shots": np.nan}
+        return with_columns(resized(sample, vars(clip)["frames"].shape[2:]), **timing)
+    return resized(sample, tuple(sample["image"].shape[-2:])) if is_array(sample.get("image")) else sample
 
 
 def _is_file(video: Any) -> bool:
@@ -164,15 +173,14 @@ class Members(Step):
 
     def _as_stored(self, sample: Sample) -> tuple[Sample, Sample, list[dict[str, Any]]]:
         "The sample with its media cut and encoded, what its JSON must say of that, and the encoded files' figures."
-        videos, notes = media_in(sample, "video"), Notes.of(sample)
+        videos, notes, sample = media_in(sample, "video"), Notes.of(sample), _with_size(without_inherited(sample))
         is_cropped = has_crop_left(sample) or (notes.crop and not any(map(is_decoded, media_in(sample, "image"))))
         if self.encoding and videos:
             is_part = is_cropped or holds_spans(sample.get("span"))
             if self.encoding.everything or is_part or not all(map(_is_file, videos)):
                 return with_videos_encoded(sample, self.encoding)
         elif self.encoding and is_cropped:
-            sample = Decode(only="image")(sample)
-            sample |= {"bars": list(NO_BARS)} if notes.bars else {}
+            sample = _with_size(Decode(only="image")(sample))
         elif has_crop_left(sample):
             problem = "files are stored with their bars, and not cropped"
             notify(f"{problem}; pass video=mk.Encode(), or put the step that crops after from_shards")

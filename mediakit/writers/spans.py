@@ -102,21 +102,19 @@ def with_videos_encoded(sample: Sample, encoding: Encoding) -> tuple[Sample, Sam
     videos, spans, made = media_in(sample, "video"), sample.get("span"), list[Encoded]()
     if holds_spans(spans) and (cameras := _other_cameras(sample)):
         raise ValueError(f"an encoded span would be out of step with {next(iter(cameras))!r}; leave out video=")
-    result, span = dict(sample), span_in(sample) if len(videos) == 1 else None
+    span = span_in(sample) if len(videos) == 1 else None
+    is_heard = len(videos) == 1 and isinstance(videos[0], Clip) and isinstance(sample.get("audio"), Audio)
     for number, source in enumerate(videos):
         if isinstance(source, Clip):
-            own = len(videos) == 1 and isinstance(sample.get("audio"), Audio)
-            made.append(encoding.of_clip(source, result.pop("audio") if own else None))
+            made.append(encoding.of_clip(sample, source, sample["audio"] if is_heard else None))
             continue
         video = open_video(sample, source, Limits(), number=number, count=len(videos))
         made.append(encoding.of_video(sample, video))
         span = span and Span(first := video.start - video._zero, first + video.duration)
-    if sounds := media_in(result, "audio"):
-        result["audio"] = [_sound_part(s, span or span_in(sample, n, len(sounds)), None) for n, s in enumerate(sounds)]
-    result |= {
-        "video": [Location("<encoded>", own.data) for own in made],
-        **(made[0].columns if len(made) == 1 else {}),
-    }
+    result = made[0].sample | {"video": [Location("<encoded>", own.data) for own in made]}
+    if sounds := media_in(sample, "audio"):
+        parts = (_sound_part(s, span or span_in(sample, n, len(sounds)), None) for n, s in enumerate(sounds))
+        result["audio"] = None if is_heard else list(parts)
     result |= {} if holds_spans(spans) else _other_cameras(sample)
     about = {"source_span": spans_as_json(result.pop("span"))} if holds_spans(spans) else {}
     return result, about, [own.figures for own in made]

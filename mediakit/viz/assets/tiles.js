@@ -16,6 +16,11 @@ function render({ model, el }) {
   const tiles = () => [...el.querySelectorAll(".mk-tile")];
   const send = (action, chosen) => model.send({ do: action, rows: chosen.map((tile) => Number(tile.dataset.row)) });
   let anchor = null; // where a run of marks starts
+  let turnedAt = -Infinity; // until the new page is drawn, a key would act on a tile that is about to go
+  const turn = (way) => {
+    turnedAt = performance.now();
+    send(way, []);
+  };
 
   const restate = () => {
     for (const tile of tiles()) {
@@ -30,6 +35,7 @@ function render({ model, el }) {
   const redraw = () => {
     const focused = el.contains(document.activeElement) && document.activeElement.dataset.row;
     el.innerHTML = model.get("value");
+    turnedAt = -Infinity;
     restate();
     if (focused) (el.querySelector(`[data-row="${focused}"]`) ?? tiles()[0])?.focus();
   };
@@ -64,13 +70,13 @@ function render({ model, el }) {
       x: () => send("toggle", [tile]),
       " ": () => send("toggle", [tile]),
       Enter: () => send("open", [tile]),
-      n: () => send("next", []),
-      p: () => send("back", []),
+      n: () => turn("next"),
+      p: () => turn("back"),
     }[event.key];
     if (!action) return;
     event.preventDefault();
     event.stopPropagation();
-    action();
+    if ("np".includes(event.key) || performance.now() - turnedAt > 2000) action();
   });
 
   // A long search runs in turns, so that the kernel can take clicks between them.
