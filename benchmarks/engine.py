@@ -74,6 +74,19 @@ def start_up(folders: dict[str, str], table: str, rounds: int) -> None:
         row(name, f"{ms / 1000:.2f}")
 
 
+def small_workers(folder: str, table: str) -> None:
+    header("one worker, photos", "MB after 300", "photos/s without torch", "with it")
+    for name, ds in {"a folder": mk.from_folder(folder), "a table": mk.from_table(table)}.items():
+        sizes, rates = [], []
+        for timeout in (300, 30):  # a worker with a short time-out loads torch as it starts
+            others = set(psutil.Process().children())
+            with mk.Loader(ds.take(300).map(DECODE), batch_size=8, workers=1, timeout=timeout) as loader:
+                drain(loader)
+                sizes += [worker.memory_info().rss / 1e6 for worker in set(psutil.Process().children()) - others]
+                rates.append(300_000 / race({"epoch": partial(drain, loader)}, 1)["epoch"])
+        row(name, f"{sizes[0]:.0f}, or {sizes[1]:.0f} with torch", *(f"{rate:.0f}" for rate in rates))
+
+
 def growth(few: str, many: str) -> None:
     header("memory, caller and two workers", "MB")
     code = "for batch in mk.Loader(mk.from_folder({!r}).map(mk.Decode(size=224)), batch_size=8, workers=2): pass"
@@ -113,5 +126,6 @@ def engine(rounds: int) -> None:
         scaling(folders, rounds)
         overhead(rounds)
         start_up(folders, table, rounds)
+        small_workers(folders["photos"], table)
         growth(folders["photos"], links([photo], 12_000, Path(root, "many")))
         writing(folders["videos"], rounds)

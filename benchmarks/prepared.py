@@ -24,7 +24,7 @@ def _best_peer(path: Path, rounds: int) -> float:
 
 def prepared(rounds: int) -> None:
     ratios = "against the peers on the original", "on the same file", "with tolerance, on the original"
-    header("original", "ms", "with tolerance", *ratios, "dB", "size", "pays after epochs")
+    header("original", "ms", "with tolerance", *ratios, "dB", "dB at the stored size", "size", "pays after epochs")
     for source, size in product(footage.SOURCES, footage.SIZES):
         original, is_large = footage.video(source, size, 20), size == "1280x720"
         with tempfile.TemporaryDirectory() as folder:
@@ -35,8 +35,6 @@ def prepared(rounds: int) -> None:
             exact, loose = race(runners, 3 * rounds, process_time).values()
             before, same = _best_peer(original, min(rounds, 3)), _best_peer(copy, 3 * rounds)
             (ours,) = race({"ours": partial(read, original, EXACT)}, 2, process_time).values()
-            video = mk.Video(copy)
-            wanted = mk.Video(original).read(EXACT, size=(video.height, video.width), fit="stretch", filter="bicubic")
             row(
                 original.stem.replace("bigbuckbunny", "bunny"),
                 f"{exact:.0f}",
@@ -44,7 +42,8 @@ def prepared(rounds: int) -> None:
                 verdict(before / exact, 25 if is_large else 10),
                 verdict(same / exact, 1.5),
                 verdict(before / loose, 50 if is_large else None),
-                f"{psnr(wanted.frames, video.read(EXACT).frames):.1f}",
+                f"{psnr(read(original, EXACT), read(copy, EXACT)):.1f}",
+                f"{report.prepared['psnr']:.1f}",
                 f"{report.prepared['size_ratio']:.2f}",
                 f"{(spent - ours) / (ours - exact):.0f}",  # less the writer's own trial read
             )

@@ -9,6 +9,7 @@ __all__ = ['PyAVReader', 'indexed']
 import os
 import struct
 import threading
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
@@ -22,7 +23,7 @@ from ..core.geometry import Fit, Orientation, Pixels, Placement
 from ..core.held import held
 from ..core.limits import Limits
 from .container import main_sound
-from .decoder import DRAFT, Decoder
+from .decoder import DRAFT, FLUSHED, Decoder
 from .index import FrameIndex, build_index
 from .packets import Demuxer
 from .reader import Reader
@@ -44,6 +45,9 @@ def _orientation(frame: av.VideoFrame) -> Orientation:
     return Orientation(True, b < 0, c < 0) if abs(b) > abs(a) else Orientation(False, d < 0, a < 0)
 
 # %% ../../nbs/decode/pyav.ipynb #2564b440
+_peeked = threading.local()  # The first frame of the video that was opened last, which a read often wants
+
+
 class PyAVReader(Reader):
     "What is known of a video file. It holds nothing open."
 
@@ -62,6 +66,8 @@ class PyAVReader(Reader):
         self.orientation, self.transparent = _orientation(first), has_alpha(first)
         self.size = self.orientation.turn((first.height, max(round(first.width * self.pixel_shape), 1)))
         limits.check_frame(*self.size)
+        if codec.name in FLUSHED and not self.index.counted and not first.is_corrupt:
+            _peeked.last = weakref.ref(self), first  # these codecs gave all its pixels
 
     def _indexed(self, demuxer: Demuxer) -> tuple[FrameIndex, av.VideoFrame]:
         return build_index(demuxer, self.limits)
@@ -79,6 +85,10 @@ class PyAVReader(Reader):
             raise MediaError(f"FFmpeg cannot read the video ({error.strerror})", reason="corrupt") from error
 
     def _decoded(self, wanted: Sequence[int], draft: bool) -> Iterator[tuple[int, av.VideoFrame]]:
+        owner, first = vars(_peeked).pop("last", (lambda: None, None))
+        if owner() is self and len(wanted) > 1 and wanted[0] == 0:
+            yield 0, first
+            wanted = wanted[1:]
         with self.open() as demuxer:
             options = DRAFT if draft else None
             decoder = Decoder(demuxer, self.index.table, self.limits, reorder=self.index.reorder, options=options)

@@ -6,11 +6,14 @@
 __all__ = ['groups', 'in_threads']
 
 # %% ../../nbs/decode/threads.ipynb #ffa35f82
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import numpy as np
 
+from ..core.held import Held
 from ..core.timeline import Timeline
 
 # %% ../../nbs/decode/threads.ipynb #d5e9ceee
@@ -21,15 +24,31 @@ def groups(timeline: Timeline, frames: list[int], threads: int) -> list[list[int
     keys = timeline.keyframes[np.searchsorted(timeline.keyframes, frames, "right") - 1]
     ends = np.append(np.flatnonzero(np.diff(keys)) + 1, len(frames))
     costs = np.cumsum(np.array(frames)[ends - 1] - keys[ends - 1] + 1)
-    # Each group opens the file, so there are only enough of them to share the work evenly.
+    # Short ones are joined, while enough remain to share the work evenly.
     lasts = np.append(np.flatnonzero(np.diff((costs - 1) * 16 * threads // costs[-1])), len(costs) - 1)
     parts = np.split(np.array(frames), ends[lasts[:-1]])
     return [parts[place].tolist() for place in np.argsort(-np.diff(costs[lasts], prepend=0), kind="stable")]
 
 
 def in_threads(decode: Callable[[list[int]], None], work: list[list[int]], threads: int) -> None:
-    pool = ThreadPoolExecutor(threads, "mediakit-read")
-    try:
-        list(pool.map(decode, work))
-    finally:
-        pool.shutdown(cancel_futures=True)
+    waiting = deque(work)
+
+    def following() -> list[int] | None:
+        with suppress(IndexError):
+            return waiting.popleft()
+        return None
+
+    def take_turns() -> None:
+        with Held():  # so that a thread opens the file once
+            try:
+                for group in iter(following, None):
+                    decode(group)
+            finally:
+                waiting.clear()  # after an error, the others stop too
+
+    with ThreadPoolExecutor(threads, "mediakit-read") as pool:
+        try:
+            for turns in [pool.submit(take_turns) for _ in work[:threads]]:
+                turns.result()
+        finally:
+            waiting.clear()

@@ -115,6 +115,7 @@ def _exit_with(parent: int) -> None:
 
 
 _IMPORT_SECONDS = 3  # About what it costs to load torch, which resizes pictures faster
+_PAUSE = 0.5  # A longer wait, as between epochs, counts as this many seconds
 
 
 def serve(descriptor: int, lifeline: int, place: int, parent: int) -> None:
@@ -129,16 +130,16 @@ def serve(descriptor: int, lifeline: int, place: int, parent: int) -> None:
             send(link, pack(_portable(error)))
             return
         send(link, pack(None))
-        began, waited = time.perf_counter(), 0.0
+        worked = waited = 0.0
         while True:
-            asked = time.perf_counter()
-            task = receive(link)
-            waited += time.perf_counter() - asked
+            asked, task, began = time.perf_counter(), receive(link), time.perf_counter()
             send(link, do_task(chain, unpack(task), lambda number: os.pwrite(place, number.to_bytes(4), 0)))
+            del task  # it may hold downloads
+            worked, waited = worked + time.perf_counter() - began, waited + min(began - asked, _PAUSE)
             if Debt.seconds > _IMPORT_SECONDS:
-                if waited < (time.perf_counter() - began) / 4:  # the loader is waiting for this worker
+                if waited < worked / 3:  # the loader is waiting for this worker
                     import_module("torch")
-                Debt.seconds, began, waited = 0, time.perf_counter(), 0
+                Debt.seconds = worked = waited = 0
 
 # %% ../../nbs/workers/worker.ipynb #a624cd29
 _START = """import json, sys
