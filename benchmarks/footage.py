@@ -9,6 +9,7 @@ import zipfile
 from itertools import product
 from pathlib import Path
 
+import av
 from PIL import Image
 
 DATA = Path(__file__).with_name("data")
@@ -77,6 +78,23 @@ def video(source: str, size: str, seconds: int, options: str = "", codec: str = 
         encode = f"-t {seconds} -an -vf scale={size},setsar=1 -c:v {ENCODERS[codec]} {options} -f mp4".split()
         looped = ["-stream_loop", "-1", "-i", str(original(source))]
         subprocess.run(["ffmpeg", "-v", "error", "-y", *looped, *encode, str(draft)], check=True)
+        draft.rename(path)
+    return path
+
+
+def newer_av1(source: str) -> Path:
+    """By the SVT-AV1 in PyAV's wheel, whose frames refer to more of each other than those of Debian's do."""
+    path = DATA / f"{Path(source).stem}_596x336_20s_newer_av1.mp4"
+    if not path.exists():
+        with (
+            av.open(str(video(source, "596x336", 20))) as file,
+            av.open(str(draft := path.with_suffix(".part")), "w", "mp4") as output,
+        ):
+            stream = output.add_stream("libsvtav1", 25, width=596, height=336)
+            for frame in file.decode(video=0):
+                frame.pict_type = 0  # or the source's keyframes would be copied
+                output.mux(stream.encode(frame))
+            output.mux(stream.encode())
         draft.rename(path)
     return path
 

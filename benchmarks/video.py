@@ -109,6 +109,7 @@ def codecs(rounds: int) -> None:
     table_head()
     for source in footage.SOURCES:
         files = [footage.video(source, "1920x1080", 20), footage.repeated(footage.video(source, "596x336", 20), 600)]
+        files.append(footage.newer_av1(source))
         for path in (*files, *(footage.video(source, "596x336", 20, codec=codec) for codec in ("hevc", "vp9", "av1"))):
             video_row(path, "uniform(8)", SPARSE["uniform(8)"], 1.6 if "av1" in path.name else None, rounds)
 

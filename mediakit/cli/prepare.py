@@ -99,6 +99,9 @@ def _source(paths: list[str], kind: str | None, options: dict[str, Any]) -> mk.D
     return mk.mix(folders) if folders[1:] else folders[0]
 
 
+_LONGEST = 3600  # Seconds in which a video must be encoded
+
+
 def prepare(options: argparse.Namespace) -> None:
     "Run the command."
 
@@ -117,6 +120,7 @@ def prepare(options: argparse.Namespace) -> None:
     ds = ds.map(fetch, *[mk.Quality()] if options.filter else [])
     encoding = given(size=options.video_size, fps=options.video_fps, quality=options.video_quality)
     output = given("workers", video=mk.Encode(**encoding) if encoding or options.encode else None)
+    output |= {"timeout": _LONGEST} if "video" in output else {}
     if options.files:
         _refuse(given("fps", *_FOR_SHARDS), "for shards, and does not go with --files")
     if options.ray:

@@ -44,9 +44,8 @@ def video_classes(
     ds = source if isinstance(source, mk.Dataset) else mk.from_folder(source, media="video", labels=True)
     clips = mk.clips.window(frames, stride=stride, position="random" if train else "center", short="loop")
     if train:
-        crop = {"name": "RandomResizedCrop", "size": size, "scale": (0.35, 1)}
-        varied = mk.Augment([crop, {"name": "RandomHorizontalFlip", "p": 0.5 if flip else 0}])
-        ds = ds.map(_needs_video, _needs_label, mk.Decode(clips=clips, size=size * 8 // 7, fit="shorter"), varied)
+        crop = mk.RandomResizedCrop(size, scale=(0.35, 1), flip_x=0.5 if flip else 0)
+        ds = ds.map(_needs_video, _needs_label, crop, mk.Decode(clips=clips))
     else:
         ds = ds.map(_needs_video, mk.Decode(clips=clips, size=size, views=views))
     options = {"shuffle": train, "uneven": "stop" if train else "keep", **loader}

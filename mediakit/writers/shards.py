@@ -81,7 +81,7 @@ def write_shards(
     progress: bool = True,
     workers: int | None = None,  # This and the rest are as in `Loader`, and may change between runs
     executor: str = "process",
-    timeout: float | None = 300,
+    timeout: float | None = 300,  # Raise it to encode videos of more than a few minutes
     ordered: bool = True,
     max_failure_rate: float = 0.8,
 ) -> Report:  # Of the whole folder, earlier runs included
