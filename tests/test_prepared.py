@@ -181,6 +181,7 @@ def test_a_folder_is_brought_up_to_date_and_no_input_is_replaced(tmp_path):
     assert [name for name in times if (out / name).stat().st_mtime_ns == times[name]] == ["3.mp4"]
     assert (out / "0.txt").read_text() == "new" and levels(mk.Video(out / "1.mp4").read(0).frames) == [250]
     assert (out / "4.mp4").read_bytes() == b"mine" and len(mk.from_table(out)) == 5
+    assert "1 samples of an earlier run, such as '0'" in again(mk.from_folder(raw).exclude(["0.mp4"])).notices[-1]
     with pytest.raises(FileExistsError, match="from something else"):
         write_folder(mk.from_folder(raw), raw)
     with pytest.raises(mk.MediaError, match="in_output_folder"):
@@ -265,3 +266,32 @@ def test_version_1_of_a_folder_is_not_written_again(tmp_path):
     assert write_folder(mk.from_folder(stored / "squares").take(3), out).delivered == 3
     assert [(out / f"{n}.png").stat().st_mtime_ns for n in range(2)] == times
     assert [json.loads(line)["file_name"] for line in (out / "metadata.jsonl").open()] == ["0.png", "1.png", "2.png"]
+
+
+def test_encoding_repeats_and_says_when_a_file_is_cut_off(tmp_path):
+    source = edited_folder() / "films/desert.mp4"
+    copies = {prepared(source, tmp_path / str(n), size=128)[0].read_bytes() for n in range(4)}
+    (data,) = copies
+    with pytest.warns(UserWarning, match="cut off"):
+        prepared(data[: len(data) // 2], tmp_path / "half")
+
+
+def test_uneven_and_repeated_frames_are_saved_at_their_times(tmp_path):
+    video = mk.Video(edited_folder() / "films/desert.mp4")
+    for name, frames in {"loose": mk.clips.at_fps(5, tolerance=0.3), "twice": [0, 0, 5]}.items():
+        (clip := video.read(frames, size=16)).save(tmp_path / f"{name}.mp4")
+        assert mk.Video(tmp_path / f"{name}.mp4").times == pytest.approx(np.unique(clip.times))
+
+
+def test_labelled_layouts_keep_their_classes(tmp_path):
+    name, _ = flash_and_click(write_files(tmp_path, {"raw/run/x_01.mp4": b""}) / "raw/run/x_01.mp4")
+    write_files(tmp_path, {"raw/sit/y_02.mp4": name.read_bytes()})
+    write_files(tmp_path, {"k.csv": "label,id,time_start,time_end\nsit,y,2,9\nrun,x,1,9\n"})
+    both = ["--labels", "--no-audio", "--workers", "0"]
+    assert main(["prepare", str(tmp_path / "raw"), str(tmp_path / "shards"), *both]) == 0
+    table = ["--path", "raw/{label}/{id}_{time_start:02d}.mp4", "--span", "none", "--files"]
+    assert main(["prepare", str(tmp_path / "k.csv"), str(tmp_path / "files"), *table, *both]) == 0
+    shards, files = mk.from_shards(tmp_path / "shards"), mk.from_table(tmp_path / "files", span=False)
+    assert shards.classes == files.classes == ["run", "sit"]
+    assert [sample["label"] for sample in (*shards, *files)] == [0, 1, 1, 0]
+    assert mk.probe(shards[0]["video"]).channels is None

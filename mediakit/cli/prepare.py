@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import mediakit as mk
-from .checking import kind_of
+from .checking import add_layout_options, kind_of, span_option
 from ..core.errors import extra
 
 # %% ../../nbs/cli/prepare.ipynb #a26b8584
@@ -33,6 +33,8 @@ def add_options(command: argparse.ArgumentParser) -> None:
     add("--url", metavar="COLUMN", help="the column of URLs, paths or bytes")
     add("--caption", metavar="COLUMN")
     add("--kind", choices=("folder", "shards", "table"), help="what the input is, if that cannot be told")
+    add_layout_options(add)
+    add("--labels", action="store_true", help="number the class folders, or the values of the column `label`")
     add("--media", choices=("image", "video"))
     add("--root", metavar="FOLDER", help="where local paths start, and must stay")
     add("--split")
@@ -54,6 +56,7 @@ def add_options(command: argparse.ArgumentParser) -> None:
     add("--video-size", type=int, metavar="SIDE", help="the same, with at most this shorter side")
     add("--video-fps", type=float, metavar="FPS", help="the same, at this rate")
     add("--video-quality", type=int, metavar="N", help="the same, at this quality from 1 to 100 (80)")
+    add("--no-audio", action="store_true", help="the same, without their sound")
     add("--files", action="store_true", help="write plain files with .txt captions, and no shards")
     add("--size", type=int, help="resize images, as JPEG, and encoded videos (default: the original bytes)")
     add("--fit", help="longer, shorter, crop, pad or stretch (longer)")
@@ -69,7 +72,7 @@ def add_options(command: argparse.ArgumentParser) -> None:
     add("--ray", metavar="ADDRESS", help="write on this Ray cluster, such as auto; every node must see the folder")
 
 # %% ../../nbs/cli/prepare.ipynb #49b4d25d
-_FOR_TABLES = ("url", "caption", "root", "split")
+_FOR_TABLES = ("url", "caption", "root", "split", "path", "span")
 _FOR_SHARDS = ("size", "fit", "fill", "quality", "max_count", "max_bytes", "retry_failed", "max_failure_rate")
 
 
@@ -90,9 +93,9 @@ def _source(paths: list[str], kind: str | None, options: dict[str, Any]) -> mk.D
         kind = "table" if options.keys() & _FOR_TABLES or _holds_only_tables(paths[0]) else kind
     if kind not in ("folder", "shards"):
         return mk.from_table(paths, **options)
-    own = {"folder": "media", "shards": "stream"}[kind]
-    _refuse({name: value for name, value in options.items() if name != own}, f"for a table, not for a {kind}")
-    given = {own: options[own]} if options.get(own) else {}
+    own = {"folder": ("media", "labels"), "shards": ("stream",)}[kind]
+    _refuse({name: value for name, value in options.items() if name not in own}, f"for a table, not for a {kind}")
+    given = {name: options[name] for name in own if options.get(name)}
     if kind == "shards":
         return mk.from_shards(paths if paths[1:] else paths[0], **given)
     folders = [mk.from_folder(path, **given) for path in paths]
@@ -116,9 +119,13 @@ def prepare(options: argparse.Namespace) -> None:
         **limits, **given("user_agent", "proxy", "allow_private", "schemes"), headers=dict(options.header or ())
     )
     frames = None if options.fps is None else mk.clips.at_fps(options.fps, max_frames=options.max_frames)
-    ds = _source(options.table, options.kind, given(*_FOR_TABLES, "media", "stream"))
+    layout = {"path": options.template, "span": span_option(options.span), "labels": options.labels or None}
+    ds = _source(options.table, options.kind, given(*_FOR_TABLES[:4], "media", "stream", **layout))
     ds = ds.map(fetch, *[mk.Quality()] if options.filter else [])
     encoding = given(size=options.video_size, fps=options.video_fps, quality=options.video_quality)
+    encoding |= {"audio": False} if options.no_audio else {}
+    if options.fps and (encoding or options.encode):
+        raise ValueError("--fps stores JPEG frames; for the rate of encoded video, use --video-fps")
     output = given("workers", video=mk.Encode(**encoding) if encoding or options.encode else None)
     output |= {"timeout": _LONGEST} if "video" in output else {}
     if options.files:

@@ -9,6 +9,7 @@ __all__ = ['uniform', 'at_fps', 'window', 'at_times', 'segments', 'spread', 'on_
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import wraps
+from numbers import Real
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -24,8 +25,8 @@ _Call = TypeVar("_Call", bound=Callable[..., Selection])
 
 
 def _check_tolerance(tolerance: float) -> None:
-    if tolerance != 0:
-        check_positive("tolerance", tolerance)
+    if isinstance(tolerance, bool) or not isinstance(tolerance, Real) or not 0 <= float(tolerance) < np.inf:
+        raise ValueError(f"tolerance is a number of seconds from 0 up, not {tolerance!r}")
 
 
 def _tolerant(choose: _Call) -> _Call:

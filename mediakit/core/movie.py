@@ -30,6 +30,7 @@ class Encode:
     size: int | None = None  # The shorter side; a smaller video stays as it is
     fps: float | None = None  # Give it this constant rate, of the nearest frames
     quality: int = 80  # From 1 to 100, as for JPEG; x264's crf is 51 - 0.4 * quality
+    audio: bool = True  # False leaves a video's sound out, and so does not fail if that is damaged
 
     def __post_init__(self) -> None:
         if self.size is not None:
@@ -70,6 +71,7 @@ def timing(times: Seconds, duration: float, fps: float | None) -> Timing:
 
 # %% ../../nbs/core/movie.ipynb #9a95f816
 _LAYOUT = "keyint=17:min-keyint=17:scenecut=0:open-gop=0:bframes=7:b-adapt=0:b-pyramid=none"
+_LAYOUT += ":cpu-independent=1"  # or, with AVX-512, two runs give different files
 _BT709, _LIMITED = 1, 1
 SOUND_RATES = (8000, 11025, 12000, 16000, 22050, 24000, 32000, 44100, 48000)
 
@@ -128,7 +130,7 @@ def write_movie(
         codec = pictures.codec_context
         codec.time_base = pictures.time_base = when.tick
         codec.colorspace = codec.color_primaries = codec.color_trc = _BT709
-        codec.color_range, codec.thread_count = _LIMITED, 1  # one thread gives the same bytes on any machine
+        codec.color_range, codec.thread_count = _LIMITED, 1  # the workers use every core already
         waiting: Iterator[Any] = iter(())
         if sound is not None:
             layout, bits = ("mono", "stereo")[sound.channels - 1], sound.channels * min(2 * sound.rate, 64_000)

@@ -20,13 +20,19 @@ if TYPE_CHECKING:
     from mediakit.core.clip import Clip
 
 # %% ../../nbs/core/saving.ipynb #b5e59b0a
+_UNEVEN = 0.025  # Seconds by which frames may be off a constant rate, and still be played at it
+
+
 def _timing(clip: "Clip", fps: float | None) -> Timing:
-    times = clip.times - clip.times[0]
-    if clip.fps or len(clip) == 1 or not (np.diff(times) > 0).all():
-        if not (rate := clip.fps or fps or (len(clip) == 1)):
-            raise ValueError("these frames are not in order of time, and so need a rate: pass video=mk.Encode(fps=)")
-        return timing(np.arange(len(clip)) / rate, len(clip) / rate, fps)
-    return timing(times, 2 * times[-1] - times[-2], fps)
+    times, count = clip.times - clip.times[0], len(clip)
+    is_true = times[-1] > 0 and (np.diff(times) >= 0).all() and not (clip.retimed or clip.looped)
+    if is_true and not (clip.fps and np.abs(times - np.arange(count) / clip.fps).max() <= _UNEVEN):
+        shown, places = np.unique(times, return_index=True)
+        when = timing(shown, shown[-1] + (1 / clip.fps if clip.fps else shown[-1] - shown[-2]), fps)
+        return when._replace(indices=places[when.indices])
+    if not (rate := clip.fps or fps or (not times.any())):
+        raise ValueError("these frames are not in order of time, and so need a rate: save(path, video=mk.Encode(fps=))")
+    return timing(np.arange(count) / rate, count / rate, fps)
 
 
 def _sound(audio: Audio) -> Sound:
@@ -52,7 +58,7 @@ def write_clip(clip: "Clip", path: str | os.PathLike[str], encode: Encode, audio
         (height, width),
         when,
         encode.quality,
-        None if audio is None else _sound(audio),
+        _sound(audio) if audio is not None and encode.audio else None,
     )
 
 
@@ -63,9 +69,9 @@ def save_clip(clip: "Clip", path: Path, encode: Encode | None, audio: Audio | No
         raise ValueError(f"a clip is saved as .mp4, not as {path.name!r}; for a picture, use mk.show(clip).save()")
     if path.exists() and not overwrite:
         raise FileExistsError(f"{path} exists; pass overwrite=True to replace it")
+    path.parent.stat()
     draft = path.with_name(f".{secrets.token_hex(4)}.part")
     try:
-        draft.touch()  # so that a missing folder gets Python's own error
         write_clip(clip, draft, encode or Encode(), audio)
         draft.replace(path)
     finally:

@@ -23,7 +23,7 @@ from ..core.identity import built_in, describe, digest
 from ..core.samples import Sample, weight
 from ..core.step import Step, Steps
 from .opened import fields_of, source_steps
-from .records import Mark, Marked, Records, Share, Stream
+from .records import Mark, Marked, Records, Relay, Share, Stream
 from ..formats.text import storable
 
 # %% ../../nbs/data/columns.ipynb #33317e1c
@@ -138,18 +138,10 @@ def _blocks(records: Marked) -> Iterator[list[tuple[Record, Mark]]]:
 
 
 @dataclass(frozen=True, eq=False)
-class Queried(Stream):
+class Queried(Relay):
     stream: Stream
     steps: Steps
     query: Query
-
-    @property
-    def depth(self) -> int:
-        return self.stream.depth
-
-    @property
-    def endless(self) -> bool:
-        return self.stream.endless
 
     def read(self, share: Share, mark: Mark = None) -> Marked:
         chain, names, checked = Chain(source_steps(self.steps)), self.query.names, mark is not None

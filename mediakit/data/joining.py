@@ -25,7 +25,7 @@ from ..core.step import Steps
 from ..core.timeline import Indices
 from .added_columns import AddColumns, after_opening, after_splits, filled, is_empty
 from .opened import opened, source_steps
-from .records import Mark, Marked, Records, Share, Stream
+from .records import Mark, Marked, Records, Relay, Share, Stream
 from ..formats.text import storable
 
 # %% ../../nbs/data/joining.ipynb #05b076d5
@@ -112,17 +112,9 @@ class KeyedRows:
 
 # %% ../../nbs/data/joining.ipynb #fff59bc9
 @dataclass(frozen=True, eq=False)
-class JoinedStream(Stream):
+class JoinedStream(Relay):
     stream: Stream
     rows: KeyedRows
-
-    @property
-    def depth(self) -> int:
-        return self.stream.depth
-
-    @property
-    def endless(self) -> bool:
-        return self.stream.endless
 
     def read(self, share: Share, mark: Mark = None) -> Marked:
         with closing(self.stream.read(share, mark)) as records:

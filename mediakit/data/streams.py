@@ -19,7 +19,7 @@ from ..core.identity import digest
 from ..core.samples import weight
 from ..core.seeding import shuffled
 from ..core.stopping import PATIENCE, check_stop
-from .records import LeftOut, Mark, Marked, Share, Stream, listed, without
+from .records import LeftOut, Mark, Marked, Relay, Share, Stream, listed, without
 
 # %% ../../nbs/data/streams.ipynb #37707acd
 def read_ahead(source: Marked, most: int, most_bytes: int) -> Marked:
@@ -178,19 +178,11 @@ class Laps(Stream):
 
 # %% ../../nbs/data/streams.ipynb #2c627ba4
 @dataclass(frozen=True)
-class Sifted(Stream):
+class Sifted(Relay):
     stream: Stream
     keep: Callable[[Record], bool]
     about: Sequence[str]  # What `keep` depends on
     left_out: LeftOut = field(default_factory=dict)
-
-    @property
-    def depth(self) -> int:
-        return self.stream.depth
-
-    @property
-    def endless(self) -> bool:
-        return self.stream.endless
 
     def read(self, share: Share, mark: Mark = None) -> Marked:
         with closing(self.stream.read(share, mark)) as records:

@@ -23,10 +23,9 @@ from ..core.notes import Notes
 from ..core.samples import Sample
 from ..core.span import bounds
 from ..core.step import Origin, Step
+from ..decode.endings import is_cut_off
 from ..decode.frame_lists import video_source
-from ..decode.partial import PartReader
 from ..decode.probing import probe
-from ..decode.pyav import PyAVReader
 from ..decode.stamps import lead_media
 from ..decode.video import Video
 from ..formats.text import storable
@@ -84,17 +83,6 @@ def _file_bytes(source: Any, limits: Limits) -> int | None:
         return file.seek(0, os.SEEK_END)
 
 
-def _is_cut_off(video: Video, size: int | None) -> bool:
-    if not isinstance(reader := video._reader, PyAVReader):
-        return False
-    # Matroska has no index to miss, but its segment states its length.
-    if reader.format == "matroska" and len(rest := reader.location.head().partition(b"\x18\x53\x80\x67")[2]) >= 8:
-        width = 9 - rest[0].bit_length()
-        stated = int.from_bytes(rest[:width]) - 2 ** (7 * width)
-        return bool((size or 0) < stated < 2 ** (7 * width) - 1)
-    return not isinstance(reader, PartReader) and reader.index.table.whole < len(reader.index.table)
-
-
 def _video_facts(video: Video) -> Columns:
     even = np.arange(len(video)) * video.duration / len(video)
     return {
@@ -150,7 +138,7 @@ class Take(Step):
             video = open_video(sample, source, limits)
             chosen = self.reader._select(video, rng)[0] if decode else None
             scan = scan_video(video, names, chosen, self._fit(sample, (video.height, video.width)) if decode else None)
-            facts |= _video_facts(video) | {"cut_off": _is_cut_off(video, facts["file_bytes"])}
+            facts |= _video_facts(video) | {"cut_off": is_cut_off(video)}
         elif kind == "image":
             size = probe(source, kind="image", max_pixels=limits.max_pixels).size
             scan = scan_image(source, size, names, self._fit(sample, size) if decode else None, limits)

@@ -10,7 +10,7 @@ import os
 from bisect import bisect_right
 from collections.abc import Generator, Iterable, Mapping
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -26,6 +26,7 @@ from ..data.records import Records
 from ..data.streams import Parts
 from ..formats.tar import members_of_stream
 from ..formats.text import decompressor
+from ..io.classes import stored_classes
 from ..io.guard import scheme_of
 from ..io.http import FetchOptions, trusted
 from ..io.location import reading
@@ -123,6 +124,8 @@ def from_shards(
     options = trusted(storage_options)
     files = expand(shards, (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz"), options)
     if stream or not all(map(_is_plain, files)):
-        return Dataset._of(_Streamed(files, short_names(files), options, ReadShard(source_fps)))
-    folder = Path(index_folder or cache_folder() / "shards").expanduser().absolute()
-    return Dataset._of(_Indexed(files, folder, ReadShard(source_fps)))
+        ds = Dataset._of(_Streamed(files, short_names(files), options, ReadShard(source_fps)))
+    else:
+        folder = Path(index_folder or cache_folder() / "shards").expanduser().absolute()
+        ds = Dataset._of(_Indexed(files, folder, ReadShard(source_fps)))
+    return replace(ds, _classes=stored_classes(shards))

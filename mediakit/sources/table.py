@@ -27,6 +27,7 @@ from ..core.timeline import Indices
 from ..data.dataset import Dataset
 from ..data.records import Records
 from ..data.streams import Parts
+from ..io.classes import stored_classes
 from ..io.http import trusted
 from .labels import Labels
 from .table_cells import MADE_PATH, Cells
@@ -218,4 +219,4 @@ def from_table(
         warnings.warn(notice, stacklevel=2)
     streams = stream or any(isinstance(table.rows, HubStream) for table in tables)
     ds = Dataset._of(_Streamed(tables) if streams else _Indexed(tables))
-    return replace(ds, _classes=classes, _notices=tuple(notices))
+    return replace(ds, _classes=classes or stored_classes(source), _notices=tuple(notices))

@@ -27,7 +27,7 @@ from ..data.added_columns import AddColumns, after_opening
 from ..data.dataset import Dataset
 from ..data.joining import Joined, KeyedRows
 from ..data.opened import opened, source_steps
-from ..data.records import Mark, Marked, Records, Share, Stream
+from ..data.records import Mark, Marked, Records, Relay, Share, Stream
 from ..decode.stamps import content_of, lead_media, stamp_of
 from ..formats.text import decode_text
 from ..io.storage import replacing
@@ -206,17 +206,9 @@ class Fitted:
 
 
 @dataclass(frozen=True, eq=False)
-class _MarkedStream(Stream):
+class _MarkedStream(Relay):
     stream: Stream
     fitted: Fitted
-
-    @property
-    def depth(self) -> int:
-        return self.stream.depth
-
-    @property
-    def endless(self) -> bool:
-        return self.stream.endless
 
     def read(self, share: Share, mark: Mark = None) -> Marked:
         fitted, warned = self.fitted, False

@@ -25,8 +25,10 @@ from ..core.held import Held
 from ..core.limits import Limits
 from ..core.movie import SOUND_RATES, Encode, Sound, Timing, timing, write_movie
 from ..core.notes import Notes
+from ..core.notices import notify
 from ..core.samples import Sample
 from ..core.saving import write_clip
+from ..decode.endings import is_cut_off
 from ..decode.pyav import PyAVReader
 from ..decode.track import open_track
 from ..decode.video import Video
@@ -107,7 +109,9 @@ def summary(rows: Sequence[Mapping[str, Any]]) -> dict[str, float]:
             sum(row[name] for row in tried) for name in ("error", "before", "after", "seconds")
         )
         found |= {"tried": len(tried), "psnr": float(10 * np.log10(255**2 * len(tried) / max(error, 0.01)))}
-        found |= {"speed_up": before / after} | ({"epochs_to_pay": spent / (before - after)} if before > after else {})
+        found |= {"speed_up": before / after} | (
+            {"epochs_to_pay": spent / (before - after)} if before > 1.2 * after else {}
+        )
     return found
 
 # %% ../../nbs/writers/encoding.ipynb #28dbe267
@@ -142,8 +146,12 @@ class Encoding:
         when = timing(video.times, video.duration, self.encode.fps)
         seconds = float(int(when.stamps[-1]) * when.tick)
         with reading(video._name):
+            if not video._is_cut and is_cut_off(video):
+                notify(
+                    "a video's file is cut off, and what it has is encoded as if it were whole; mk.measure finds such files"
+                )
             placement, quality = self._placement(notes, size), self.encode.quality
-            frames, sound = _frames(video, when, placement), _sound(video, seconds)
+            frames, sound = _frames(video, when, placement), _sound(video, seconds) if self.encode.audio else None
             data = _written(lambda path: write_movie(path, frames, placement.size, when, quality, sound))
             figures = {"bytes": len(data), "source_bytes": _source_bytes(video), "seconds": process_time() - began}
         self.done += 1
@@ -152,7 +160,6 @@ class Encoding:
         columns: Sample = {"duration": seconds, "frames": len(when.indices), "fps": len(when.indices) / seconds}
         columns |= {
             "file_bytes": len(data),
-            "cut_off": False,
             "constant_rate": np.ptp(np.diff(when.stamps)).item() == 0,
         }
         if notes.measured and sample.get("cuts") is not None:

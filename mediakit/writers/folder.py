@@ -25,6 +25,7 @@ from ..data.dataset import Dataset
 from ..decode.formats import kind_by_name
 from ..decode.stamps import content_of, stamp_of
 from ..engine.survey import survey
+from ..io.classes import store_classes
 from ..io.storage import replacing
 from ..steps.sample_media import local_file
 from .encoding import Encoding, summary
@@ -101,6 +102,11 @@ def write_folder(
         if report.read and not keys:
             raise MediaError(f"no sample could be written: {report._top_reasons()[0]}", reason="nothing_delivered")
         _write_metadata(names, keys)
+        store_classes(home, ds._classes)
+        if left := sorted(names.entries[key]["stem"] for key in names.finished().keys() - set(keys)):
+            notice = f"{len(left):,} samples of an earlier run, such as {left[0]!r}, are still in the folder, though not in this run"
+            report = replace(report, notices=(*report.notices, notice))
+            warnings.warn(f"write_folder: {notice}", stacklevel=2)
         if report.failed:
             warnings.warn(
                 f"write_folder: {report.failed:,} samples failed; see the report that it returns", stacklevel=2

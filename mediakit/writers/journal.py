@@ -52,7 +52,7 @@ class Journal(ExitStack):
             return
         then = {"versions": settings.get("versions")} | json.loads(path.read_bytes())  # the first release noted none
         if changed := list(differences(then, settings)):
-            raise ValueError(f"{self.folder} was written with other settings: {'; '.join(changed)}")
+            raise ValueError(f"{self.folder} was written with other settings: {'; '.join(changed)}. Use a new folder")
 
     def _recover(self) -> None:
         for number, head in enumerate(self.heads):

@@ -182,7 +182,7 @@ class Members(Step):
         elif self.encoding and is_cropped:
             sample = _with_size(Decode(only="image")(sample))
         elif has_crop_left(sample):
-            problem = "files are stored with their bars, and not cropped"
+            problem = f"files are stored {'with their bars' if notes.bars else 'whole'}, and not cropped"
             notify(f"{problem}; pass video=mk.Encode(), or put the step that crops after from_shards")
         if self.resizes and not all(isinstance(video, Clip) for video in videos):
             notify(

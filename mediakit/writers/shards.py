@@ -25,6 +25,7 @@ from ..core.movie import Encode
 from ..core.timeline import Frames
 from ..data.dataset import Dataset
 from ..formats.text import storable
+from ..io.classes import store_classes
 from ..io.storage import replacing
 from ..steps.decode import Decode
 from ..steps.tokenize import Tokenize
@@ -123,6 +124,7 @@ def write_shards(
     settings["versions"] = function_versions(ds._steps)
 
     with Journal(Path(folder).expanduser().absolute(), settings) as journal:
+        store_classes(journal.folder, ds._classes)
         # An unfinished round is finished first. If that is a retry, it is the one that was asked for.
         last, timings = max((head["round"] for head in journal.heads), default=0), {}
         rounds = [] if journal.heads and journal.heads[-1]["state"]["finished"] else [last]
