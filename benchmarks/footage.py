@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 from itertools import product
 from pathlib import Path
 
@@ -82,20 +83,22 @@ def video(source: str, size: str, seconds: int, options: str = "", codec: str = 
     return path
 
 
+def _svt(source: Path, path: Path) -> None:
+    with av.open(str(source)) as file, av.open(str(draft := path.with_suffix(".part")), "w", "mp4") as output:
+        stream = output.add_stream("libsvtav1", 25, width=596, height=336)
+        for frame in file.decode(video=0):
+            frame.pict_type = 0  # or the source's keyframes would be copied
+            output.mux(stream.encode(frame))
+        output.mux(stream.encode())
+    draft.rename(path)
+
+
 def newer_av1(source: str) -> Path:
     """By the SVT-AV1 in PyAV's wheel, whose frames refer to more of each other than those of Debian's do."""
     path = DATA / f"{Path(source).stem}_596x336_20s_newer_av1.mp4"
     if not path.exists():
-        with (
-            av.open(str(video(source, "596x336", 20))) as file,
-            av.open(str(draft := path.with_suffix(".part")), "w", "mp4") as output,
-        ):
-            stream = output.add_stream("libsvtav1", 25, width=596, height=336)
-            for frame in file.decode(video=0):
-                frame.pict_type = 0  # or the source's keyframes would be copied
-                output.mux(stream.encode(frame))
-            output.mux(stream.encode())
-        draft.rename(path)
+        with ThreadPoolExecutor(1) as pool:  # run as root, it gives its thread real-time priority for good
+            pool.submit(_svt, video(source, "596x336", 20), path).result()
     return path
 
 

@@ -397,6 +397,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                        'mediakit/clips/samplers.py'),
                                          'mediakit.clips.samplers._even_rate': ( 'clips/samplers.html#_even_rate',
                                                                                  'mediakit/clips/samplers.py'),
+                                         'mediakit.clips.samplers._repr': ('clips/samplers.html#_repr', 'mediakit/clips/samplers.py'),
                                          'mediakit.clips.samplers._tolerant': ( 'clips/samplers.html#_tolerant',
                                                                                 'mediakit/clips/samplers.py'),
                                          'mediakit.clips.samplers.at_fps': ('clips/samplers.html#at_fps', 'mediakit/clips/samplers.py'),

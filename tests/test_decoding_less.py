@@ -4,6 +4,7 @@ import io
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cache
 
@@ -43,6 +44,12 @@ def pan(count=70):
 
 @cache
 def encoded(recipe, format="mp4"):
+    # Run as root, SVT-AV1 gives the calling thread real-time priority, which every later process would inherit.
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(encode, recipe, format).result()
+
+
+def encode(recipe, format):
     """By PyAV's encoders, or with `-options` by the ffmpeg command's."""
     codec, *options = recipe.split()
     if options[0].startswith("-"):

@@ -272,7 +272,7 @@ def test_encoding_repeats_and_says_when_a_file_is_cut_off(tmp_path):
     source = edited_folder() / "films/desert.mp4"
     copies = {prepared(source, tmp_path / str(n), size=128)[0].read_bytes() for n in range(4)}
     (data,) = copies
-    with pytest.warns(UserWarning, match="cut off"):
+    with pytest.warns(UserWarning, match="cut-off"):
         prepared(data[: len(data) // 2], tmp_path / "half")
 
 

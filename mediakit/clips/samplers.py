@@ -29,6 +29,11 @@ def _check_tolerance(tolerance: float) -> None:
         raise ValueError(f"tolerance is a number of seconds from 0 up, not {tolerance!r}")
 
 
+def _repr(sampler: Any) -> str:
+    shown = (f"{name}={value!r}" for name, value in vars(sampler).items() if name != "tolerance" or value)
+    return f"{type(sampler).__name__}({', '.join(shown)})"
+
+
 def _tolerant(choose: _Call) -> _Call:
     "Makes a sampler's `__call__` use its `tolerance`."
 
@@ -57,6 +62,8 @@ class uniform:
     _: KW_ONLY
     tolerance: float = 0  # Seconds within which a frame that is cheaper to decode may be taken instead
 
+    __repr__ = _repr
+
     def __post_init__(self) -> None:
         _check_tolerance(self.tolerance)
         check_count("n", self.n)
@@ -76,6 +83,8 @@ class at_fps:
     max_frames: int | None = None
     keep: str = "whole"  # Over `max_frames`: thin across the "whole" video, or keep the "start"
     tolerance: float = 0
+
+    __repr__ = _repr
 
     def __post_init__(self) -> None:
         _check_tolerance(self.tolerance)
@@ -109,6 +118,8 @@ class window:
     position: str | float = "random"  # Or "start", "center", "end", or a number from 0, the start, to 1
     short: str = "stretch"  # A video too short: "stretch" it over the `n` frames, "loop" it, or raise an "error"
     tolerance: float = 0
+
+    __repr__ = _repr
 
     def __post_init__(self) -> None:
         _check_tolerance(self.tolerance)
@@ -167,6 +178,8 @@ class at_times:
     _: KW_ONLY
     tolerance: float = 0
 
+    __repr__ = _repr
+
     def __post_init__(self) -> None:
         _check_tolerance(self.tolerance)
         times = np.atleast_1d(np.asarray(self.times, np.float64))
@@ -191,6 +204,8 @@ class segments:
     _: KW_ONLY
     pick: str = "center"  # Or "random", or "cheap": the frame that comes soonest after a keyframe
     tolerance: float = 0
+
+    __repr__ = _repr
 
     def __post_init__(self) -> None:
         _check_tolerance(self.tolerance)
@@ -224,6 +239,8 @@ class spread:
     _: KW_ONLY
     tolerance: float = 0
 
+    __repr__ = _repr
+
     def __post_init__(self) -> None:
         _check_tolerance(self.tolerance)
         check_count("frames_per_clip", self.frames_per_clip)
@@ -253,6 +270,8 @@ class on_grid:
     max_frames: int | None = None  # Rounded down to the grid
     trim: bool = True  # Run in real time from the start; False retimes the whole video onto the frames
     tolerance: float = 0
+
+    __repr__ = _repr
 
     def __post_init__(self) -> None:
         _check_tolerance(self.tolerance)

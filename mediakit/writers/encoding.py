@@ -147,9 +147,7 @@ class Encoding:
         seconds = float(int(when.stamps[-1]) * when.tick)
         with reading(video._name):
             if not video._is_cut and is_cut_off(video):
-                notify(
-                    "a video's file is cut off, and what it has is encoded as if it were whole; mk.measure finds such files"
-                )
+                notify("a cut-off video is encoded as if it were whole; mk.measure finds such files")
             placement, quality = self._placement(notes, size), self.encode.quality
             frames, sound = _frames(video, when, placement), _sound(video, seconds) if self.encode.audio else None
             data = _written(lambda path: write_movie(path, frames, placement.size, when, quality, sound))

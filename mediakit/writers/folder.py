@@ -104,7 +104,7 @@ def write_folder(
         _write_metadata(names, keys)
         store_classes(home, ds._classes)
         if left := sorted(names.entries[key]["stem"] for key in names.finished().keys() - set(keys)):
-            notice = f"{len(left):,} samples of an earlier run, such as {left[0]!r}, are still in the folder, though not in this run"
+            notice = f"{len(left):,} samples of an earlier run, such as {left[0]!r}, are still in the folder"
             report = replace(report, notices=(*report.notices, notice))
             warnings.warn(f"write_folder: {notice}", stacklevel=2)
         if report.failed:
