@@ -4,6 +4,7 @@ import shutil
 import signal
 import subprocess
 import tempfile
+from collections import OrderedDict
 from functools import cache
 from hashlib import sha256
 from pathlib import Path
@@ -66,6 +67,13 @@ def pytest_generate_tests(metafunc):
             fitting = {name: facts for name, facts in expected.items() if facts["kind"] == kind or kind in facts}
             names = [name for name, facts in fitting.items() if not facts.get("error")]
             metafunc.parametrize(f"{kind}_case", [(root / name, expected[name]) for name in names], ids=names)
+
+
+@pytest.fixture(autouse=True)
+def _no_indexes_kept(monkeypatch):
+    """What a test opens must not depend on the tests before it."""
+    monkeypatch.setattr("mediakit.decode.pyav._recent", OrderedDict())
+    monkeypatch.setattr("mediakit.decode.pyav._recent_bytes", 0)
 
 
 @pytest.fixture(scope="session")

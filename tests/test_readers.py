@@ -56,7 +56,8 @@ def film(request, tmp_path_factory):
 
 @pytest.fixture
 def opens(monkeypatch):
-    """A list that grows with each call of `av.open`."""
+    """A list that grows with each call of `av.open`. No index is kept from one sample to the next."""
+    monkeypatch.setattr("mediakit.decode.pyav._MOST_BYTES", 0)
     calls, real = [], av.open
     monkeypatch.setattr(av, "open", lambda *arguments, **options: calls.append(1) or real(*arguments, **options))
     return calls
