@@ -5,7 +5,7 @@ CONDA ?= micromamba
 SPEC := pyproject.toml settings.ini setup.py
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: demo test test-gpu test-install lab export outputs check workflows docs bench
+.PHONY: demo test test-gpu test-install test-docs lab export outputs check workflows docs bench
 
 demo: $(VENV)/.base  ## FOLDER=path loads your own files
 	$(BIN)/mediakit demo $(if $(FOLDER),"$(FOLDER)")
@@ -43,10 +43,15 @@ check: $(VENV)/.dev
 tool = $(if $(shell command -v $(1)),,test -x $(VENV)/$(1)/bin/$(1) || $(CONDA) create -y -q -p $(abspath $(VENV))/$(1) -c conda-forge $(1) >/dev/null \
 	|| { echo "This needs $(1) on the PATH, or micromamba to install it."; exit 1; }; $(CONDA) run -p $(abspath $(VENV))/$(1))
 
-docs: export PYTHONPATH := $(abspath .ci)
+docs test-docs: export PYTHONPATH := $(abspath .ci)
 docs: $(VENV)/.dev  ## the site, in _docs
 	$(call tool,quarto) $(BIN)/nbdev-docs
 	$(BIN)/python .ci/site_links.py
+
+test-docs: $(VENV)/.dev  ## prepare every page, and render the tutorials
+	$(call tool,quarto) $(BIN)/nbdev-proc-nbs
+	$(call tool,quarto) quarto render _proc/recipes --quiet
+	test -s _proc/_docs/recipes/curation.html
 
 workflows: $(VENV)/.dev
 	$(call tool,actionlint) actionlint

@@ -1,5 +1,7 @@
+import json
 import multiprocessing
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -56,3 +58,12 @@ def test_gpu_cells(path):
     if not torch.cuda.is_available():
         pytest.skip("the cells flagged gpu need a CUDA device")
     subprocess.run([Path(sys.executable).with_name("nbdev-test"), path, "--flags", "gpu"], check=True)
+
+
+@pytest.mark.parametrize("folder", sorted({path.parent for path in NOTEBOOKS}), ids=lambda folder: folder.name)
+def test_links_between_pages_lead_somewhere(folder):
+    for path in (path for path in NOTEBOOKS if path.parent == folder):
+        cells = json.loads(path.read_text(encoding="utf-8"))["cells"]
+        text = "".join(line for cell in cells if cell["cell_type"] == "markdown" for line in cell["source"])
+        links = re.findall(r"\]\((?!https?:)([^)#\s]+)[^)\s]*\)", text)
+        assert [link for link in links if not (folder / link).exists()] == [], path.name
