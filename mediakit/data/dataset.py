@@ -20,7 +20,7 @@ import numpy as np
 
 from ..books.report import Report
 from ..chain.chain import Chain, Leg
-from ..chain.job import Job, Record
+from ..chain.job import Job, Record, ancestors
 from ..chain.running import outcomes
 from ..core.display import Visible
 from ..core.errors import Filtered, check_count
@@ -45,17 +45,9 @@ def _check_callable(function: object, what: str) -> None:
         raise TypeError(f"{what} is a function or a callable object, not {function!r}{hint}")
 
 
-def _ancestors(key: str) -> Iterator[tuple[str, str]]:
-    "Each key that `key` may be a child of, with the rest: of `a@1@2`, `a@1` and then `a`."
-    parent = key
-    while (parts := parent.rpartition("@"))[1] and parts[2].isdecimal():
-        parent = parts[0]
-        yield parent, key[len(parent) :]
-
-
 def _by_parent(keys: Iterable[str]) -> LeftOut:
     found: dict[str, set[str]] = {}
-    for parent, rest in (pair for key in keys for pair in _ancestors(key)):
+    for parent, rest in (pair for key in keys for pair in ancestors(key)):
         found.setdefault(parent, set()).add(rest)
     return {parent: frozenset(names) for parent, names in found.items()}
 
@@ -63,9 +55,9 @@ def _by_parent(keys: Iterable[str]) -> LeftOut:
 def _unmatched(named: frozenset[str], records: Records, splits: bool) -> list[str]:
     "Those of `named` that are no record, no parent of one, and could be no child of one."
     keys = set(map(records.key, range(len(records))))
-    parents = {parent for key in keys if "@" in key for parent, _ in _ancestors(key)}
+    parents = {parent for key in keys if "@" in key for parent, _ in ancestors(key)}
     missing = (key for key in named if key not in keys and key not in parents)
-    return sorted(key for key in missing if not (splits and any(parent in keys for parent, _ in _ancestors(key))))
+    return sorted(key for key in missing if not (splits and any(parent in keys for parent, _ in ancestors(key))))
 
 
 def _warn_of_unmatched(keys: list[str], what: str, stacklevel: int = 3) -> None:
@@ -239,12 +231,12 @@ class Dataset(Visible):
         if not self._splits:
             return self._sift(named, keep=True, left_out={})
         named = named.union(_by_parent(named))
-        own = (key for key in settled if any(parent in named for parent, _ in _ancestors(key)))
+        own = (key for key in settled if any(parent in named for parent, _ in ancestors(key)))
         return self._sift(named, keep=True, left_out=_by_parent(own))
 
     def _sift(self, named: frozenset[str], keep: bool, left_out: LeftOut) -> "Dataset":
         def stays(key: str) -> bool:  # a cache's records may be children, and go with their parent
-            return (key in named or ("@" in key and any(parent in named for parent, _ in _ancestors(key)))) == keep
+            return (key in named or ("@" in key and any(parent in named for parent, _ in ancestors(key)))) == keep
 
         if not isinstance(records := self._records, Records):
             return replace(self, _records=Sifted(records, lambda record: stays(record.key), sorted(named), left_out))

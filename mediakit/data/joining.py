@@ -19,7 +19,7 @@ import numpy as np
 import pandas as pd
 
 from ..chain.chain import Chain
-from ..chain.job import Record
+from ..chain.job import Record, ancestors
 from ..core.notes import Notes
 from ..core.step import Steps
 from ..core.timeline import Indices
@@ -85,10 +85,8 @@ class KeyedRows:
         self.blank = {name: np.nan if column.dtype.kind in "iuf" else None for name, column in self.table.items()}
         self.children: dict[str, dict[str, int]] = {}
         for row, key in enumerate(self.keys if splits else ()):
-            parent = key
-            while found := re.fullmatch(r"(.*)@\d+", parent, re.DOTALL):
-                parent = found[1]
-                self.children.setdefault(parent, {})[key[len(parent) :]] = row
+            for parent, rest in ancestors(key):
+                self.children.setdefault(parent, {})[rest] = row
 
     def find(self, key: str) -> int:
         "The key's row, or -1."

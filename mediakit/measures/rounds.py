@@ -6,7 +6,6 @@
 __all__ = ['lineage', 'Rounds']
 
 # %% ../../nbs/measures/rounds.ipynb #53fac914
-import re
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -14,7 +13,7 @@ from typing import Any
 
 from ..books.report import Report
 from ..chain.chain import Chain
-from ..chain.job import Record
+from ..chain.job import Record, ancestors
 from ..core.step import Origin, Steps, declared, every_step
 from ..data.added_columns import after_opening
 from ..data.dataset import Dataset
@@ -34,11 +33,9 @@ from ..steps.fetch import Fetch
 # %% ../../nbs/measures/rounds.ipynb #dfb0e9aa
 def lineage(key: str) -> Iterator[tuple[str, tuple[int, ...]]]:
     "`key`, and then each that it may be a child of, with its numbers under that."
-    numbers: tuple[int, ...] = ()
-    yield key, numbers
-    while found := re.fullmatch(r"(.*)@([0-9]+)", key, re.DOTALL):
-        key, numbers = found[1], (int(found[2]), *numbers)
-        yield key, numbers
+    yield key, ()
+    for parent, rest in ancestors(key):
+        yield parent, tuple(map(int, rest.split("@")[1:]))
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,6 +9,7 @@ __all__ = ['write_shards']
 import json
 import os
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -57,10 +58,16 @@ def _finish(journal: Journal, timings: dict[str, float]) -> Report:
     _write_table(journal.folder / "failures.parquet", columns, [[drop._asdict() for drop in drops]])
     columns = dict.fromkeys(("key", "shard", "member_key", "url", "caption"), pa.string())
     columns |= dict.fromkeys(("members", "bytes", "tokens"), pa.int64())
-    _write_table(journal.folder / "manifest.parquet", columns, journal.rows())
+    encoded: list[dict[str, Any]] = []
+
+    def manifest_rows() -> Iterator[list[dict[str, Any]]]:
+        for rows in journal.rows():
+            encoded.extend(figures for row in rows for figures in row.get("encoded", ()))
+            yield rows
+
+    _write_table(journal.folder / "manifest.parquet", columns, manifest_rows())
     reasons = Counter((drop.outcome, drop.reason) for drop in drops)
-    prepared = summary([figures for rows in journal.rows() for row in rows for figures in row.get("encoded", ())])
-    return Report(**counts, timings=timings, prepared=prepared, _reasons=reasons, _drops=tuple(drops))
+    return Report(**counts, timings=timings, prepared=summary(encoded), _reasons=reasons, _drops=tuple(drops))
 
 # %% ../../nbs/writers/shards.ipynb #9602cb35
 def write_shards(
