@@ -46,12 +46,12 @@ class Verdict(NamedTuple):
     caption: str | None = None
 
 
-def _stamp(chain: Chain, record: Record, known: str = "") -> str:
+def _stamp(chain: Chain, record: Record) -> str:
     "Of the sample as its source gives it, whatever has been joined to it."
     record = record._replace(fields=Notes.add(record.fields, joined=None))
     sample = opened(chain, record).sample or record.fields
     try:
-        stamp = stamp_of(sample, known)
+        stamp = stamp_of(sample)
     except MediaError as error:
         return f"{digest([error.reason])}:"
     words: list[Any] = turns_of(sample)
@@ -174,10 +174,10 @@ class Fitted:
         return True
 
     def of(self, record: Record) -> Verdict | None:
-        for verdict in self.by_key.get(record.key, ()):
-            if content_of(_stamp(self.chain, record, verdict.stamp)) == content_of(verdict.stamp):
-                return verdict
-        return None
+        if not (verdicts := self.by_key.get(record.key)):
+            return None
+        content = content_of(_stamp(self.chain, record))
+        return next((verdict for verdict in verdicts if content_of(verdict.stamp) == content), None)
 
     def change(self, records: Mapping[int, Record], **changes: Any) -> None:
         "Set `drop` or `caption` of these records, by row, and save."
