@@ -7,7 +7,7 @@ __all__ = ['Extent', 'Budget']
 
 # %% ../../nbs/batching/budget.ipynb #5476df38
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from ..core.clip import Clip
 from ..core.errors import MediaError
 from ..core.later import is_array
 from ..core.notes import Notes
+from ..core.notices import notify
 from ..core.padding import next_bucket
 from ..core.samples import SIDES, Sample, as_list
 from ..core.timeline import Indices
@@ -63,6 +64,14 @@ class Budget:
     def is_strict(self) -> bool:
         "Whether some samples may never share a batch, so that any batch may be short."
         return bool(self.buckets or self.spread)
+
+    def of_bucket(self, sample: Sample) -> "Budget":
+        "With the batch size of the sample's bucket, if that has its own."
+        if not self.buckets or (size := Notes.of(sample).batch_size) in (None, self.batch_size):
+            return self
+        if self.batch_size not in (None, 1):
+            notify(f"batch_size={self.batch_size} does not hold for buckets that have their own, from Bucket or a file")
+        return replace(self, batch_size=size)
 
     def fits(self, extents: Sequence[Extent]) -> bool:
         "Whether samples of these sizes may share a batch."

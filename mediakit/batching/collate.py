@@ -27,6 +27,7 @@ from ..core.encoded import Encoded
 from ..core.errors import check_choice, check_count
 from ..core.later import is_array
 from ..core.notes import Notes, notes_of_all
+from ..core.notices import notify
 from ..core.padding import real_mask, stack_padded, to_tensors
 from ..core.samples import SIDES, Sample
 
@@ -51,6 +52,22 @@ def _companion_fields(name: str, values: list[Any]) -> dict[str, Any]:
     return {name: stack_padded(to_tensors(name, values))} if len(shapes) == 1 else plain_fields(name, values)
 
 # %% ../../nbs/batching/collate.ipynb #0fc7427a
+def _with_whole_masks(columns: Columns, samples: Sequence[Sample], notes: Sequence[Notes]) -> None:
+    "Zeros for a loss mask that a sample lacks would erase it from the loss."
+    pictures = {name for own in notes for name in own.pictures}
+    for name in {name for own in notes for name in own.aligned}.union(pictures).intersection(columns):
+        values, flagged = columns[name], f"{name}_present" in columns
+        like = next((value for value in values if isinstance(value, Tensor)), None)
+        for row in (row for row, value in enumerate(values) if value is None and like is not None):
+            assert like is not None
+            if name not in pictures:
+                lead = shape_of(samples[row].get("video")) or shape_of(samples[row].get("image"))
+                values[row] = like.new_ones(like.shape if lead is None else (*lead[:-3], 1, *lead[-2:]))
+            elif not flagged:
+                advice = "keep such sets apart, or give each Companions(optional=True), which flags them"
+                notify(f"some samples of a batch have no {name}, and get zeros; {advice}", samples[row].get("key"))
+
+
 def shape_of(value: Any) -> tuple[int, ...] | None:
     if isinstance(value, Tensor):
         return tuple(value.shape)
@@ -69,13 +86,13 @@ def _check_one_grid(samples: Sequence[Sample]) -> None:
         )
 
 
-def plain_fields(name: str, values: list[Any]) -> dict[str, Any]:
+def plain_fields(name: str, values: list[Any], masked: bool = False) -> dict[str, Any]:
     if (kinds := set(map(type, values))) == {str}:
         return {name: values}
     if all(is_array(value) for value in values if value is not None):
         rows = to_tensors(name, values)
         shapes = [row.shape[1:] if name == "image" and row.ndim == 3 else row.shape for row in rows]
-        if name == "image" or len(set(shapes)) > 1:
+        if name == "image" or len(set(shapes)) > 1 or (masked and any(shapes)):
             return {name: stack_padded(rows), f"{name}_mask": real_mask(shapes)}
         if all(value is not None for value in values):
             return {name: stack_padded(rows)}
@@ -87,7 +104,7 @@ def plain_fields(name: str, values: list[Any]) -> dict[str, Any]:
 
 # %% ../../nbs/batching/collate.ipynb #e2364117
 _PLAIN = frozenset({str, int, float, bool})
-_LISTS = attrgetter("pictures", "aligned", "listed", "views", "cameras", "patches")
+_LISTS = attrgetter("pictures", "aligned", "listed", "views", "cameras", "patches", "masked")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -163,7 +180,9 @@ class Collate:
         batch.update(media := media_tensors(columns, self.pack, {name for own in notes for name in own.inputs}))
         batch._inputs = {name: [shape_of(s.get(name)) for s in samples] for name in media if name != "clip_ids"}
 
-    def _column(self, name: str, values: list[Any], batch: Batch, listed: bool, has_audio: bool) -> dict[str, Any]:
+    def _column(
+        self, name: str, values: list[Any], batch: Batch, listed: bool, masked: bool, has_audio: bool
+    ) -> dict[str, Any]:
         "The fields that one column becomes."
         if name == "audio" and all(isinstance(v, Audio | None) for v in values) and (any(values) or has_audio):
             batch._shapes = {name: [None] * len(values), **batch._shapes}
@@ -175,7 +194,7 @@ class Collate:
             return camera_fields(name, fields, name == batch._cameras[0]) if name in batch._cameras else fields
         if name in batch._pictures or name in batch._aligned:
             return _companion_fields(name, values)
-        return plain_fields(name, values)
+        return plain_fields(name, values, masked)
 
     def __call__(self, samples: Sequence[Sample]) -> Batch:
         given = dict.fromkeys(chain.from_iterable(samples))
@@ -192,9 +211,11 @@ class Collate:
         self._add_tokens(batch, columns, samples)
         notes = notes_of_all(samples, given)
         distinct = dict.fromkeys(map(_LISTS, notes))
-        pictures, aligned, listed, views, cameras, patches = (
-            tuple(dict.fromkeys(name for own in distinct for name in own[n])) for n in range(6)
+        pictures, aligned, listed, views, cameras, patches, masked = (
+            tuple(dict.fromkeys(name for own in distinct for name in own[n])) for n in range(7)
         )
+        if aligned or pictures:
+            _with_whole_masks(columns, samples, notes)
         batch._pictures = (*pictures, *(name for name in cameras if name != "video"))
         batch._aligned, batch._views, batch._cameras = aligned, views, cameras
         batch._patches = max(own[5] for own in distinct) if patches else ()
@@ -205,7 +226,14 @@ class Collate:
         if patches:
             _check_one_grid(samples)
         for name, values in columns.items():
-            column = partial(self._column, name, batch=batch, listed=name in listed, has_audio="has_audio" in columns)
+            column = partial(
+                self._column,
+                name,
+                batch=batch,
+                listed=name in listed,
+                masked=name in masked,
+                has_audio="has_audio" in columns,
+            )
             fields = view_fields(name, values, column) if name in views else column(values)
             for made, value in fields.items():
                 # A sample's own column is never overwritten by one made here, such as `num_frames` from a table.

@@ -37,13 +37,16 @@ class _Tasks(Records):
         return Record.of(task | {"slot": books.slots[number], "setup": books.setup, "seed_key": self.seed_keys[index]})
 
 # %% ../../nbs/caching/books.ipynb #66d8fb79
+_OF_A_SAMPLE = ("fields", "uses", "kept", "dropout", "captions", "failure")
+
+
 def _joined(parts: list[Plan]) -> Plan:
     parts = sorted(parts, key=lambda part: part["child"][0])
     notes = {str(note[:3]): note for part in parts for note in part["notes"]}
     plan = {name: parts[0][name] for name in ("slot", "setup", "seed_key")} | {"notes": list(notes.values())}
     plan["entries"] = {name: stamp for part in parts for name, stamp in part["entries"].items()}
     plan["children"] = {
-        suffix(part["child"][0]): {n: part[n] for n in ("fields", "uses", "kept", "dropout", "failure") if n in part}
+        suffix(part["child"][0]): {n: part[n] for n in _OF_A_SAMPLE if n in part}
         for part in parts
         if part.get("failure", [""])[0] != "excluded"
     }

@@ -7,6 +7,7 @@ __all__ = ['cache']
 
 # %% ../../nbs/caching/cache.ipynb #2522fe2d
 import os
+import warnings
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
@@ -21,7 +22,7 @@ from ..batching.device import Normalize, Transfer
 from .books import CacheBooks
 from .entries import Entries
 from .filling import Filler
-from .planning import Planner
+from .planning import Planner, live_captions
 from .plans import LAYOUT, Orphans, Plan, Plans, sample_plans
 from .served import Serve, served_records
 from .slots import content_name
@@ -90,7 +91,8 @@ def cache(
         raise ValueError(f"the encoder {name!r} needs version=, which tells its outputs from another model's")
     encoders, transfer = {n: replace(encoder, name=n) for n, encoder in encoders.items()}, Transfer(device, normalize)
     about = {n: [n, e.version, e.channels_first, e.as_uint8, transfer.statistics] for n, e in encoders.items()}
-    asked = {name: [list(encoder.inputs), encoder.unconditional] for name, encoder in encoders.items()}
+    asked: dict[str, Any] = {name: [list(encoder.inputs), encoder.unconditional] for name, encoder in encoders.items()}
+    asked |= {name: [*asked[name], encoder.pool] for name, encoder in encoders.items() if encoder.pool > 1}
     claiming = [backend for backend in user_backends().values() if hasattr(backend.reader, "claims")]
     steps = describe([*ds._steps, *claiming], strict=True)  # a reader that claims files is used unasked
     setup = content_name([__version__, steps, about, asked, sorted(keep), seed, variants is None])
@@ -116,6 +118,12 @@ def cache(
                 books.plans.record(log, renewed)
     _check_used([own for plan in books.found.values() for own in sample_plans(plan).values()], encoders)
     plans = [books.found[number] for number in range(len(books.slots))]
-    serve = Serve(books.entries, encoders, any(says.buckets for says in declarations))
+    serve = Serve(
+        books.entries, encoders, any(says.buckets for says in declarations), live_captions(ds._steps, encoders)
+    )
     served = served_records(books.records, plans, books.variants, serve)
-    return replace(ds, _records=served, _steps=served.opening)
+    reads_captions = any(encoder.inputs[0] == "caption" for encoder in encoders.values())
+    notices = list(served.notices(reads_captions or bool(serve.captions)))
+    for notice in notices:
+        warnings.warn(notice, stacklevel=2)
+    return replace(ds, _records=served, _steps=served.opening, _notices=(*ds._notices, *notices))

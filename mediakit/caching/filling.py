@@ -15,7 +15,7 @@ from ..batching.device import Transfer
 from .entries import Entries
 from .plans import Plan
 from ..core.samples import Sample, weight
-from ..encoders.encoder import Encoder, Job
+from ..encoders.encoder import OVERFLOW, Encoder, Job, is_sound
 from ..io.dependencies import stamp
 
 # %% ../../nbs/caching/filling.ipynb #a8907899
@@ -35,6 +35,7 @@ class Filler:
     groups: dict[tuple[str, object], dict[str, Job]] = field(default_factory=dict)
     waiting: list[tuple[Plan, list[str]]] = field(default_factory=list)
     nbytes: int = 0
+    unsound: dict[str, str] = field(default_factory=dict)  # Entries that were not stored, and their encoders
 
     def _is_new(self, entry: str) -> bool:
         if entry in self.stamps:
@@ -52,12 +53,23 @@ class Filler:
         for entry, outputs in zip(
             jobs, self.encoders[group[0]]._encode(list(jobs.values()), self.transfer.for_encoder), strict=True
         ):
-            self._write(entry, outputs)
+            if is_sound(outputs):
+                self._write(entry, outputs)
+            else:
+                self.unsound[entry] = group[0]
+
+    def _failed(self, plan: Plan, encoder: str) -> Plan:
+        "For this run alone: the next may have a mended model."
+        failure = ["failed", "not_finite", f"the encoder {encoder!r} gave NaN or infinity; {OVERFLOW}", None]
+        head = {name: plan[name] for name in ("slot", "setup", "seed_key", "notes", "child") if name in plan}
+        return head | {"failure": failure, "passing": True, "entries": {}}
 
     def _settle(self) -> None:
         ready, self.waiting, waiting = [], [], self.waiting
         for plan, names in waiting:
-            if all(self.stamps[name] for name in names):
+            if encoders := [self.unsound[name] for name in names if name in self.unsound]:
+                ready.append(self._failed(plan, encoders[0]))
+            elif all(self.stamps[name] for name in names):
                 ready.append(plan | {"entries": {name: self.stamps[name] for name in names}})
             else:
                 self.waiting.append((plan, names))

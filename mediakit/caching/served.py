@@ -6,9 +6,10 @@
 __all__ = ['Serve', 'served_records']
 
 # %% ../../nbs/caching/served.ipynb #8c6870ac
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -23,11 +24,11 @@ from ..core.notes import Notes
 from ..core.samples import Sample
 from ..core.seeding import derive_rng
 from ..core.span import spans_from_json
-from ..core.step import Origin, Step, Steps
+from ..core.step import Origin, Step, Steps, step_name
 from ..core.timeline import Indices
 from ..data.records import Records
-from ..encoders.encoder import Encoder
-from ..steps.captions import is_dropped
+from ..encoders.encoder import UNCONDITIONAL, Encoder, is_sound
+from ..steps.captions import Captions, is_dropped
 
 # %% ../../nbs/caching/served.ipynb #0acb674b
 @built_in
@@ -37,8 +38,10 @@ class Serve(Step):
     opens, global_rng, in_state = True, False, False
     step_name = "cache"
 
-    def __init__(self, entries: Entries, encoders: Mapping[str, Encoder], buckets: bool) -> None:
-        self.entries, self.buckets = entries, buckets
+    def __init__(
+        self, entries: Entries, encoders: Mapping[str, Encoder], buckets: bool, captions: Sequence[Captions] = ()
+    ) -> None:
+        self.entries, self.buckets, self.captions = entries, buckets, captions
         self.where = "workers" if entries.memory is None else "loader"  # a worker would need a copy of the memory
         self.encoders = {name: replace(encoder, load=dict, _loaded=[]) for name, encoder in encoders.items()}
 
@@ -58,11 +61,36 @@ class Serve(Step):
 
     def plan(self, record: Sample, origin: Origin) -> Sample:
         notes = Notes.of(self._chosen(record, origin)["fields"])
-        return Notes.add(record, bucket=notes.bucket, frames=notes.frames)
+        return Notes.add(record, bucket=notes.bucket, frames=notes.frames, batch_size=notes.batch_size)
+
+    def _captions(self, later: Mapping[str, Any], sample: Sample, origin: Origin) -> Sample:
+        step = self.captions[int(later["step"])]
+        rng = derive_rng(origin.seed, origin.epoch, origin.key, step_name(step), later["stream"])  # as if live
+        return step._varied(later["found"], sample | {"video": later["video"] or None}, rng)
+
+    def _outputs(self, uses: list[list[str]], sample: Sample, origin: Origin) -> Sample:
+        "`sample` with what each encoder gave. Of a pool it gets one."
+        for name, encoder in self.encoders.items():
+            own = [(suffix, entry) for user, suffix, entry in uses if user == name and suffix != UNCONDITIONAL]
+            pool = [(suffix, entry) for user, suffix, entry in uses if user == name and suffix == UNCONDITIONAL]
+            fields: Sample = {}
+            for suffix, entry in own + (pool and [pool[encoder._drawn(origin.epoch, origin.key)]]):
+                if not is_sound(outputs := self.entries.read(entry)):
+                    message = (
+                        f"the cache holds NaN or infinity from the encoder {name!r}; mend it, and change its version"
+                    )
+                    raise MediaError(message, reason="not_finite", source=self.entries.path(entry))
+                fields |= encoder._fields(suffix, outputs)
+            if masked := encoder._masked(sample, fields):
+                sample = Notes.add(sample, masked=(*Notes.of(sample).masked, *masked))
+            sample |= fields
+        return sample
 
     def __call__(self, record: Sample, origin: Origin) -> Sample:
         plan = self._chosen(record, origin)
         sample, uses = {"key": record["key"], **deepcopy(plan["fields"])}, plan["uses"]
+        if "captions" in plan:
+            sample |= self._captions(plan["captions"], sample, origin)
         if "dropout" in plan:
             chance, bare, bare_uses = plan["dropout"]
             if is_dropped(chance, derive_rng(origin.seed, origin.epoch, origin.key, "Captions", 1)):  # as if live
@@ -77,8 +105,7 @@ class Serve(Step):
             sample["audio"] = Audio(samples=sample["audio"] / 32768, sample_rate=rate, padding=padding)
         if "_span" in sample:
             sample["span"] = spans_from_json(sample.pop("_span"))
-        for name, suffix, entry in uses:
-            sample |= self.encoders[name]._fields(suffix, self.entries.read(entry))
+        sample = self._outputs(uses, sample, origin)
         return sample if Notes.of(sample) == Notes() else Notes.add(sample)
 
 # %% ../../nbs/caching/served.ipynb #6c8ecc4f
@@ -110,8 +137,19 @@ class _Served(Records):
     def arrange(self, indices: Indices) -> Indices | None:
         return self.source.arrange(self.places[indices])
 
+    def notices(self, needs_captions: bool) -> Iterator[str]:
+        "What is said each time that the cache is opened, since a full one runs no step."
+        failures = ((n, plan.get("failure", [""])) for n, own in enumerate(self.plans) for plan in own)
+        if failed := {n: failure for n, failure in failures if failure[0] == "failed"}:
+            first, (_, reason, message, _) = next(iter(failed.items()))
+            counts = f"{len(failed):,} of {len(self):,} samples failed and are not in the cache"
+            yield f"{counts}, such as {self.key(first)!r} ({reason}): {message}. A loader's report lists them"
+        captions = {str(plan["fields"].get("caption")) for own in self.plans for plan in own if "fields" in plan}
+        if needs_captions and captions == {""} and not any(step.trigger for step in self.serve.captions):
+            yield "every caption in the cache is empty; see mk.Captions(extension=, default=)"
 
-def served_records(source: Records, plans: Sequence[Plan], variants: int, serve: Serve) -> Records:
+
+def served_records(source: Records, plans: Sequence[Plan], variants: int, serve: Serve) -> _Served:
     "`plans` has each variant of the first record, then of the second, and so on."
     absent = {"failure": ["filtered", "no_samples", "flat_map does not make it in this epoch's variant", None]}
     places, endings, chosen = list[int](), list[str](), list[list[Plan]]()

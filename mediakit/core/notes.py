@@ -49,6 +49,10 @@ class Notes(NamedTuple):
     bars: tuple[int, int, int, int] | None = None  # The top, left, bottom and right that are no part of the picture
     joined: Mapping[str, Mapping[str, Any]] | None = None  # Columns to be added, by what a child adds to the key
     measured: tuple[Any, Any, Facts, bool] | None = None  # A source and a span, their facts, and `constant_rate`
+    clips: Any = None  # The sampler for `Decode`, which then gives an image as a video of one frame
+    batch_size: int | None = None  # Of its bucket, in place of the loader's
+    captions: Mapping[str, Any] | None = None  # For the cache: what `Captions` found, to be varied as it serves
+    masked: tuple[str, ...] = ()  # Fields that `Collate` gives a mask even if it pads nothing
 
     @classmethod
     def of(cls, sample: Mapping[str, Any]) -> "Notes":
@@ -71,7 +75,7 @@ _EMPTY = Notes()
 
 # %% ../../nbs/core/notes.ipynb #b563576a
 _STORED = frozenset({"_bucket", "_frames", "_pictures", "_aligned", "_listed", "_pad_id", "_cameras", "_patches"})
-_STORED |= {"_inputs", "_model_types", "_prompt"}
+_STORED |= {"_inputs", "_model_types", "_prompt", "_batch_size", "_masked"}
 
 
 def notes_of_all(samples: Sequence[Mapping[str, Any]], fields: Collection[str]) -> list[Notes]:

@@ -17,11 +17,17 @@ _MOST = 32  # they may hold names from the data
 _listener: ContextVar[Notices | None] = ContextVar("notices", default=None)
 
 
-def notify(text: str) -> None:
+_EXAMPLE = ". The first was "
+
+
+def notify(text: str, example: object = None) -> None:
+    "Of notices that differ only in their `example`, a loader keeps the first."
     if (heard := _listener.get()) is None:
         warnings.warn(text, stacklevel=2)
-    elif len(heard) < _MOST:
-        heard[text] = None
+        return
+    gist = text.partition(_EXAMPLE)[0]
+    if len(heard) < _MOST and all(known.partition(_EXAMPLE)[0] != gist for known in list(heard)):
+        heard[text if example is None else f"{text}{_EXAMPLE}{example!r}"] = None
 
 
 def listen(heard: Notices) -> None:

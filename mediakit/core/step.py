@@ -39,6 +39,7 @@ class Step:
     may_change: tuple[str, ...] = ()  # Options that are left out of that, such as paths
     step_name: str | None = None  # Names it in reports and seeds its draws; by default its class's name
     concurrency: int = 64  # Downloads at a time, for a "network" step
+    claims: Callable[[str], bool] | None = None  # True of a file that it reads for another sample; `map` drops those
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()

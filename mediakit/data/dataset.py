@@ -27,7 +27,7 @@ from ..core.errors import Filtered, check_count
 from ..core.samples import Sample
 from ..core.step import StepFunction, Steps, declared, every_step, step_name
 from .added_columns import after_splits
-from .exclusion import Unseen, matches
+from .exclusion import Unseen, matches, unclaimed
 from .opened import Column, column_values
 from .records import Chosen, LeftOut, Records, Share, Stream
 from .selection import choose
@@ -83,7 +83,15 @@ class Dataset(Visible):
         "Add steps, each a function from a sample to a sample."
         for step in steps:
             _check_callable(step, "a step")
-        return replace(self, _steps=(*self._steps, *steps))
+        ds = replace(self, _steps=(*self._steps, *steps))
+        if claims := [says.claims for says in map(declared, steps) if says.claims]:
+            return replace(ds, _records=unclaimed(self._records, claims))
+        return ds
+
+    @property
+    def steps(self) -> tuple[StepFunction, ...]:
+        "Every step that it has, those of its sources and of each part of a mix included."
+        return tuple(every_step(self._steps))
 
     def filter(
         self,

@@ -27,6 +27,7 @@ from ..core.errors import MediaError, check_choice, check_count
 from ..core.step import declared, every_step
 from ..data.dataset import Dataset
 from ..data.records import Records, Share
+from .counting import count_batches, has_plans
 from .epoch import Epoch
 from .indexed_order import indexed
 from .pipeline import Pipeline, default_workers
@@ -60,7 +61,8 @@ class Loader:
         self,
         ds: Dataset,
         *,
-        batch_size: int | None = None,  # The most samples in a batch; 1 if there is no other limit
+        batch_size: int
+        | None = None,  # The most samples in a batch, where `Bucket` sets none; 1 if there is no other limit
         batch_frames: int | None = None,  # The most frames in a batch, padding included
         batch_tokens: int | None = None,  # The most tokens in a batch, padding included
         shuffle: bool = False,
@@ -132,10 +134,26 @@ class Loader:
         self._books = Books.fresh(0, self._setup.own_lanes)
         self._next: Books | None = self._books  # where the next `iter()` starts, if not at the next epoch
         self._running: Callable[[], _Batches | None] = lambda: None
+        self._counts: dict[int, int] = {}  # The batches of the epoch that was last counted
 
     def __len__(self) -> int:
         "`steps`, or the most batches that an epoch can have; dropped samples make it fewer."
-        return self._setup.most_batches()
+        if (most := self._setup.most_batches()) is not None:
+            return most
+        if self._counts or has_plans(self._pipeline):
+            return self.count()
+        what = "a stream, flat_map, buckets, spread=, batch_frames= or batch_tokens="
+        known = "or loader.count(), which reads the headers; over mk.cache or joined measurements it is known"
+        raise TypeError(f"with {what}, the number of batches needs steps=, {known}")
+
+    def count(self) -> int:
+        "The batches of the running or the coming epoch, counted from plans. `len` works from then on."
+        if (most := self._setup.most_batches()) is not None:
+            return most
+        epoch = self._next.epoch if self._next else self._books.epoch + (not self._goes_on())
+        if epoch not in self._counts:
+            self._counts = {epoch: count_batches(self._pipeline, epoch)}
+        return self._counts[epoch]
 
     def __bool__(self) -> bool:
         return True
@@ -207,11 +225,13 @@ class Loader:
         twin._pipeline, twin._running = self._pipeline.in_caller(), lambda: None
         twin._watch, twin._tickets = FailureWatch(self._watch.limit), Tickets(self._setup)
         twin._books = deepcopy(self._next or self._books)
-        # After a `break` no iterator is left to go on with, and the next loop starts the next epoch.
-        batches = self._running()
-        goes_on = batches is not None and getgeneratorstate(batches.batches) != GEN_CLOSED and not self._books.finished
-        twin._next = twin._books if self._next or goes_on else None
+        twin._next = twin._books if self._next or self._goes_on() else None
         return twin
+
+    def _goes_on(self) -> bool:
+        "After a `break` no iterator is left to go on with, and the next loop starts the next epoch."
+        batches = self._running()
+        return batches is not None and getgeneratorstate(batches.batches) != GEN_CLOSED and not self._books.finished
 
     def _even_if_empty(self) -> Iterator[Any]:
         "One epoch, for a caller that reads the report, to whom no sample at all is an answer too."

@@ -70,13 +70,13 @@ class Setup:
         "To a source, a lane is a rank."
         return self.share._replace(seeds=(self.seed, epoch), world_size=self.all_lanes)
 
-    def most_batches(self) -> int:
+    def most_batches(self) -> int | None:
+        "None if that depends on the samples."
         if self.steps:
             return self.steps
         budget, total = self.budget, self.ds._size
         if total is None or budget.batch_tokens or budget.batch_frames or budget.is_strict:
-            what = "a stream, flat_map, buckets, spread=, batch_frames= or batch_tokens="
-            raise TypeError(f"with {what}, the number of batches needs steps=")
+            return None
         size, lanes = budget.batch_size or 1, self.own_lanes
         counts = [min(len(range(lane, total, self.all_lanes)), self.max_samples or total) for lane in lanes]
         batches = [count // size if self.drop_last else -(-count // size) for count in counts]

@@ -136,7 +136,7 @@ class Take(Step):
         }
         if kind == "video":
             video = open_video(sample, source, limits)
-            chosen = self.reader._select(video, rng)[0] if decode else None
+            chosen = self.reader._select(sample, video, rng)[0] if decode else None
             scan = scan_video(video, names, chosen, self._fit(sample, (video.height, video.width)) if decode else None)
             facts |= _video_facts(video) | {"cut_off": is_cut_off(video)}
         elif kind == "image":

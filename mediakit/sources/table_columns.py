@@ -36,6 +36,17 @@ def _is_embedded(value: Any) -> bool:
     return isinstance(value, bytes | Image.Image) or (isinstance(value, dict) and value.keys() == {"bytes", "path"})
 
 
+def _texts(cell: Any) -> list[Any]:
+    "The items of a list of text, or else the cell alone."
+    return cell if type(cell) is list and cell and isinstance(cell[0], str) else [cell]
+
+
+def _guarded(cell: Any) -> Any:
+    if _texts(cell) is cell:
+        return list(map(_guarded, cell))
+    return Untrusted(cell) if scheme_of(cell) else cell
+
+
 def field_name(column: str) -> str:
     return f"table_{column}" if column in _RESERVED or column[:1] == "_" else column
 
@@ -85,7 +96,7 @@ class Columns:
     def record(self, key: str, row: Sample) -> Sample:
         value, link, text = (row.get(name) if name else None for name in (self.media, self.link, self.caption))
         record = {
-            field_name(name): Untrusted(cell) if scheme_of(cell) else cell
+            field_name(name): _guarded(cell)
             for name, cell in row.items()
             if name not in (self.media, self.link, self.caption)
         }
@@ -112,7 +123,8 @@ _FILES = (*IMAGE_SUFFIXES, *VIDEO_SUFFIXES, ".srt", ".vtt")
 
 def _names_other_files(sample: Sample) -> bool:
     "Such as a second camera or subtitles, which a later step must look for under the table's root."
-    cells = (cell for name, cell in sample.items() if type(cell) is str and name not in ("key", "caption", "url"))
+    others = (cell for name, cell in sample.items() if name not in ("key", "caption", "url"))
+    cells = (text for cell in others for text in _texts(cell) if type(text) is str)
     return any("/" in cell or "\\" in cell or cell.lower().endswith(_FILES) for cell in cells)
 
 

@@ -102,7 +102,7 @@ class Assembly:
             if not self.budget.buckets:
                 _refuse_mixed_buckets(samples, notes)
         with consuming() if self.is_ours else nullcontext():
-            batch = self._call(0, _filled(samples, self.budget) if self.fill else samples, when)
+            batch = self._call(0, _filled(samples, self.budget.of_bucket(samples[0])) if self.fill else samples, when)
         seconds["collate"] = seconds.get("collate", 0) + perf_counter() - began
         entry.padding, entry.batch = _padding(batch), self.transfer.send(batch)
 

@@ -57,8 +57,10 @@ class Batcher:
     drop_last: bool = False
     skip: bool = True  # False raises a `MediaError` in place of reporting it
     most: int | None = None  # Stop once this many samples are in batches
+    planned: bool = False  # The samples are plans, for counting
 
     def __post_init__(self) -> None:
+        self.own = self.budget  # That of the held samples' bucket
         self.entry, self.drops, self.held, self.extents = Entry(self.lane), 0, list[Job](), list[Extent]()
 
     def _close_entry(self, with_batch: bool) -> Entry:
@@ -77,7 +79,7 @@ class Batcher:
         "None if the sample is dropped."
         if job.sample is not None:
             try:
-                return self.budget.measure(job.sample)
+                return self.budget.measure(job.sample, self.planned)
             except MediaError as error:
                 job.fail(error, "batch")
         assert job.error is not None
@@ -89,7 +91,7 @@ class Batcher:
         return None
 
     def _end_group(self) -> Iterator[Entry]:
-        if self.budget.is_strict and self.drop_last and self.budget.has_room(self.extents):
+        if self.budget.is_strict and self.drop_last and self.own.has_room(self.extents):
             for job in self.held:
                 message = "its bucket's batch was short" if self.budget.buckets else "too few other files were waiting"
                 self._drop(job, Drop(job.key, "batch", "drop_last", message, None, False, "left_over"))
@@ -110,17 +112,19 @@ class Batcher:
                 group.discard(path_of(job.place))
             if (extent := self._measure(job) if by_length or job.sample is None else ()) is not None:
                 self.entry.events.append((job.place, None))
-                if by_length and not budget.fits([*self.extents, extent]):
+                if budget.buckets and not self.held:
+                    self.own = budget.of_bucket(job.result())
+                if by_length and not self.own.fits([*self.extents, extent]):
                     yield self._close_entry(with_batch=True)
                 self.held.append(job)
                 self.extents.append(extent)
                 if (taken := taken + 1) == self.most:
                     break
-            if self.held and (ends_group or len(self.held) == budget.batch_size):
+            if self.held and (ends_group or len(self.held) == self.own.batch_size):
                 yield from self._end_group()
             if self.drops >= _MOST_DROPS:
                 yield self._close_entry(with_batch=False)
-        if self.held and not (self.drop_last and budget.has_room(self.extents)):
+        if self.held and not (self.drop_last and self.own.has_room(self.extents)):
             yield self._close_entry(with_batch=True)
 
     def entries(self, items: Iterable[Job | Planned | None]) -> Generator[Entry, None, None]:

@@ -40,10 +40,11 @@ class Window:
     def __init__(self, budget: Budget) -> None:
         self.budget, self.count, self.nbytes = budget, 0, 0
         self.buckets: dict[object, list[Waiting]] = {}
+        self.budgets: dict[object, Budget] = {}  # Of each bucket
         self.full: dict[object, None] = {}  # An ordered set
 
     def _note_if_full(self, name: object) -> None:
-        if self.budget.buckets and not self.budget.has_room([item.extent for item in self.buckets[name]]):
+        if self.budget.buckets and not self.budgets[name].has_room([item.extent for item in self.buckets[name]]):
             self.full[name] = None
 
     def admits(self, job: Job) -> bool:
@@ -52,18 +53,20 @@ class Window:
 
     def bucket_of(self, sample: Sample) -> object:
         notes = Notes.of(sample)
-        return (notes.bucket, notes.frames) if self.budget.buckets else None
+        return (notes.bucket, notes.frames, notes.batch_size) if self.budget.buckets else None
 
     def add(self, job: Job, sample: Sample) -> None:
         item = Waiting(job, path_of(job.place), self.budget.measure(sample, job.planned), job_weight(job))
         self.buckets.setdefault(name := self.bucket_of(sample), []).append(item)
+        if name not in self.budgets:
+            self.budgets[name] = self.budget.of_bucket(sample)
         self.count, self.nbytes = self.count + 1, self.nbytes + item.nbytes
         self._note_if_full(name)
 
     def choose(self) -> tuple[object, list[int]]:
         "A bucket, and the rising places in it of the next batch: a full one, else the oldest sample and its company."
         name = min(self.full or self.buckets, key=lambda name: self.buckets[name][0].path)
-        return name, choose_batch([item.extent for item in self.buckets[name]], self.budget)
+        return name, choose_batch([item.extent for item in self.buckets[name]], self.budgets[name])
 
     def take(self, begun: Collection[Path]) -> list[Job]:
         "The rest of a group that was begun, or else the next."
@@ -80,7 +83,7 @@ class Window:
         if items:
             self._note_if_full(name)
         else:
-            del self.buckets[name]
+            del self.buckets[name], self.budgets[name]
         return [item.job for item in reversed(group)]
 
 # %% ../../nbs/stages/grouping.ipynb #8c289e4c

@@ -63,7 +63,7 @@ class SpreadWindow(Window):
     def _bucket(self) -> object:
         "That of a sample drawn from those that can fill a batch, or else the oldest."
         names = sorted(self.buckets, key=lambda name: self.buckets[name][0].path)
-        able = [name for name in names if len(self.files[name]) >= (self.budget.batch_size or 2)]
+        able = [name for name in names if len(self.files[name]) >= (self.budgets[name].batch_size or 2)]
         if len(able) < 2:
             return (able or names)[0]
         ends = list(accumulate(len(self.buckets[name]) for name in able))
@@ -71,10 +71,11 @@ class SpreadWindow(Window):
 
     def choose(self) -> tuple[object, list[int]]:
         items, files = self.buckets[name := self._bucket()], self.files[name]
-        by_length = self.budget.batch_frames or self.budget.batch_tokens
-        most = min(len(files), 256 if by_length else self.budget.batch_size or 1)
+        budget = self.budgets[name]
+        by_length = budget.batch_frames or budget.batch_tokens
+        most = min(len(files), 256 if by_length else budget.batch_size or 1)
         # A file with a clip for each batch to come must be in this one, or its last clips would go out alone.
-        batches = -(-len(items) // min(most, self.budget.batch_size or most))
+        batches = -(-len(items) // min(most, budget.batch_size or most))
         urgent = {file for file, count in files.items() if count >= batches}
         first: dict[str, int] = {}
         rest: dict[str, int] = {}
@@ -84,4 +85,4 @@ class SpreadWindow(Window):
             if len(first) == len(urgent) and len(first) + len(rest) >= most:
                 break
         places = [*first.values(), *rest.values()][:most]
-        return name, sorted(places[n] for n in choose_batch([items[place].extent for place in places], self.budget))
+        return name, sorted(places[n] for n in choose_batch([items[place].extent for place in places], budget))

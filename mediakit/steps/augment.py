@@ -11,6 +11,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from copy import copy, deepcopy
 from dataclasses import KW_ONLY, dataclass, replace
+from importlib import import_module
+from inspect import signature
 from typing import Any, cast
 
 import numpy as np
@@ -18,7 +20,7 @@ import torch
 from torch import Tensor
 
 from ..core.clip import Clip
-from ..core.errors import MediaError, check_count
+from ..core.errors import MediaError, check_count, extra
 from ..core.identity import built_in
 from ..core.notes import Notes
 from ..core.notices import notify
@@ -29,7 +31,37 @@ from .sample_objects import has_objects
 
 # %% ../../nbs/steps/augment.ipynb #931e69ac
 Pictures = dict[str, Tensor]  # The main one is under ""
+_ALBUMENTATIONS = "albumentations."
 _COLOUR = {"GaussianBlur", "GaussianNoise", "JPEG", "RandomErasing", "Normalize", "ToDtype", "Identity"}
+
+
+def _albumentation(name: str, options: dict[str, Any]) -> Any:
+    "Text such as `cv2.BORDER_REFLECT` stands for OpenCV's constant."
+    library = extra("albumentations", f"the transform {name}")
+    kind = getattr(library, name, None)
+    if not isinstance(kind, type) or not issubclass(kind, library.BasicTransform | library.BaseCompose):
+        raise ValueError(f"there is no albumentations transform called {name!r}")
+    if unknown := options.keys() - signature(kind).parameters.keys():  # it would only warn
+        raise ValueError(
+            f"{name} takes no {', '.join(sorted(unknown))}; it has {', '.join(signature(kind).parameters)}"
+        )
+    for option, value in options.items():
+        if isinstance(value, str) and value.startswith("cv2."):
+            if not isinstance(constant := getattr(import_module("cv2"), value[4:], None), int):
+                raise ValueError(f"{name}: {option} is {value!r}, which is no constant of OpenCV")
+            options[option] = constant
+    if "transforms" in options:
+        inner = map(_described, options["transforms"])
+        options["transforms"] = [_albumentation(own.removeprefix(_ALBUMENTATIONS), given) for own, given in inner]
+    return kind(**options)
+
+
+def _described(transform: Mapping[str, Any] | str) -> tuple[str, dict[str, Any]]:
+    "Its name and its parameters. ai-toolkit names those of albumentations as a `method`."
+    options: dict[str, Any] = {"name": transform} if isinstance(transform, str) else dict(transform)
+    name = str(options.pop("name")) if "name" in options else f"{_ALBUMENTATIONS}{options.pop('method', None)}"
+    parameters = options.pop("params", None) or {}
+    return name, options | dict(parameters)
 
 
 def _built(transform: Any) -> Any:
@@ -40,11 +72,15 @@ def _built(transform: Any) -> Any:
         if isinstance(transform, type) or not callable(transform):
             raise TypeError(f"a transform is a callable object, or a dict with its name, not {transform!r}")
         return transform
-    options: dict[str, Any] = {"name": transform} if isinstance(transform, str) else dict(transform)
-    name, options = options.pop("name", None), options | options.pop("params", {})
-    if not isinstance(kind := getattr(v2, str(name), None), type) or not issubclass(kind, v2.Transform):
-        raise ValueError(f"there is no torchvision v2 transform called {name!r}")
-    options.pop("params", None)
+    if isinstance(transform, Mapping) and not transform.keys() & {"name", "method"}:
+        raise ValueError(f"a transform needs a name, and {dict(transform)} has none")
+    name, options = _described(transform)
+    if name.startswith(_ALBUMENTATIONS):
+        built = _albumentation(name.removeprefix(_ALBUMENTATIONS), options)
+        return import_module("albumentations").Compose([built])
+    if not isinstance(kind := getattr(v2, name, None), type) or not issubclass(kind, v2.Transform):
+        advice = f"for the other library, write 'albumentations.{name}'"
+        raise ValueError(f"there is no torchvision v2 transform called {name!r}; {advice}")
     if isinstance(options.get("interpolation"), str):
         options["interpolation"] = InterpolationMode(options["interpolation"].lower())
     if "transforms" in options:

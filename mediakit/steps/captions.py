@@ -15,7 +15,8 @@ import numpy as np
 
 from ..core.errors import check_count, check_share
 from ..core.identity import built_in
-from ..core.notes import Notes
+from ..core.notes import NOTES, Notes
+from ..core.notices import notify
 from ..core.samples import Sample
 from ..core.step import Step
 from .caption_sources import caption_map, find_caption
@@ -107,14 +108,27 @@ class Captions(Step):
             fields["caption_self"] = swapped if count else f"{token} {text}".rstrip()
         return fields
 
-    def __call__(self, sample: Sample, rng: np.random.Generator | None = None) -> Sample:
-        rng, is_reg = np.random.default_rng(rng), bool(sample.get("is_reg"))
-        dropped = self.dropout > 0 and is_dropped(self.dropout, rng)
-        found = find_caption(sample, self.extension, str(self.json_map) if self.json_map else None, self.default)
+    def _found(self, sample: Sample) -> dict[str, str]:
+        "The sample's captions as they are stored."
+        return find_caption(sample, self.extension, str(self.json_map) if self.json_map else None, self.default)
+
+    def _varied(self, found: Mapping[str, str], sample: Sample, rng: np.random.Generator) -> Sample:
+        "The fields for one epoch. Only this part draws, and a cache may run it as it serves."
+        is_reg, dropped = bool(sample.get("is_reg")), self.dropout > 0 and is_dropped(self.dropout, rng)
         fields = self._with_variants({name: self._edit(text, is_reg, rng) for name, text in found.items()}, sample)
         if not self.dropout:
-            return sample | fields
+            return fields
         bare = self._with_variants(dict.fromkeys(found, "" if is_reg else self.trigger or ""), sample)
         if Notes.of(sample).caching:  # the cache keeps both
-            return Notes.add(sample | fields | {"caption_dropped": False}, dropout=(self.dropout, bare))
-        return sample | (bare if dropped else fields) | {"caption_dropped": dropped}
+            return {**fields, "caption_dropped": False, NOTES: Notes.of(sample)._replace(dropout=(self.dropout, bare))}
+        return {**(bare if dropped else fields), "caption_dropped": dropped}
+
+    def _checked(self, sample: Sample) -> dict[str, str]:
+        "What is found, with a notice if the model would be given no text at all."
+        if not (found := self._found(sample))["caption"] and not self.trigger:
+            advice = f"Captions looks for {self.extension} files; see its extension= and default="
+            notify(f"samples have an empty caption; {advice}", sample.get("key"))
+        return found
+
+    def __call__(self, sample: Sample, rng: np.random.Generator | None = None) -> Sample:
+        return sample | self._varied(self._checked(sample), sample, np.random.default_rng(rng))

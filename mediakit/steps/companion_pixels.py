@@ -6,6 +6,7 @@
 __all__ = ['CompanionReader']
 
 # %% ../../nbs/steps/companion_pixels.ipynb #d9b7d559
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from math import ceil
@@ -17,25 +18,27 @@ from torch import Tensor
 
 from ..clips.timing import EPSILON, nearest
 from ..core.clip import Clip
-from ..core.errors import MediaError
+from ..core.errors import MediaError, redact
 from ..core.geometry import Colour, Filter, Fit, Placement
 from ..core.limits import Limits
 from ..core.notes import Notes
+from ..core.notices import notify
 from ..core.samples import Sample
 from ..core.timeline import Selection
 from ..decode.image import read_image
 from ..decode.probing import probe
 from ..decode.video import Video
+from ..io.location import FrameFiles
 from .companions import Companions, Slot
 
 # %% ../../nbs/steps/companion_pixels.ipynb #9f876b09
-def _finish_mask(levels: Tensor, options: Companions) -> Tensor:
+def _finish_mask(levels: Tensor, options: Companions, seed: int | None = None) -> Tensor:
     mask = 1 - levels / 255 if options.invert else levels / 255
-    if options.blur:
+    if blur := options.blurs[0] if seed is None else np.random.default_rng(seed).uniform(*options.blurs):
         from torchvision.transforms.v2.functional import gaussian_blur
 
-        sizes = [2 * min(ceil(3 * options.blur), side - 1) + 1 for side in mask.shape[:-3:-1]]
-        mask = gaussian_blur(mask, sizes, [options.blur] * 2).clamp(0, 1)
+        sizes = [2 * min(ceil(3 * blur), side - 1) + 1 for side in mask.shape[:-3:-1]]
+        mask = gaussian_blur(mask, sizes, [blur] * 2).clamp(0, 1)
     return options.minimum + mask * (1 - options.minimum)
 
 
@@ -92,9 +95,18 @@ class CompanionReader:
         frames = video.read(nearest(video.timeline, times), **geometry).frames
         return frames.float().mean(1, keepdim=True) if options.kind == "mask" else frames
 
+    def _video(self, source: Any) -> Video:
+        "Frames have no rate of their own, so they go with the picture's, one for one."
+        is_frames = isinstance(source, FrameFiles) or (isinstance(source, str) and os.path.isdir(source))
+        fps = self.source.fps if is_frames and isinstance(self.source, Video) else None
+        return Video(source, fps=fps, **vars(self.limits))
+
+    def _whole_mask(self) -> Tensor:
+        return torch.ones(*([] if self.clip is None else [len(self.clip)]), 1, *self.placement.size)
+
     def _read(self, slot: Slot) -> Tensor:
         options, size = slot.options, self.placement.size
-        if options.kind == "reference" or options.size is not None:
+        if options.size != "same" and (options.kind == "reference" or options.size is not None):
             size = None if options.size == "raw" else Fit(options.size or 224).size  # type: ignore[arg-type,assignment]
         geometry = {
             "size": self.placement if options.aligned else size and tuple(side * (1 + options.split) for side in size),
@@ -102,13 +114,13 @@ class CompanionReader:
             "fill": 255 * options.invert if options.kind == "mask" else self.fill,
             "filter": self.filter,
         }
-        source = (
-            Video(slot.path, **vars(self.limits)) if slot.path and slot.kind == "video" else slot.path or self.source
-        )
+        source = self.source if slot.path is None else slot.path
+        if slot.path is not None and slot.kind == "video":
+            source = self._video(slot.path)
         read: Callable[..., Tensor] = self._moving if isinstance(source, Video) else self._still
         pixels = read(source, options, geometry)
         if options.kind == "mask":
-            pixels = _finish_mask(pixels, options)
+            pixels = _finish_mask(pixels, options, slot.seed)
         if options.aligned and self.clip is not None and pixels.ndim == 3:
             pixels = pixels.repeat(len(self.clip), 1, 1, 1)
         return _finish_reference(pixels, slot) if options.kind == "reference" else pixels
@@ -123,16 +135,20 @@ class CompanionReader:
         for slot in slots:
             options, sample[slot.field] = slot.options, None
             try:
-                if slot.path or not (options.folders or options.draw):
+                if slot.path is not None or options.own_alpha:
                     sample[slot.field] = self._read(slot)
             except MediaError as error:
                 if error.retryable:
                     raise
                 if not options.optional:
                     message = f"the {slot.field} cannot be used: {error.message}"
-                    raise MediaError(message, reason="bad_companion", source=slot.path or error.source) from error
+                    source = redact(slot.path) if isinstance(slot.path, str) else error.source
+                    raise MediaError(message, reason="bad_companion", source=source) from error
+                notify(f"a {slot.field} cannot be used ({error.reason}), and counts as missing", sample.get("key"))
             if options.optional:
                 sample[f"{slot.field}_present"] = sample[slot.field] is not None
+            if options.kind == "mask" and sample[slot.field] is None:
+                sample[slot.field] = self._whole_mask()
             plain = options.kind != "mask" and options.processor is None
             applies = {"aligned": options.aligned, "pictures": plain, "listed": plain and options.size == "raw"}
             notes = Notes.of(sample)._asdict()

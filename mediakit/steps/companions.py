@@ -7,63 +7,34 @@ __all__ = ['Slot', 'Companions']
 
 # %% ../../nbs/steps/companions.ipynb #b398e6cf
 import os
-from collections.abc import Sequence
-from dataclasses import KW_ONLY, MISSING, dataclass, fields
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import KW_ONLY, MISSING, dataclass, fields, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..core.errors import MediaError, check_choice, check_count, check_share
+from ..core.errors import Filtered, MediaError, check_choice, check_count, check_share
 from ..core.geometry import Colour, Fit, Size, to_rgb
 from ..core.identity import built_in
 from ..core.notes import Notes
-from ..core.samples import Sample
+from ..core.samples import Sample, as_list
 from ..core.step import Step
-from ..decode.formats import SUFFIXES, kind_by_name
-from ..decode.sequences import media_kind
-from ..io.dependencies import files_in, files_named
-from ..io.location import Location
+from ..decode.probing import probe
+from .bucket import Bucket
+from .companion_files import by_name, drawn, fits_pattern, from_cell, kind_of, pattern_parts
 from .sample_media import local_file, main_media
-
-# %% ../../nbs/steps/companions.ipynb #89c804fd
-_PICTURES = SUFFIXES["image"] | SUFFIXES["video"]
-
-
-def _pictures(folder: str, names: Sequence[str], but: str) -> list[str]:
-    paths = (os.path.join(folder, name) for name in names if os.path.splitext(name)[1].lower() in _PICTURES)
-    return [path for path in paths if path != but]
-
-
-def _match(folder: str, sample: Sample, file: str, kind: str) -> str | None:
-    inside = os.path.relpath(os.path.dirname(file), Notes.of(sample).root or os.path.dirname(file))
-    places = [os.path.normpath(os.path.join(folder, inside)), *[folder] * (not Notes.of(sample).namesakes)]
-    for place in dict.fromkeys(places):
-        for stem in (name := os.path.basename(file), os.path.splitext(name)[0]):
-            if found := _pictures(place, files_named(place, stem), but=file):
-                return min(
-                    found, key=lambda path: (kind_by_name(path) != kind, not os.path.basename(path).startswith(stem))
-                )
-    return None
-
-
-def _draw(count: int, file: str, kind: str, rng: np.random.Generator) -> list[str | None]:
-    folder, own = os.path.dirname(file), os.path.splitext(file)[0]
-    others = [path for path in _pictures(folder, files_in(folder), but=file) if os.path.splitext(path)[0] != own]
-    others = [path for path in others if kind_by_name(path) == kind] or [
-        p for p in others if kind_by_name(p) == "image"
-    ]
-    drawn: list[str | None] = [others[n] for n in rng.choice(len(others), min(count, len(others)), replace=False)]
-    return drawn + [None] * (count - len(drawn))
 
 # %% ../../nbs/steps/companions.ipynb #38f896ab
 class Slot(NamedTuple):
     "A companion that is found, and not yet read."
 
     field: str
-    path: str | None
+    path: Any  # A path, a URL, a `Location` or `FrameFiles`. None if it is missing, or is the picture's own alpha
     kind: str  # "image" or "video"
     options: "Companions"
     seed: int | None
+    group: str = ""  # What it adds to the bucket's name, so that it can be stacked
 
 
 _ONLY_FOR = {
@@ -84,15 +55,17 @@ class Companions(Step):
     folder: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None = None  # A list has a slot for each
     _: KW_ONLY
     name: str | None = None  # The field; by default the kind
+    pattern: str | Sequence[str] | None = None  # Its name, such as "{stem}-masklabel"; beside the picture by default
+    column: str | Sequence[str] | None = None  # The field that holds its path, URL, bytes or picture
     optional: bool = False
     draw: int = 0  # Take this many other files of the sample's own folder, at random
-    size: Size | str | None = None  # None is aligned, and for drawn files the size of the sample's picture
+    size: Size | str | Bucket | None = None  # None is aligned, and for drawn files the "same" as the sample's picture
     fit: str = "crop"  # With `size`
     background: Colour = "black"  # Under transparent parts
     alpha: bool = False  # A mask from the alpha channel: the picture's own, if there is no `folder`
     invert: bool = False
     minimum: float = 0  # The mask's value where it is black
-    blur: float = 0  # Gaussian, in pixels of the result
+    blur: float | tuple[float, float] = 0  # Gaussian, in pixels of the result; or the least and the most, to draw from
     split: bool = False  # A reference as its four quarters, each of `size`
     processor: Any = None  # A transformers image processor for references
     augment: Any = None  # An `mk.Augment` for references, which the sample's own leaves alone
@@ -107,11 +80,19 @@ class Companions(Step):
         check_count("draw", self.draw, 0)
         check_share("minimum", self.minimum)
         to_rgb(self.background)
-        Fit(None if self.size == "raw" else self.size, self.fit)  # type: ignore[arg-type]
-        if not 0 <= self.blur < np.inf:
-            raise ValueError(f"blur must be 0 or more, not {self.blur!r}")
-        if bool(self.folders) == bool(self.draw) and not (self.alpha and not self.folders):
-            raise ValueError("give either a folder or draw=; a mask may take alpha=True alone")
+        Fit(None if isinstance(self.size, Bucket) or self.size in ("raw", "same") else self.size, self.fit)  # type: ignore[arg-type]
+        if np.size(self.blur) > 2 or not 0 <= self.blurs[0] <= self.blurs[1] < np.inf:
+            raise ValueError(f"blur must be 0 or more, or a range of such numbers, not {self.blur!r}")
+        ways = bool(self.folders or self.pattern) + bool(self.column) + bool(self.draw)
+        if ways > 1 or not (ways or self.alpha):
+            raise ValueError(
+                "give either a folder or a pattern, or column=, or draw=; a mask may take alpha=True alone"
+            )
+        for pattern in as_list(self.pattern):
+            if not any(pattern_parts(pattern)) and not self.folders:
+                raise ValueError(f"the pattern {pattern!r} is the picture's own name, so it needs a folder")
+        if len(self.folders) > 1 and len(as_list(self.pattern)) > 1:
+            raise ValueError("give several folders or several patterns, not both")
         for folder in self.folders:
             if not os.path.isdir(folder):
                 raise FileNotFoundError(f"{folder}: no such folder of companions")
@@ -129,30 +110,79 @@ class Companions(Step):
     def global_rng(self) -> bool:  # type: ignore[override]
         return self.augment is not None
 
+    @property
+    def blurs(self) -> tuple[float, float]:
+        least, most = np.broadcast_to(self.blur, 2).tolist()
+        return least, most
+
+    @property
+    def own_alpha(self) -> bool:
+        return not (self.folders or self.pattern or self.column or self.draw)
+
+    @property
+    def claims(self) -> Callable[[str], bool] | None:  # type: ignore[override]
+        return self._lies_beside if self.pattern else None
+
+    def _lies_beside(self, path: str) -> bool:
+        among = not self.folders or os.path.dirname(path) in self.folders
+        return among and any(fits_pattern(pattern, path) for pattern in as_list(self.pattern))
+
+    def _in_columns(self, sample: Sample) -> list[tuple[Any, str]]:
+        cells = [(name, cell) for name in as_list(self.column) for cell in as_list(sample.get(name)) or [None]]
+        return [(from_cell(sample, name, cell), f"its field {name!r} is empty or absent") for name, cell in cells]
+
+    def _found(self, sample: Sample, rng: np.random.Generator) -> list[tuple[Any, str]]:
+        "The source for each slot, and what to say if that is None."
+        (kind, _), file = main_media(sample, "Companions"), local_file(sample)
+        if kind == "audio" or (file is None and not (self.own_alpha or self.column)):
+            message = "companions are found by the name of an image or video file, or by column="
+            raise MediaError(message, reason="missing_companion")
+        if self.column:
+            return self._in_columns(sample)
+        if file is None or self.own_alpha:
+            return [(None, "")]
+        if self.draw:
+            return [(path, "there are too few other files in its folder") for path in drawn(self.draw, file, kind, rng)]
+        root = Notes.of(sample).root or file
+        if any(file.startswith(folder + os.sep) and folder.startswith(root + os.sep) for folder in self.folders):
+            raise Filtered("companion", "it lies in a folder of companions; see from_folder(skip=)")
+        found = []
+        for folder in as_list(self.folders) or [None]:
+            for pattern in as_list(self.pattern) or [None]:
+                named = f"named {pattern}" if pattern else "of its name"
+                why = f"there are none {named} in {folder or 'its folder'}"
+                found.append((by_name(folder, pattern, sample, file, kind), why))
+        return found
+
+    def _slot(self, field: str, source: Any, rng: np.random.Generator) -> Slot:
+        kind, options = kind_of(source), self
+        group = f", {field} video" if kind == "video" and not self.aligned else ""  # it cannot be stacked with an image
+        if isinstance(self.size, Bucket):
+            size = (1, 1)
+            with suppress(MediaError):  # reading it gives the error
+                size = size if source is None else self.size.size_for(*probe(source, kind=kind).size)
+            options, group = replace(self, size=size), f"{group}, {field} {size[1]}x{size[0]}"
+        is_random = self.augment or self.blurs[0] < self.blurs[1]
+        return Slot(field, source, kind, options, int(rng.integers(2**63)) if is_random else None, group)
+
     def __call__(self, sample: Sample, rng: np.random.Generator | None = None) -> Sample:
-        (kind, _), file, rng = main_media(sample, "Companions"), local_file(sample), np.random.default_rng(rng)
-        own_alpha = not (self.folders or self.draw)
-        if kind == "audio" or (file is None and not own_alpha):
-            raise MediaError("companions are found by the name of an image or video file", reason="missing_companion")
-        paths: list[str | None] = [None]
-        if file and not own_alpha:
-            paths = (
-                _draw(self.draw, file, kind, rng)
-                if self.draw
-                else [_match(f, sample, file, kind) for f in self.folders]
-            )
-        slots, bucket = list(Notes.of(sample).companions or ()), Notes.of(sample).bucket
-        for number, path in enumerate(paths):
-            field = (self.name or self.kind) + f"_{number}" * (len(paths) > 1 or isinstance(self.folder, list | tuple))
-            if field in sample or any(slot.field == field for slot in slots):
+        rng, notes, name = np.random.default_rng(rng), Notes.of(sample), self.name or self.kind
+        found, columns = self._found(sample, rng), as_list(self.column)
+        ragged = any(isinstance(sample.get(column), list | tuple) for column in columns)
+        several = ragged or any(isinstance(given, list | tuple) for given in (self.folder, self.pattern, self.column))
+        # A path stays, to tell where the companion came from. Pictures in memory are in the slots now.
+        spent = {c for c in columns if c == name or not isinstance(sample.get(c), str | os.PathLike | None)}
+        sample = {field: value for field, value in sample.items() if field not in spent}
+        slots = list[Slot]()
+        for number, (source, why) in enumerate(found):
+            field = f"{name}_{number}" if several or len(found) > 1 else name
+            taken = field in sample and field not in columns
+            if taken or any(slot.field == field for slot in notes.companions or ()):
                 raise ValueError(f"the sample has a field {field!r} already; give these companions another name=")
-            if path is None and not (own_alpha or self.optional):
-                where = (
-                    "too few other files in its folder" if self.draw else f"none of its name in {self.folders[number]}"
-                )
-                raise MediaError(f"no {field}: there are {where}", reason="missing_companion")
-            found = media_kind(Location(path, path)) if path else "image"
-            slots.append(Slot(field, path, found, self, int(rng.integers(2**63)) if self.augment else None))
-            if found == "video" and not self.aligned and bucket:  # it could not be stacked with an image
-                bucket += f", {field} video"
-        return Notes.add(sample, companions=tuple(slots), bucket=bucket)
+            if source is None and not (self.own_alpha or self.optional):
+                raise MediaError(f"no {field}: {why}", reason="missing_companion")
+            slots.append(self._slot(field, source, rng))
+        if ragged:  # samples with other numbers of them have other fields
+            slots[0] = slots[0]._replace(group=f", {len(slots)} {name}{slots[0].group}")
+        bucket = notes.bucket and notes.bucket + "".join(slot.group for slot in slots)
+        return Notes.add(sample, companions=(*(notes.companions or ()), *slots), bucket=bucket)

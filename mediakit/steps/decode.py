@@ -9,12 +9,12 @@ __all__ = ['Decode']
 from collections.abc import Iterator, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.random import Generator
 
-from ..clips.samplers import uniform
+from ..clips.samplers import at_times, uniform
 from ..clips.views import Views, view_selections
 from ..core.clip import Clip
 from ..core.errors import MediaError, check_choice, check_count, check_positive
@@ -22,6 +22,7 @@ from ..core.geometry import NO_BARS, Colour, Filter, Fit, Size, to_rgb
 from ..core.identity import built_in, is_built_in
 from ..core.limits import MAX_BYTES, MAX_PIXELS, Limits
 from ..core.notes import Notes
+from ..core.notices import notify
 from ..core.samples import Sample
 from ..core.span import bad_span, holds_spans
 from ..core.step import Step
@@ -30,6 +31,7 @@ from ..decode.audio import check_sound
 from ..decode.registry import Backend, check_backend
 from ..decode.video import Video
 from ..io.location import reading
+from .bucket_lengths import FirstFrames
 from .cameras import at_same_times, camera_files, common_timeline
 from .framing import Framing, image_size
 from .measured import measured_count
@@ -39,12 +41,24 @@ from .sample_objects import with_objects_placed
 from .sounds import SoundReader
 
 # %% ../../nbs/steps/decode.ipynb #781676e1
+_EIGHT = uniform(8)
+
+
+def _note_repeats(sampler: Frames, chosen: Selection, key: object) -> None:
+    "A sampler fills its count from a short or slow video by repeating frames, which a model learns as stutter."
+    asked = not is_built_in(sampler) or isinstance(sampler, at_times) or chosen.looped
+    if not asked and len(set(chosen.indices.tolist())) <= 0.75 * len(chosen.indices):
+        what = f"Bucket(fps={sampler.fps:g})" if isinstance(sampler, FirstFrames) and sampler.fps else repr(sampler)
+        advice = "to drop short videos, use Bucket(frames=) or window(short='error'); for slow ones, lower fps"
+        notify(f"a video has too few frames for {what}, so they are repeated; {advice}", key)
+
+
 @built_in
 @dataclass(frozen=True, kw_only=True)
 class Decode(Step):
     "Decodes `image`, `video` and `audio`, with the options of `Video`, `read_image` and `read_audio`."
 
-    clips: Frames = field(default=uniform(8))  # A sampler, or indices
+    clips: Frames = field(default=_EIGHT)  # A sampler, or indices
     size: Size | None = None
     fit: str = "crop"
     fill: Colour = 0
@@ -70,6 +84,7 @@ class Decode(Step):
     def __post_init__(self) -> None:
         if callable(self.clips) and not is_built_in(self.clips) and type(self).global_rng is False:
             object.__setattr__(self, "global_rng", None)  # a user's sampler may draw from them
+        object.__setattr__(self, "_own_clips", self.clips is not _EIGHT)  # which a worker's copy could not tell
         # Bad options fail here, not once for each sample in a worker.
         Fit(self.size, self.fit, self.fill, self.filter)
         Limits(self.max_pixels, self.max_bytes)
@@ -116,20 +131,30 @@ class Decode(Step):
             raise ValueError("CropBars knows the bars of one camera, so Decode takes no fields= after it")
         return Framing(self._geometry(sample), self.views or Views(), self._limits, bars)
 
-    def _selections(self, timeline: Timeline, rng: Generator | None) -> list[Selection]:
+    def _sampler(self, sample: Sample) -> Frames:
+        if (planned := Notes.of(sample).clips) is None:
+            return self.clips
+        if vars(self)["_own_clips"] or self.image_frames > 1 or (self.views and self.views.clips > 1):
+            raise ValueError("Bucket has chosen the frames, so Decode takes no clips=, image_frames= or Views(clips=)")
+        return cast(Frames, planned)
+
+    def _selections(self, sample: Sample, timeline: Timeline, rng: Generator | None) -> list[Selection]:
         "The frames of each view's clip."
+        sampler = self._sampler(sample)
         try:
             if self.views is None:
-                return [select(self.clips, timeline, rng)]
-            return view_selections(self.views, self.clips, timeline, rng)
+                return [select(sampler, timeline, rng)]
+            return view_selections(self.views, sampler, timeline, rng)
         except IndexError as error:
-            if callable(self.clips):  # a sampler knew the length, so this is its bug
+            if callable(sampler):  # a sampler knew the length, so this is its bug
                 raise
             raise MediaError(str(error), reason="too_short") from error
 
-    def _select(self, video: Video, rng: Generator | None, timeline: Timeline | None = None) -> list[Selection]:
+    def _select(
+        self, sample: Sample, video: Video, rng: Generator | None, timeline: Timeline | None = None
+    ) -> list[Selection]:
         with reading(video._name):
-            return self._selections(timeline or video.timeline, rng)
+            return self._selections(sample, timeline or video.timeline, rng)
 
     def _images(self, sample: Sample) -> dict[str, Any]:
         "What is to be read as pictures, by field."
@@ -148,12 +173,12 @@ class Decode(Step):
             return
         if not self.fields:
             videos = open_videos(sample, self._limits, self.backend)
-            yield from (("video", video, self._select(video, rng)) for video in videos)
+            yield from (("video", video, self._select(sample, video, rng)) for video in videos)
             return
         moving = camera_files(sample, self.fields, still=False)
         cameras = {name: open_video(sample, source, self._limits, self.backend) for name, source in moving.items()}
         for lead in list(cameras.values())[:1]:
-            chosen = self._select(lead, rng, common_timeline(cameras))
+            chosen = self._select(sample, lead, rng, common_timeline(cameras))
             for name, video in cameras.items():
                 yield name, video, chosen if video is lead else [at_same_times(lead, own, video) for own in chosen]
 
@@ -179,11 +204,18 @@ class Decode(Step):
 
             size = (source.height, source.width) if clip is not None else image_size(source, self._limits)
             placements = self._framing(sample).placements(size)
-            placement, choose = placements[view % len(placements)], lambda video: self._select(video, rng)[0]
+            placement, choose = placements[view % len(placements)], lambda video: self._select(sample, video, rng)[0]
             reader = CompanionReader(source, placement, clip, choose, self.fill, self.filter, self._limits)
             sample = reader.fill_in(sample)
-        if self.images_as_video and sample.get("video") is None and hasattr(sample.get("image"), "shape"):
+        notes = Notes.of(sample)
+        if (
+            (self.images_as_video or notes.clips)
+            and sample.get("video") is None
+            and hasattr(sample.get("image"), "shape")
+        ):
             sample["video"] = Clip.still(sample.pop("image"), self.image_frames)
+            if notes.clips:  # it may share a batch with a video's first frame
+                sample |= {name: sample[name][None] for name in notes.aligned if sample[name] is not None}
         return sample
 
     def needs_rng(self, sample: Sample) -> bool:
@@ -193,7 +225,8 @@ class Decode(Step):
         "For `batch_frames` and buckets: count the frames that a call would give, and keep the videos open."
         views = self.views or Views()
         if sample.get("video") is None and not self.fields:
-            images = sample.get("image")
+            if (images := sample.get("image")) is None and Notes.of(sample).frames:
+                return sample  # such as stored latents, which know their length
             count = len(images) if isinstance(images, list | tuple) else self.image_frames * (images is not None)
             return Notes.add(sample, frames=count * views.clips * views.crops)
         if self.only not in (None, "video"):
@@ -202,7 +235,7 @@ class Decode(Step):
         if Notes.of(sample).measured and not self.fields and (is_built_in(self.clips) or not callable(self.clips)):
 
             def frames_of(timeline: Timeline) -> int:
-                return views.crops * sum(len(own.indices) for own in self._selections(timeline, deepcopy(rng)))
+                return views.crops * sum(len(own.indices) for own in self._selections(sample, timeline, deepcopy(rng)))
 
             if frames := measured_count(sample, frames_of):
                 return Notes.add(sample, frames=frames)
@@ -231,6 +264,7 @@ class Decode(Step):
             decoded[name] = [view for item in items for view in self._framing(sample).pictures(item, self.background)]
         videos = list(self._videos(sample, rng))
         for name, video, chosen in videos:
+            _note_repeats(self._sampler(sample), chosen[0], sample.get("key"))
             decoded.setdefault(name, []).extend(self._framing(sample).clips(video, chosen, self.draft))
         if videos and "video" in several and self.audio:
             raise MediaError("audio=True needs one video in each sample", reason="media_count")
