@@ -35,6 +35,8 @@ if TYPE_CHECKING:
     from mediakit.engine.loader import Loader as Loader
     from mediakit.data.mixing import mix as mix
     from mediakit.books.report import Report as Report
+    from mediakit.layouts.config import from_toml as from_toml
+    from mediakit.layouts.kohya import from_kohya as from_kohya
     from mediakit.sources.chats import from_chats as from_chats
     from mediakit.sources.folder import from_folder as from_folder
     from mediakit.sources.items import from_items as from_items
@@ -128,10 +130,12 @@ _HOMES = {
     "from_chats": "sources.chats",
     "from_folder": "sources.folder",
     "from_items": "sources.items",
+    "from_kohya": "layouts.kohya",
     "from_mixture": "sources.mixture",
     "from_sequence": "sources.sequence",
     "from_shards": "sources.shards",
     "from_table": "sources.table",
+    "from_toml": "layouts.config",
     "measure": "measures.measuring",
     "mix": "data.mixing",
     "probe": "decode.probing",

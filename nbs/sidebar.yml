@@ -22,6 +22,7 @@ website:
           - guides/from_webdataset.ipynb
           - guides/from_trl.ipynb
           - guides/from_ai_toolkit.ipynb
+          - guides/from_kohya.ipynb
           - guides/limits.ipynb
           - performance.ipynb
           - guides/architecture.ipynb
@@ -38,6 +39,8 @@ website:
           - viz/dry_run.ipynb
       - section: Sources
         contents: sources/*.ipynb
+      - section: Other trainers' layouts
+        contents: layouts/*.ipynb
       - section: Steps
         contents: steps/*.ipynb
       - section: Measuring
@@ -103,6 +106,7 @@ website:
           - viz/pager.ipynb
           - viz/ranges.ipynb
           - viz/tiles.ipynb
+          - viz/buckets.ipynb
       - section: Core
         contents: core/*.ipynb
       - section: Sample data

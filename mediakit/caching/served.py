@@ -36,7 +36,7 @@ class Serve(Step):
     "The step that reads a sample's entries."
 
     opens, global_rng, in_state = True, False, False
-    step_name = "cache"
+    step_name, decodes = "cache", True
 
     def __init__(
         self, entries: Entries, encoders: Mapping[str, Encoder], buckets: bool, captions: Sequence[Captions] = ()

@@ -7,15 +7,20 @@ __all__ = ['Folder', 'FolderOptions', 'diffusion_folder']
 
 # %% ../../nbs/recipes/diffusion.ipynb #cac208a0
 import os
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import product
+from pathlib import Path
 from typing import Any
+
+import torch
 
 import mediakit as mk
 
 # %% ../../nbs/recipes/diffusion.ipynb #38806bf2
-Folder = str | os.PathLike[str] | Mapping[str, Any]
+Folder = str | os.PathLike[str] | mk.Dataset | Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -29,11 +34,45 @@ class _With:
         return sample | dict(self.fields)
 
 
+class _Shared(mk.Step):
+    "Gives a sample those of the fields of all batches that it lacks."
+
+    keeps_caption, global_rng, in_state, needs_torch, version = True, False, False, False, 1
+
+    def __init__(self, fields: Mapping[str, Any], given: Mapping[str, Any]) -> None:
+        self.fields, self.given = fields, given
+
+    def __call__(self, sample: dict[str, Any]) -> dict[str, Any]:
+        return {**self.fields, **sample, **self.given}
+
+
+class _WholeMasks(mk.Step):
+    "Beside a folder with masks, one without gets masks of ones."
+
+    keeps_caption, global_rng, in_state, version = True, False, False, 1
+
+    def __init__(self, flagged: Mapping[str, bool]) -> None:
+        self.flagged = flagged
+
+    def __call__(self, sample: dict[str, Any]) -> dict[str, Any]:
+        pixels: Any = sample["video"].frames if sample.get("video") is not None else sample.get("image")
+        for name, flagged in self.flagged.items() if hasattr(pixels, "shape") else ():
+            sample = {f"{name}_present": name in sample} | sample if flagged else sample
+            if name not in sample:
+                sample[name] = torch.ones_like(pixels[..., :1, :, :], dtype=torch.float32)
+                sample = mk.Notes.add(sample, aligned=(*mk.Notes.of(sample).aligned, name))
+        return sample
+
+# %% ../../nbs/recipes/diffusion.ipynb #969fc784
+_DECODE = mk.Decode(clips=mk.clips.on_grid(16, 4, max_frames=81), filter="bicubic")
+_NO_CLIPS = mk.Decode().clips
+
+
 @dataclass(frozen=True, kw_only=True)
 class FolderOptions:
     "How one folder is read."
 
-    path: str | os.PathLike[str]
+    path: str | os.PathLike[str] | mk.Dataset  # A folder, `.tar` shards, or any dataset
     media: Sequence[str] | None = None  # As in `mk.from_folder`
     repeats: int = 1
     resolution: int | Sequence[int] | None = None  # Every file comes once at each; by default that of `bucket`
@@ -43,18 +82,76 @@ class FolderOptions:
     extra: Mapping[str, Any] = field(default_factory=dict)  # More fields for each sample
     bucket: mk.Bucket = field(default_factory=mk.Bucket)
     companions: Sequence[mk.Companions] = ()
-    decode: mk.Decode = field(
-        default_factory=lambda: mk.Decode(clips=mk.clips.on_grid(16, 4, max_frames=81), filter="bicubic")
-    )
+    generate: Mapping[str, Any] = field(default_factory=dict)  # Makers of companions, such as `{"mask": maker}`
+    decode: mk.Decode | Mapping[str, Any] = field(default_factory=lambda: _DECODE)  # Or changes to the default
     augment: mk.Augment | None = None
     captions: mk.Captions = field(default_factory=mk.Captions)
+
+    def _files(self) -> mk.Dataset:
+        own = {"is_reg": bool(self.is_reg), "loss_weight": float(self.loss_weight)}
+        if not isinstance(self.path, mk.Dataset) and not os.fspath(self.path).endswith(".tar"):
+            skip = [folder for step in self.companions for folder in step.folders]
+            return mk.from_folder(self.path, media=self.media, skip=skip).map(_With({**own, **self.extra}))
+        if self.media is not None:
+            raise ValueError("media= chooses among a folder's files; filter a dataset instead")
+        given = {name: value for name, value in own.items() if value != getattr(FolderOptions, name)}
+        ds = self.path if isinstance(self.path, mk.Dataset) else mk.from_shards(self.path)
+        return ds.map(_Shared(own, {**given, **self.extra}))
+
+    def _generated(self) -> list[mk.Companions]:
+        "Makes what is missing, in a hidden folder beside the files."
+        steps = []
+        for name, maker in self.generate.items():
+            if isinstance(self.path, mk.Dataset) or not os.path.isdir(os.path.expanduser(self.path)):
+                raise ValueError("generate= needs a folder; for a dataset, use mk.controls.generate and mk.Companions")
+            folder = Path(self.path, ".generated", name).expanduser()
+            mk.controls.generate(self._files().map(*self.companions), folder, maker)
+            steps.append(mk.Companions(name if name in ("mask", "inpaint") else "control", folder, name=name))
+        return steps
+
+    def _decode(self, has_lengths: bool) -> mk.Decode:
+        usual = replace(_DECODE, clips=_NO_CLIPS) if has_lengths else _DECODE
+        if self.decode is _DECODE or not isinstance(self.decode, mk.Decode):
+            return replace(usual, **({} if isinstance(self.decode, mk.Decode) else self.decode))
+        if self.decode.clips is _NO_CLIPS and not has_lengths and self._may_have_videos():
+            problem = "this decode= has no clips=, so a video gives 8 frames spread over it, not up to 81 at 16 fps"
+            advice = "to change other options alone, pass a dict, as in decode={'images_as_video': True}"
+            warnings.warn(f"{problem}; {advice}, or use Bucket(frames=, fps=)", stacklevel=5)
+        return self.decode
+
+    def _may_have_videos(self) -> bool:
+        if isinstance(self.path, mk.Dataset) or os.fspath(self.path).endswith(".tar"):
+            return True
+        with suppress(FileNotFoundError):
+            return "video" in (self.media or ["video"]) and bool(mk.from_folder(self.path, media=["video"]))
+        return False
+
+    def _refuse(self, names: Sequence[str], has: str) -> None:
+        usual = FolderOptions(path=self.path)
+        for name in (name for name in names if getattr(self, name) != getattr(usual, name)):
+            raise ValueError(f"the dataset has its {has} already, so it takes no {name}=")
 
     def dataset(self) -> mk.Dataset:
         if self.flip_copies not in ("", "x", "y", "xy"):
             raise ValueError(f"flip_copies must be 'x', 'y' or 'xy', not {self.flip_copies!r}")
-        files = mk.from_folder(self.path, media=self.media, skip=[f for step in self.companions for f in step.folders])
-        files = files.map(_With({"is_reg": bool(self.is_reg), "loss_weight": float(self.loss_weight), **self.extra}))
-        rest: list[Any] = [*self.companions, self.decode, *[self.augment] * bool(self.augment), self.captions]
+        files = self._files()
+        has: list[mk.Step] = [step for step in files.steps if isinstance(step, mk.Step)]
+        is_decoded = any(step.decodes for step in has)
+        has_buckets = is_decoded or any(step.buckets for step in has)
+        buckets = has if has_buckets else [self.bucket]
+        rest: list[Any] = [*self.companions, *self._generated()]
+        if is_decoded:
+            self._refuse(["decode", "companions"], "pixels or latents")
+        else:
+            rest.append(self._decode(any(isinstance(b, mk.Bucket) and b.lengths for b in buckets)))
+        rest += [self.augment] if self.augment else []
+        if any(isinstance(step, mk.Captions) for step in has):
+            self._refuse(["captions"], "captions")
+        elif self.captions != mk.Captions() or not any(step.decodes and step.opens for step in has):
+            rest.append(self.captions)  # a cache has drawn its captions
+        if has_buckets:
+            self._refuse(["bucket", "resolution", "flip_copies"], "sizes")
+            return self._repeated(files.map(*rest))
         sizes = (
             self.resolution if isinstance(self.resolution, Sequence) else [self.resolution or self.bucket.resolution]
         )
@@ -63,11 +160,26 @@ class FolderOptions:
         for size, x, y in product(sizes, *flips):
             name = f"{size}{'x' * (x == 1)}{'y' * (y == 1)}"
             parts[name] = files.map(replace(self.bucket, resolution=size, flip_x=x, flip_y=y), *rest)
-        return (mk.mix(parts) if len(parts) > 1 else parts.popitem()[1]).repeat(self.repeats)
+        return self._repeated(mk.mix(parts) if len(parts) > 1 else parts.popitem()[1])
+
+    def _repeated(self, ds: mk.Dataset) -> mk.Dataset:
+        return ds if self.repeats == 1 and isinstance(self.path, mk.Dataset) else ds.repeat(self.repeats)
 
 # %% ../../nbs/recipes/diffusion.ipynb #134cda9a
 def _as_options(value: Any, name: str) -> dict[str, Any]:
     return dict(value) if isinstance(value, Mapping) else {name: value}
+
+
+def _mixed(parts: list[mk.Dataset]) -> mk.Dataset:
+    ds = mk.mix(parts)
+    masks = [step for step in ds.steps if isinstance(step, mk.Companions) and step.kind == "mask"]
+    names = {
+        step.name or step.kind
+        for step in masks
+        if not isinstance(step.folder or step.pattern or step.column, list | tuple)
+    }
+    flagged = {name: any(step.optional for step in masks if name == (step.name or step.kind)) for name in sorted(names)}
+    return ds.map(_WholeMasks(flagged)) if flagged else ds
 
 
 def diffusion_folder(
@@ -88,9 +200,9 @@ def diffusion_folder(
     if short_batches not in ("keep", "drop", "fill"):
         raise ValueError(f"short_batches must be 'keep', 'drop' or 'fill', not {short_batches!r}")
     common = {name: options.pop(name) for name in list(options) if name in FolderOptions.__dataclass_fields__}
-    folders = [folders] if isinstance(folders, str | os.PathLike | Mapping) else folders
+    folders = [folders] if isinstance(folders, str | os.PathLike | Mapping | mk.Dataset) else folders
     parts = [FolderOptions(**common | _as_options(f, "path")).dataset() for f in folders]
-    ds, options = parts[0] if len(parts) == 1 else mk.mix(parts), {"normalize": "signed", **options}
+    ds, options = parts[0] if len(parts) == 1 else _mixed(parts), {"normalize": "signed", **options}
     if cache is None:
         after = [*(replace(encoder, name=name) for name, encoder in (encoders or {}).items()), *after]
     else:

@@ -74,13 +74,15 @@ class Captions(Step):
             return text, 0
         return re.subn(rf"(?<!\w){re.escape(self.trigger)}(?!\w)", lambda _: word, text)
 
+    def _drawn_tags(self, tags: list[str], rng: np.random.Generator) -> list[str]:
+        if self.tag_dropout:
+            tags = [tag for tag in tags if rng.random() >= self.tag_dropout]
+        return [tags[n] for n in rng.permutation(len(tags))] if self.shuffle_tags and len(tags) > 1 else tags
+
     def _tags(self, text: str, rng: np.random.Generator) -> str:
         tags = [tag.strip() for tag in _BETWEEN_TAGS.split(text) if tag.strip()]
         kept, rest = tags[: self.keep_tokens], tags[self.keep_tokens :]
-        if self.tag_dropout:
-            rest = [tag for tag in rest if rng.random() >= self.tag_dropout]
-        if self.shuffle_tags and len(rest) > 1:
-            rest = [rest[n] for n in rng.permutation(len(rest))]
+        rest = self._drawn_tags(rest, rng)
         return text if kept + rest == tags else ", ".join(kept + rest)
 
     def _edit(self, text: str, is_reg: bool, rng: np.random.Generator) -> str:

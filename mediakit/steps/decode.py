@@ -79,7 +79,7 @@ class Decode(Step):
     max_pixels: int = MAX_PIXELS
     max_bytes: int = MAX_BYTES
     global_rng, keeps_caption, may_change = False, True, ("max_pixels", "max_bytes")
-    needs_torch = False
+    needs_torch, decodes = False, True
 
     def __post_init__(self) -> None:
         if callable(self.clips) and not is_built_in(self.clips) and type(self).global_rng is False:

@@ -16,11 +16,13 @@ import pandas as pd
 from matplotlib.axes import Axes
 
 from ..books.report import Report
+from ..core.step import declared
 from ..data.columns import table_of
 from ..data.dataset import Dataset
 from ..data.records import Records
 from ..decode.video import Video
 from ..measures.scanning import changes
+from .buckets import BucketBars
 from .canvas import Chart
 from .parts import ACCENT, BAR
 from .plots import Bars, Plot, commonest, entitle, histogram
@@ -66,6 +68,8 @@ def _plots(value: Any, names: list[Any] | None) -> dict[Any, Plot]:
     if isinstance(value, Dataset):
         if not isinstance(value._records, Records):
             raise TypeError("a stream has no columns to chart; chart the table from mk.measure")
+        if names == ["buckets"] or (names is None and any(declared(step).buckets for step in value.steps)):
+            return {"buckets": BucketBars.of(value)}
         value = table_of(value._records, value._steps, names or ())
     value = value.to_frame() if isinstance(value, pd.Series) else value
     if not isinstance(value, pd.DataFrame | Report):
@@ -98,7 +102,10 @@ def chart(
         across = min(len(plots), 3 if isinstance(value, Report) else 4)
         down = ceil(len(plots) / across)
         width = 9 if isinstance(value, Video) else min(4.5 * across, 11)
-        result = Chart((width, 0.4 + 2 * down), dpi=80, layout="constrained")
+        size = width, 0.4 + 2 * down
+        if isinstance(buckets := plots.get("buckets"), BucketBars):
+            size = 9, 0.7 + 0.28 * len(buckets)
+        result = Chart(size, dpi=80, layout="constrained")
         ax = [result.add_subplot(down, across, number + 1) for number in range(len(plots))]
     axes = np.ravel(ax).tolist()
     if not all(isinstance(each, Axes) for each in axes):
