@@ -171,13 +171,16 @@ def saved(loader):
 
 def as_when_cached(monkeypatch, version):
     """A cache's plans are named after the version and the steps' options. Put those back as they were."""
-    released = json.loads((Path(__file__).with_name("stored") / "public_api.json").read_text())["mediakit.Decode"]
-    options = [option.strip("*").partition("=")[0] for option in released]
+    released = json.loads((Path(__file__).with_name("stored") / "public_api.json").read_text())
     monkeypatch.setattr("mediakit.caching.cache.__version__", version)
 
     def identity(step):
-        clips = {name: value for name, value in describe(step.clips).items() if name != "tolerance"}
-        return {name: getattr(step, name) for name in options} | {"clips": clips}
+        names = (option.strip("*").partition("=")[0] for option in released[f"mediakit.{type(step).__name__}"])
+        options = {name: getattr(step, name) for name in names}
+        if "clips" in options:
+            options["clips"] = {name: value for name, value in describe(step.clips).items() if name != "tolerance"}
+        return options
 
+    monkeypatch.setattr(mk.Bucket, "identity", identity)
     monkeypatch.setattr(mk.Decode, "identity", identity)
     monkeypatch.setattr(mk.Decode, "__call__", lambda *_, **__: pytest.fail("it was decoded"))

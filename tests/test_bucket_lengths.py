@@ -174,7 +174,7 @@ def bucketed(ds, **options):
     return ds.map(mk.Bucket(**SMALL, frames=[5, 9], fps=16, **options), mk.Decode())
 
 
-@pytest.mark.filterwarnings("ignore:skipped ", "ignore:1 of 23")
+@pytest.mark.filterwarnings("ignore:skipped ", "ignore:.*samples failed")
 class TestBatches:
     SIZES = {1: 4, (1, 16, 64): 3, 5: 2}  # noqa: RUF012
 

@@ -81,8 +81,8 @@ class Serve(Step):
                     )
                     raise MediaError(message, reason="not_finite", source=self.entries.path(entry))
                 fields |= encoder._fields(suffix, outputs)
-            if masked := encoder._masked(sample, fields):
-                sample = Notes.add(sample, masked=(*Notes.of(sample).masked, *masked))
+            if encoder._reads_text(sample):
+                sample = Notes.add(sample, masked=(*Notes.of(sample).masked, *fields))
             sample |= fields
         return sample
 

@@ -52,7 +52,7 @@ class Notes(NamedTuple):
     clips: Any = None  # The sampler for `Decode`, which then gives an image as a video of one frame
     batch_size: int | None = None  # Of its bucket, in place of the loader's
     captions: Mapping[str, Any] | None = None  # For the cache: what `Captions` found, to be varied as it serves
-    masked: tuple[str, ...] = ()  # Fields that `Collate` gives a mask even if it pads nothing
+    masked: tuple[str, ...] = ()  # Outputs of text encoders, which get a mask even if nothing is padded
 
     @classmethod
     def of(cls, sample: Mapping[str, Any]) -> "Notes":

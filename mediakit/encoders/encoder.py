@@ -6,7 +6,7 @@
 __all__ = ['Outputs', 'UNCONDITIONAL', 'OVERFLOW', 'Job', 'is_sound', 'to_uint8', 'from_uint8', 'Encoder']
 
 # %% ../../nbs/encoders/encoder.ipynb #196b7cbb
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..batching.collate import plain_fields, shape_of
+from ..batching.collate import masked_fields, plain_fields, shape_of
 from ..core.audio import Audio
 from ..core.batch import Batch
 from ..core.clip import Clip
@@ -163,11 +163,8 @@ class Encoder:
             for key, v in outputs.items()
         }
 
-    def _masked(self, row: Sample, fields: Collection[str]) -> list[str]:
-        "Those of a row's outputs that always have a mask: texts differ in length, though not in every batch."
-        if not isinstance(row.get(self.inputs[0]), str):
-            return []
-        return [name for name in fields if f"{name}_mask" not in fields and not name.endswith("_mask")]
+    def _reads_text(self, row: Sample) -> bool:
+        return isinstance(row.get(self.inputs[0]), str)
 
     def _check_captions(self, rows: list[Sample]) -> None:
         empty = all(row.get("caption") == "" and not row.get("caption_dropped") for row in rows)
@@ -192,9 +189,10 @@ class Encoder:
                     notify(f"the encoder {self.name!r} gave NaN or infinity for the sample {key!r}; {OVERFLOW}")
                 for name, value in self._fields(job.suffix, outputs).items():
                     columns.setdefault(name, [None] * len(rows))[number] = value
-        masked = {name for row in rows for name in self._masked(row, columns)}
+        is_text = any(map(self._reads_text, rows))
         for name, values in columns.items():
             device = next(value.device for value in values if value is not None)
-            result.update(Batch(plain_fields(name, values, name in masked)).to(device))
+            fields = masked_fields(name, values, columns) if is_text else plain_fields(name, values)
+            result.update(Batch(fields).to(device))
         result._shapes = {**result._shapes, **{name: list(map(shape_of, values)) for name, values in columns.items()}}
         return result

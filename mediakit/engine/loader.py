@@ -137,7 +137,7 @@ class Loader:
         self._counts: dict[int, int] = {}  # The batches of the epoch that was last counted
 
     def __len__(self) -> int:
-        "`steps`, or the most batches that an epoch can have; dropped samples make it fewer."
+        "`steps`, or the most batches that the epoch can have; dropped samples may make it fewer."
         if (most := self._setup.most_batches()) is not None:
             return most
         if self._counts or has_plans(self._pipeline):

@@ -36,6 +36,7 @@ model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(3, 1))
 optimizer, results = torch.optim.SGD(model.parameters(), 0.1), {}
 for name, (ds, options) in cases.items():
     loader, batches = mk.Loader(ds, normalize="signed", **{"workers": 0} | options), []
+    counted = loader.count() if name in ("buckets", "frames") else None
     for batch in loader:
         batches.append(batch)
         if name != "keep":
@@ -43,6 +44,7 @@ for name, (ds, options) in cases.items():
             model(batch.get("image", batch.get("video")).mean((-1, -2))).square().mean().backward()
             optimizer.step()
     loader.close()
+    assert counted in (None, len(batches)), (name, counted, len(batches))
     report = loader.report(gather=True)
     results[name] = {"keys": keys(batches), "steps": len(batches), "read": report.read, "delivered": report.delivered}
     results[name] |= {"failed": report.failures.key.tolist(), "left": report.left_overs.key.tolist()}
