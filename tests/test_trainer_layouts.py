@@ -1,5 +1,6 @@
 """The folders and data set files of kohya, musubi-tuner and diffusion-pipe."""
 
+import io
 import json
 import warnings
 from collections import Counter
@@ -8,6 +9,7 @@ import pytest
 import torch
 from helpers import barcodes, levels, movie, noise, picture, reasons, run, saved, write_files
 from numbered import numbered
+from PIL import Image
 
 import mediakit as mk
 from mediakit.testing.models import tiny_video_vae
@@ -454,3 +456,13 @@ def test_wan_trains_from_a_musubi_file_through_the_cache_and_resumes(tmp_path):
     assert first + rest == everything and sorted(frames for _, frames in everything[:5]) == [1, 1, 2, 2, 3]
     torch.testing.assert_close(resumed[0], whole[0], rtol=0, atol=0)
     assert loads == [1]
+
+
+def test_an_animation_among_images_gives_its_first_frame_or_is_filtered(tmp_path):
+    frames = [Image.new("L", (16, 16), level) for level in (50, 200)]
+    frames[0].save(file := io.BytesIO(), "GIF", save_all=True, append_images=frames[1:])
+    files = captioned("a", [(8, 8)]) | {"a/1.gif": file.getvalue(), "a/1.txt": "x"}
+    ds = opened(tmp_path, MUSUBI + "image_directory = 'a'", files)
+    assert levels(sample["image"] for sample in ds.map(mk.Decode())) == [0, 50]
+    ds = opened(tmp_path, "resolutions = [32]\n[[directory]]\npath = 'a'")
+    assert reasons(run(ds)[1]) == {"1.gif": "no_frame_bucket"}

@@ -19,7 +19,7 @@ from ..data.dataset import Dataset
 from ..io.listing import visible_entries, walk
 from mediakit.layouts.listed import (
     BOTH,
-    ReadCaption,
+    AsInTrainer,
     caption_file,
     item,
     listed,
@@ -98,4 +98,4 @@ def from_kohya(
         found += _concepts(os.path.abspath(os.path.expanduser(reg)), True, extensions, notices)
     items = [own for own, _ in found]
     repeats = balanced([count for _, count in found], [own["is_reg"] for own in items], notices)
-    return with_notices(listed(items, repeats, ReadCaption(first_line=True)), notices)
+    return with_notices(listed(items, repeats, AsInTrainer(first_line=True)), notices)

@@ -17,7 +17,7 @@ from ..core.samples import Sample
 from ..data.dataset import Dataset
 from .kohya import balanced
 from mediakit.layouts.listed import (
-    ReadCaption,
+    AsInTrainer,
     caption_file,
     item,
     json_object,
@@ -161,5 +161,5 @@ def kohya_parts(top: Section, defaults: Section) -> Iterator[Dataset]:
         repeats = balanced(repeats, [each["is_reg"] for _, items in used for each in items], top.reading.notices)
         for subset, items in used:
             counts, repeats = repeats[: len(items)], repeats[len(items) :]
-            captions = ReadCaption(first_line=not subset.get("enable_wildcard", bool))
-            yield listed([each | extra for each in items], counts, captions).map(*steps[subset][0])
+            rules = AsInTrainer(first_line=not subset.get("enable_wildcard", bool), stills=True)
+            yield listed([each | extra for each in items], counts, rules).map(*steps[subset][0])

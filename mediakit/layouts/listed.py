@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['BOTH', 'suffix_in', 'media_files', 'caption_file', 'named_media', 'text_of', 'json_object', 'item',
-           'note_uncaptioned', 'ReadCaption', 'listed']
+           'note_uncaptioned', 'AsInTrainer', 'listed']
 
 # %% ../../nbs/layouts/listed.ipynb #4e3e546b
 import json
@@ -104,14 +104,15 @@ def note_uncaptioned(items: Sequence[Sample], extension: str, then: str, notices
 # %% ../../nbs/layouts/listed.ipynb #a6ff69c5
 @built_in
 @dataclass(frozen=True)
-class ReadCaption(Step):
-    "What a trainer makes of a caption file, or of its absence."
+class AsInTrainer(Step):
+    "What a trainer makes of a file, and of its caption or the lack of one."
 
     first_line: bool = False
     required: bool = False
+    stills: bool = False  # An animation in a set of images gives its first frame
 
     opens, global_rng, in_state, needs_torch = True, False, False, False
-    step_name = "read_caption"
+    step_name = "as_in_trainer"
 
     def __call__(self, sample: Sample) -> Sample:
         if (text := sample["caption"]) is None and self.required:
@@ -120,17 +121,19 @@ class ReadCaption(Step):
         if self.first_line and "\n" in text:
             notify("only the first line of a caption is used, as in kohya without enable_wildcard", sample["key"])
             text = text.partition("\n")[0].strip()
+        if self.stills and "video" in sample:
+            sample["image"] = sample.pop("video")
         return sample | {"caption": text or fallback}
 
 
 @dataclass(frozen=True)
 class _Listed(Records):
     items: Sequence[Sample]
-    captions: ReadCaption
+    rules: AsInTrainer
 
     @property
     def opening(self) -> Steps:
-        return Identify(), self.captions
+        return Identify(), self.rules
 
     def __len__(self) -> int:
         return len(self.items)
@@ -142,9 +145,9 @@ class _Listed(Records):
         return Record.of(dict(self.items[index]))
 
 
-def listed(items: Sequence[Sample], repeats: int | Sequence[int], captions: ReadCaption) -> Dataset:
+def listed(items: Sequence[Sample], repeats: int | Sequence[int], rules: AsInTrainer) -> Dataset:
     "Each item as often as `repeats` says for it, or for all."
-    ds, counts = Dataset._of(records := _Listed(items, captions)), np.broadcast_to(repeats, len(items))
+    ds, counts = Dataset._of(records := _Listed(items, rules)), np.broadcast_to(repeats, len(items))
     if (counts == 1).all():
         return ds
     copies = [np.flatnonzero(counts > copy) + copy * len(items) for copy in range(max(counts.max(), 1))]

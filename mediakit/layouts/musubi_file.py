@@ -20,7 +20,7 @@ from ..data.dataset import Dataset
 from ..io.listing import natural_key, visible_entries
 from mediakit.layouts.listed import (
     BOTH,
-    ReadCaption,
+    AsInTrainer,
     caption_file,
     item,
     listed,
@@ -166,7 +166,9 @@ def _part(dataset: Section, group: str, has_videos: bool) -> Dataset:
     if kind == "video" and (rate := bucket.source_fps or bucket.fps):  # a folder of frames has none of its own
         items = [{"fps": rate} | own for own in items] if any(os.path.isdir(own["url"]) for own in items) else items
     steps.append(TrainerCaptions(extension=dataset.get("caption_extension", str, ".txt")))
-    return listed(items, dataset.get("num_repeats", int, 1, least=1), ReadCaption(required=True)).map(*steps)
+    return listed(
+        items, dataset.get("num_repeats", int, 1, least=1), AsInTrainer(required=True, stills=kind == "image")
+    ).map(*steps)
 
 
 def musubi_parts(top: Section, defaults: Section) -> Iterator[Dataset]:

@@ -17,7 +17,7 @@ from ..core.samples import Sample
 from ..data.dataset import Dataset
 from mediakit.layouts.listed import (
     BOTH,
-    ReadCaption,
+    AsInTrainer,
     caption_file,
     item,
     json_object,
@@ -151,10 +151,10 @@ def pipe_parts(top: Section, defaults: Section) -> Iterator[Dataset]:
         has_videos = any(suffix_in(own["url"], ["video"]) for own in items)
         if has_videos and as_video and not top.reading.fps:
             raise ValueError(f"the videos of {directory.name} need the model's rate, as in from_toml(fps=16) for Wan")
-        ds = listed(items, directory.get("num_repeats", int, 1, least=1), ReadCaption(required=required))
+        ds = listed(items, directory.get("num_repeats", int, 1, least=1), AsInTrainer(required=required))
         if has_videos and not as_video:
             top.reading.notices.append(f"{directory.name} has videos, which are filtered: no frame bucket is over 1")
-            ds = ds.filter(_not_a_video, reason="no_frame_bucket")
+        ds = ds if as_video else ds.filter(_not_a_video, reason="no_frame_bucket")
         steps: list[Any] = [Companions("mask", column="mask_path", optional=True)] if masks else []
         steps += [Companions("control", column="control_path")] if "control_path" in items[0] else []
         yield from (ds.map(bucket, *steps, _captions(directory)) for bucket in _buckets(directory, as_video))
