@@ -135,7 +135,7 @@ class FolderOptions:
         if self.flip_copies not in ("", "x", "y", "xy"):
             raise ValueError(f"flip_copies must be 'x', 'y' or 'xy', not {self.flip_copies!r}")
         files = self._files()
-        has: list[mk.Step] = [step for step in files.steps if isinstance(step, mk.Step)]
+        has: list[Any] = [step for step in files.steps if isinstance(step, mk.Step)]
         is_decoded = any(step.decodes for step in has)
         has_buckets = is_decoded or any(step.buckets for step in has)
         buckets = has if has_buckets else [self.bucket]
