@@ -80,7 +80,7 @@ def test_kinetics(tmp_path):
 def test_columns_that_look_like_a_span_get_one_warning_and_a_line_in_the_report(tmp_path):
     file, path = kinetics(tmp_path)
     with pytest.warns(UserWarning, match=r"span=\('time_start', 'time_end'\)") as caught:
-        samples, report = run(mk.from_table(file, path=path).map(mk.Decode()))
+        samples, report = run(mk.from_table(file, path=path).map(mk.Decode(clips=[0])))
     assert len(caught) == 1 and len(samples) == 2 and "time_start" in repr(report)
     cut_twice = mk.from_table(file, path=path, span=("time_start", "time_end")).map(mk.Decode())
     with pytest.raises(mk.MediaError, match="cut already"):

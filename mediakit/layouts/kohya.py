@@ -16,6 +16,7 @@ import numpy as np
 
 from ..core.samples import Sample
 from ..data.dataset import Dataset
+from ..formats.text import check_encoding
 from ..io.listing import visible_entries, walk
 from mediakit.layouts.listed import (
     BOTH,
@@ -87,8 +88,10 @@ def from_kohya(
     *,
     reg: str | os.PathLike[str] | None = None,  # Its `reg_data_dir`
     caption_extension: str | None = None,  # By default ".caption", and then ".txt"
+    encoding: str | None = None,  # Of the caption files, such as "shift_jis", if they are not Unicode
 ) -> Dataset:
     "A dataset of the folders in `root`, each repeated as its name says."
+    check_encoding(encoding)
     extensions, notices = [caption_extension] if caption_extension else [".caption", ".txt"], list[str]()
     found = _concepts(os.path.abspath(os.path.expanduser(root)), False, extensions, notices)
     items = [own for own, _ in found]
@@ -97,5 +100,7 @@ def from_kohya(
     if reg is not None:
         found += _concepts(os.path.abspath(os.path.expanduser(reg)), True, extensions, notices)
     items = [own for own, _ in found]
+    for own in items if encoding else ():
+        own["_file"]["encoding"] = encoding
     repeats = balanced([count for _, count in found], [own["is_reg"] for own in items], notices)
     return with_notices(listed(items, repeats, AsInTrainer(first_line=True)), notices)

@@ -91,7 +91,9 @@ class FolderOptions:
         own = {"is_reg": bool(self.is_reg), "loss_weight": float(self.loss_weight)}
         if not isinstance(self.path, mk.Dataset) and not os.fspath(self.path).endswith(".tar"):
             skip = [folder for step in self.companions for folder in step.folders]
-            return mk.from_folder(self.path, media=self.media, skip=skip).map(_With({**own, **self.extra}))
+            return mk.from_folder(self.path, media=self.media, skip=skip, encoding=self.captions.encoding).map(
+                _With({**own, **self.extra})
+            )
         if self.media is not None:
             raise ValueError("media= chooses among a folder's files; filter a dataset instead")
         given = {name: value for name, value in own.items() if value != getattr(FolderOptions, name)}

@@ -22,6 +22,7 @@ from ..data.dataset import Dataset
 from ..data.records import Records
 from ..data.selection import choose
 from ..formats.json_lines import JsonLines
+from ..formats.text import check_encoding
 from ..io.location import reading
 from .chat_formats import MODALITIES, chat_sample, modality_of
 from ..tokens.pairs import is_pair
@@ -46,7 +47,7 @@ class _Chats(Records):
         return None if self.replies is None or self.replies[index] < 0 else int(self.replies[index])
 
     def key(self, index: int) -> str:
-        key, reply = f"{os.path.basename(self.lines.name)}:{self.lines.numbers[self.rows[index]]}", self._reply(index)
+        key, reply = f"{os.path.basename(self.lines.name)}:{self.lines.number(self.rows[index])}", self._reply(index)
         return key if reply is None else f"{key}#{reply}"
 
     def record(self, index: int) -> Record:
@@ -98,13 +99,15 @@ def from_chats(
     split_turns: bool = False,  # One sample for each reply, with only that reply supervised. It parses the file once
     subset: str = "all",  # As in `Dataset.subset`, counted in conversations
     seed: int = 0,  # For a random subset
+    encoding: str | None = None,  # Such as "gbk", for a file that is not Unicode
 ) -> Dataset:
     "A dataset of the chats in a file."
     if modality is not None:
         check_choice("modality", modality_of(modality) or modality, MODALITIES)
     if source_fps is not None:
         check_positive("source_fps", source_fps)
-    lines = JsonLines(os.path.expanduser(path))
+    check_encoding(encoding)
+    lines = JsonLines(os.path.expanduser(path), encoding)
     if not len(lines):
         raise MediaError("the file has no records", reason="empty", source=lines.name)
     rows = choose(subset, len(lines), seed)

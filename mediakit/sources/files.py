@@ -20,9 +20,9 @@ from ..io.guard import scheme_of
 from ..io.location import Location, locate, reading
 
 # %% ../../nbs/sources/files.ipynb #5f2323d3
-def file_record(key: str, path: str, caption: str | None = None) -> Sample:
+def file_record(key: str, path: str, caption: str | None = None, encoding: str | None = None) -> Sample:
     "The record of a media file, for `Identify` to complete."
-    return {"key": key, "url": path, "_file": {"caption": caption}}
+    return {"key": key, "url": path, "_file": {"caption": caption} | ({"encoding": encoding} if encoding else {})}
 
 
 @built_in
@@ -47,7 +47,7 @@ class Identify(Step):
             sample[kind_by_name(url) if scheme_of(url) else media_kind(locate(url, Limits()))] = url
         if path := file["caption"]:
             with reading(path), Location(path, path).open() as text:
-                sample["caption"] = decode_text(text.read()).strip()
+                sample["caption"] = decode_text(text.read(), file.get("encoding")).strip()
         if "_root" not in sample:
             return sample
         root, namesakes = sample.pop("_root"), sample.pop("_namesakes")

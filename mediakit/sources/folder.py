@@ -20,6 +20,7 @@ from ..core.step import Steps
 from ..data.dataset import Dataset
 from ..data.records import Records
 from ..decode.formats import SUFFIXES
+from ..formats.text import check_encoding
 from ..io.listing import visible_entries, walk
 from .files import Identify, file_record
 from .labels import Labels, classes_of
@@ -51,6 +52,7 @@ class _Folder(Records):
     root: str
     files: list[tuple[str, str | None]]
     labels: Mapping[str, int] | None = None  # By top folder
+    encoding: str | None = None
 
     @property
     def opening(self) -> Steps:
@@ -70,7 +72,9 @@ class _Folder(Records):
 
     def record(self, index: int) -> Record:
         key, caption = self.files[index]
-        record = file_record(key, os.path.join(self.root, key), caption and os.path.join(self.root, caption))
+        record = file_record(
+            key, os.path.join(self.root, key), caption and os.path.join(self.root, caption), self.encoding
+        )
         if self.labels is not None:
             record["label"] = self.labels[key.partition("/")[0]]
         shared = bool(self._namesakes) and _folder_and_stem(key)[1] in self._namesakes
@@ -104,8 +108,10 @@ def from_folder(
     | None = None,  # Of "image", "video" and "audio"; by default sound only where there is nothing else
     skip: Iterable[str | os.PathLike[str]] = (),  # Folders inside it to pass over, such as one of masks
     labels: Labels = False,  # True gives a `label` by the top folder; a list gives the classes in their order
+    encoding: str | None = None,  # Of the caption files, such as "cp1251", if they are not Unicode
 ) -> Dataset:
     "A dataset of the media files under `folder`."
+    check_encoding(encoding)
     root = os.path.abspath(os.path.expanduser(folder))
     media = [media] if isinstance(media, str) else media
     for kind in media or ():
@@ -116,9 +122,9 @@ def from_folder(
     for kinds in [media] if media else [("image", "video"), ("audio",)]:
         if files := list(_media_files(root, kinds, skipped)):
             if labels is False:
-                return Dataset._of(_Folder(root, files))
+                return Dataset._of(_Folder(root, files, None, encoding))
             classes = _classes(root, [key for key, _ in files], labels, skipped)
             numbers = {name: number for number, name in enumerate(classes)}
-            return replace(Dataset._of(_Folder(root, files, numbers)), _classes=classes)
+            return replace(Dataset._of(_Folder(root, files, numbers, encoding)), _classes=classes)
     wanted = " or ".join(f"{kind} files" for kind in media) if media else "images or videos, and no sound files,"
     raise FileNotFoundError(f"{os.fspath(folder)}: no {wanted} in this folder or under it")

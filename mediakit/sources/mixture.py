@@ -7,6 +7,10 @@ __all__ = ['from_mixture']
 
 # %% ../../nbs/sources/mixture.ipynb #c692cd30
 import os
+import warnings
+from contextlib import suppress
+from dataclasses import replace
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +37,21 @@ def _entries(path: Path) -> list[dict[str, Any]]:
     return entries
 
 
+_KEYS = ("json_path", "path", "name", "modality", "source_fps", "sampling_strategy")
+
+
+def _check_keys(entry: dict[str, Any]) -> None:
+    for key in map(str, entry.keys() - _KEYS):
+        if not key.startswith("_") and (near := get_close_matches(key.lower(), _KEYS, 1, 0.82)):
+            raise ValueError(f"{key!r} is no key; did you mean {near[0]}? A key that starts with _ is a comment")
+
+
+def _rate(value: Any) -> Any:
+    with suppress(ValueError):
+        return float(value) if isinstance(value, str) else value
+    return value
+
+
 def from_mixture(
     path: str | os.PathLike[str],
     *,
@@ -43,19 +62,24 @@ def from_mixture(
 ) -> Dataset:
     "The sets of a mixture file, one after another."
     file, sets = Path(path).expanduser(), {}
-    for number, entry in enumerate(_entries(file)):
+    for number, entry in enumerate(entries := _entries(file)):
         name = str(entry.get("name") or number)
         try:
+            _check_keys(entry)
             sets[f"{name}-{number}" if name in sets else name] = from_chats(
                 file.parent / Path(str(entry["json_path"])).expanduser(),
                 root=Path(root or file.parent) / Path(str(entry.get("path") or "")).expanduser(),
                 modality=entry.get("modality"),
                 system=system,
-                source_fps=entry.get("source_fps"),
+                source_fps=_rate(entry.get("source_fps")),
                 split_turns=split_turns,
                 subset=entry.get("sampling_strategy", "all"),
                 seed=seed,
             )
         except ValueError as error:
             raise ValueError(f"{file}, set {name}: {error}") from error
-    return mix(sets)
+    unused = sorted({str(key) for entry in entries for key in entry.keys() - _KEYS if not str(key).startswith("_")})
+    notices = [f"{file}: these keys are not used: {', '.join(unused)}"] if unused else []
+    for notice in notices:
+        warnings.warn(notice, stacklevel=2)
+    return replace(mix(sets), _notices=tuple(notices))

@@ -21,17 +21,20 @@ import numpy as np
 from ..chain.job import Record
 from ..core.errors import MediaError, check_choice
 from ..core.identity import digest
+from ..core.notices import listening
 from ..core.samples import Sample
 from ..core.step import Steps
 from ..core.timeline import Indices
 from ..data.dataset import Dataset
 from ..data.records import Records
 from ..data.streams import Parts
+from ..formats.text import check_encoding
 from ..io.classes import stored_classes
+from ..io.guard import scheme_of
 from ..io.http import trusted
 from .labels import Labels
 from .table_cells import MADE_PATH, Cells
-from .table_columns import Columns, ReadRow, field_name
+from .table_columns import Base, Columns, ReadRow, field_name
 from .table_files import Opener
 from .table_options import TableOptions, unused_span
 from .table_rows import MIXED_BYTES, HubStream, ParquetRows, Rows
@@ -172,7 +175,7 @@ def _first_row(rows: Rows | HubStream) -> Sample:
     "Enough of the first row to see which columns hold media."
     if isinstance(rows, HubStream | ParquetRows):
         return rows.first
-    with suppress(MediaError):
+    with suppress(MediaError), listening({}):
         return rows[0] if len(rows) else {}
     return {}
 
@@ -181,39 +184,48 @@ def from_table(
     source: Any,
     *,
     url: str | None = None,  # The column of URLs, paths or bytes
-    caption: str | None = None,
-    media: str | None = None,  # "image" or "video"; by default the column's name, the URL and the content decide
+    caption: str | bool | None = None,  # Its column; False if there is none
+    media: str
+    | None = None,  # "image", "video" or "audio"; by default the column's name, the URL and the content decide
     root: str
     | os.PathLike[str]
     | Sequence[str | os.PathLike[str]]
-    | None = None,  # For paths; by default the file's folder
+    | None = None,  # For paths: folders, or a URL; by default the file's folder
     path: str | None = None,  # In place of `url`, a template such as "{id}_{start:06d}.mp4"
     span: tuple[str, str] | str | bool | None = None,  # The columns of the start and the end, or one of pairs; or False
     types: Mapping[str, Callable[[Any], Any]] | None = None,  # Such as {"label": int}
     labels: Labels = False,  # True numbers the names in the column `label`; a list gives the classes in their order
     columns: Sequence[str] | None = None,  # The names, for a text file with no header
     delimiter: str | None = None,  # One character; by default the file tells
+    encoding: str | None = None,  # Such as "cp1251", for a text file that is not Unicode
     split: str | None = None,
     stream: bool = False,
     storage_options: Mapping[str, Any] | None = None,  # For reading the table itself, as in `from_shards`
 ) -> Dataset:
     "A dataset of a table's rows."
     if media is not None:
-        check_choice("media", media, ("image", "video"))
+        check_choice("media", media, ("image", "video", "audio"))
+    check_encoding(encoding)
     roots = [root] if isinstance(root, str | os.PathLike) else root or []
     options = TableOptions(url, path, span, types or {}, labels, columns, delimiter)
-    opened = Opener(options.wanted, split, stream, trusted(storage_options), delimiter, columns).open(source)
+    opened = Opener(options.wanted, split, stream, trusted(storage_options), delimiter, columns, encoding).open(source)
     used = [item for item in opened if item.rows.columns or len(opened) == 1]  # not the empty parts
     classes, tables, notices = options.classes(used), [], list[str]()
-    for name, rows, home, repositories in used:
+    for name, rows, home, repositories, base in used:
         cells, first = options.cells(name, rows, classes), _first_row(rows)
         names, own_url = ([*rows.columns, MADE_PATH], MADE_PATH) if path else (rows.columns, url)
         found = Columns.find(name, names, first, own_url, caption, kind=media, roots=())
         given = tuple(os.path.abspath(os.path.expanduser(folder)) for folder in roots)
+        if roots and scheme_of(server := os.fspath(roots[0])) not in (None, "file"):
+            home, given, base = (), (), Base(server.rstrip("/"), trusted(storage_options))
         own = home if not given or found.media == "file_name" else ()  # a media folder's names start at its metadata
-        found = replace(found, roots=(*own, *given), repositories=repositories)
+        found = replace(found, roots=(*own, *given), repositories=repositories, base=base)
         tables.append(_Table(f"{name}:" if len(opened) > 1 else "", rows, found, cells))
-        if span is None and not notices and media != "image" and "image" not in found.media.casefold():
+        notices += getattr(rows, "notices", [])
+        if len(tables) == 1 and caption is None:
+            others = [*cells.path_columns.values(), *cells.types, *(cells.spans.names if cells.spans else ())]
+            notices += found.unused_text(rows.texts() if isinstance(rows, ParquetRows) else first, others)
+        if len(tables) == 1 and span is None and media != "image" and "image" not in found.media.casefold():
             notices += unused_span(rows.columns, first)
     for notice in notices:
         warnings.warn(notice, stacklevel=2)

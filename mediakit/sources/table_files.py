@@ -23,7 +23,17 @@ from ..io.location import Location, reading
 from ..io.patterns import expand, short_names
 from ..io.remote import Remote, stream
 from ..io.storage import temporary_file
-from .table_rows import ArrowRows, FrameRows, GroupCache, HubStream, ParquetRows, Rows
+from .table_columns import Base
+from mediakit.sources.table_rows import (
+    ArrowRows,
+    FrameRows,
+    GroupCache,
+    HubStream,
+    ParquetRows,
+    Rows,
+    has_media,
+    stream_steps,
+)
 
 # %% ../../nbs/sources/table_files.ipynb #fd6bc563
 _SUFFIXES = tuple(f".{kind}{end}" for end in ("", ".gz", ".bz2", ".xz") for kind in ("parquet", "csv", "tsv", "jsonl"))
@@ -34,6 +44,7 @@ class Opened(NamedTuple):
     rows: Rows | HubStream
     home: tuple[str, ...]  # The root that it has by itself
     repositories: tuple[str, ...] = ()  # The same on the hub
+    base: Base | None = None  # The same on a server
 
 
 def _datasets() -> Any:
@@ -54,6 +65,7 @@ class Opener:
     options: FetchOptions
     delimiter: str | None = None
     columns: Sequence[str] | None = None
+    encoding: str | None = None
     cache: GroupCache = field(default_factory=GroupCache)
 
     def open(self, source: Any) -> list[Opened]:
@@ -65,6 +77,8 @@ class Opener:
             raise ValueError("the list of tables is empty")
         if (self.delimiter or self.columns) and not all(isinstance(item.rows, DelimitedRows) for item in found):
             raise ValueError("delimiter= and columns= are for CSV files and other lists in plain text")
+        if self.encoding and not all(isinstance(item.rows, DelimitedRows | JsonRows) for item in found):
+            raise ValueError("encoding= is for CSV and JSON files")
         files = [item.name for item in found if item.name]
         names = iter(short_names(files))
         return [item._replace(name=next(names) if item.name else f"table{n}") for n, item in enumerate(found)]
@@ -90,7 +104,7 @@ class Opener:
                 raise ValueError(f"pass split= with one of {', '.join(dataset)}")
             dataset = dataset[split]
         if home is None:
-            typed = any(type(kind).__name__ in ("Image", "Video") for kind in (dataset.features or {}).values())
+            typed = any(map(has_media, (getattr(step, "features", None) for step in (dataset, *stream_steps(dataset)))))
             home, repositories = ((os.getcwd(), os.sep), ("hf://datasets/",)) if typed else ((), ())
         return Opened(
             name, ArrowRows(dataset) if hasattr(dataset, "__len__") else HubStream(dataset), home, repositories
@@ -124,7 +138,10 @@ class Opener:
         except FileNotFoundError as error:
             raise FileNotFoundError(f"{error}{'; a hub name needs split=' if hub else ''}") from None
         described = [file for file in files if os.path.basename(file).startswith("metadata.")]
-        yield from map(self._file, described if folder and described else files)
+        yield from map(
+            self._file,
+            described if described and (folder or (scheme_of(source) and not re.search(r"[*{]", source))) else files,
+        )
 
     def _file(self, file: str) -> Opened:
         name, options, remote = redact(file), self.options, bool(scheme_of(file))
@@ -133,14 +150,15 @@ class Opener:
             return Location(name, Remote(file, options) if remote else file)
 
         home, path, copies = () if remote else (os.path.dirname(file),), file, _Copies()
+        base = Base(file.partition("?")[0].rpartition("/")[0], options) if remote else None
         with reading(name):
             if locate().head().startswith(b"PAR1"):
-                return Opened(file, ParquetRows(file, locate, self.cache), home)
+                return Opened(file, ParquetRows(file, locate, self.cache), home, (), base)
             if remote:
                 with temporary_file(copies) as copy:
                     copy.writelines(stream(file, options))
                 path = copy.name
-            with open(path := text_as_lines(path, copies), "rb") as text:
+            with open(path := text_as_lines(path, copies, self.encoding), "rb") as text:
                 is_json = re.match(rb'[\xef\xbb\xbf\s]*(\[\s*)?\{\s*"', text.read(4096)) or ".json" in os.path.basename(
                     name
                 )
@@ -150,4 +168,4 @@ class Opener:
                 else DelimitedRows(name, path, self.wanted, self.delimiter, self.columns)
             )
             vars(rows)["copies"] = copies
-            return Opened(file, rows, home)
+            return Opened(file, rows, home, (), base)

@@ -22,9 +22,9 @@ from ..io.location import Location, reading
 from .sample_media import local_file
 
 # %% ../../nbs/steps/caption_sources.ipynb #a7d4497a
-def _content(path: str, is_json: bool) -> Any:
+def _content(path: str, is_json: bool, encoding: str | None) -> Any:
     with reading(path):
-        text = decode_text(Location(path, path).read())
+        text = decode_text(Location(path, path).read(), encoding)
         try:
             return json.loads(text) if is_json and text.strip() else text
         except (ValueError, RecursionError) as error:
@@ -40,45 +40,48 @@ def _fields(entry: Any, source: str | None) -> dict[str, str]:
 
 
 @lru_cache(maxsize=8)
-def _read_map(path: str, *_: int) -> dict[str, Any]:
-    if not isinstance(entries := _content(path, is_json=True), dict):
+def _read_map(path: str, encoding: str | None, *_: int) -> dict[str, Any]:
+    if not isinstance(entries := _content(path, True, encoding), dict):
         raise MediaError("a caption map is one object, with an entry for each file", reason="bad_json", source=path)
     return {name.replace("\\", "/").removeprefix("./"): entry for name, entry in entries.items()}
 
 
-def caption_map(path: str) -> dict[str, Any]:
+def caption_map(path: str, encoding: str | None = None) -> dict[str, Any]:
     note_file(path)
-    return _read_map(path, *stamp(path) or ())
+    return _read_map(path, encoding, *stamp(path) or ())
 
 
-def _beside(folder: str, stem: str, extension: str) -> Iterator[dict[str, str]]:
+def _beside(folder: str, stem: str, extension: str, encoding: str | None) -> Iterator[dict[str, str]]:
     names = [name for name in files_named(folder, stem) if name.lower().endswith(extension.lower())]
     for name in sorted(names, key=lambda name: not name.startswith(stem))[:1]:
-        yield _fields(_content(path := os.path.join(folder, name), extension.lower() == ".json"), path)
+        yield _fields(_content(path := os.path.join(folder, name), extension.lower() == ".json", encoding), path)
 
 # %% ../../nbs/steps/caption_sources.ipynb #49286bd8
-def _candidates(sample: Sample, extension: str, json_map: str | None) -> Iterator[dict[str, str]]:
+def _candidates(sample: Sample, extension: str, json_map: str | None, encoding: str | None) -> Iterator[dict[str, str]]:
     file = PurePath(path) if (path := local_file(sample)) else None
     listed = Notes.of(sample).root  # `from_folder` has then read its `.txt` file already
     root = PurePath(listed or file.parent) if file else None
     root = root if file and root and file.is_relative_to(root) else file and file.parent
     if json_map:
-        entries = caption_map(json_map)
+        entries = caption_map(json_map, encoding)
         names = [file.as_posix(), file.relative_to(root).as_posix(), file.name] if file and root else [sample["key"]]
         spellings = (spelling for name in names for spelling in (name, os.path.splitext(name)[0]))
         yield from (_fields(entries[name], json_map) for name in spellings if name in entries)
-    if listed is None or extension == ".txt":
+    is_read = listed is not None and extension == ".txt" and not encoding
+    if listed is None or is_read:
         yield _fields(sample, None)
     if file is None or root is None:
         return
-    if listed is None or extension != ".txt":
-        yield from _beside(str(file.parent), file.stem, extension)
+    if not is_read:
+        yield from _beside(str(file.parent), file.stem, extension, encoding)
     for folder in (folder for folder in file.parents if folder.is_relative_to(root)):
         for end in dict.fromkeys([extension, ".txt"]):
-            yield from _beside(str(folder), "default", end)
+            yield from _beside(str(folder), "default", end, encoding)
 
 
-def find_caption(sample: Sample, extension: str, json_map: str | None, default: str) -> dict[str, str]:
+def find_caption(
+    sample: Sample, extension: str, json_map: str | None, default: str, encoding: str | None = None
+) -> dict[str, str]:
     "The sample's `caption`, and its `caption_short` if it has one."
-    found = (fields for fields in _candidates(sample, extension, json_map) if "caption" in fields)
+    found = (fields for fields in _candidates(sample, extension, json_map, encoding) if "caption" in fields)
     return next(found, {"caption": default})

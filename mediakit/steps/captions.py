@@ -19,6 +19,7 @@ from ..core.notes import NOTES, Notes
 from ..core.notices import notify
 from ..core.samples import Sample
 from ..core.step import Step
+from ..formats.text import check_encoding
 from .caption_sources import caption_map, find_caption
 
 # %% ../../nbs/steps/captions.ipynb #f26676b2
@@ -48,9 +49,11 @@ class Captions(Step):
     max_random_triggers: int = 1  # From none to this many are added
     class_word: str | None = None
     self_reference: bool = False
+    encoding: str | None = None  # Of the files that it reads; give `from_folder` the same
     global_rng, needs_torch, may_change = False, False, ("json_map",)
 
     def __post_init__(self) -> None:
+        check_encoding(self.encoding)
         for name in ("dropout", "tag_dropout"):
             check_share(name, getattr(self, name))
         for name in ("keep_tokens", "max_random_triggers"):
@@ -67,7 +70,7 @@ class Captions(Step):
         if self.json_map is not None:
             object.__setattr__(self, "json_map", path := os.path.abspath(os.path.expanduser(self.json_map)))
             os.stat(path)
-            caption_map(path)
+            caption_map(path, self.encoding)
 
     def _swap_trigger(self, text: str, word: str) -> tuple[str, int]:
         if not self.trigger:
@@ -112,7 +115,8 @@ class Captions(Step):
 
     def _found(self, sample: Sample) -> dict[str, str]:
         "The sample's captions as they are stored."
-        return find_caption(sample, self.extension, str(self.json_map) if self.json_map else None, self.default)
+        json_map = str(self.json_map) if self.json_map else None
+        return find_caption(sample, self.extension, json_map, self.default, self.encoding)
 
     def _varied(self, found: Mapping[str, str], sample: Sample, rng: np.random.Generator) -> Sample:
         "The fields for one epoch. Only this part draws, and a cache may run it as it serves."

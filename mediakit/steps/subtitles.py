@@ -18,7 +18,7 @@ from ..core.samples import Sample
 from ..core.span import Span, bounds
 from ..core.step import Step
 from ..formats.cues import Cue, merged, read_cues
-from ..formats.text import decode_text
+from ..formats.text import check_encoding, decode_text
 from ..io.dependencies import files_after, files_named
 from ..io.location import locate, reading
 from .sample_media import local_file, main_media, named_file, span_in, with_span
@@ -58,10 +58,12 @@ class Subtitles(Step):
     language: str | None = None  # The tag in the file's name, such as "en", which also finds "en-GB"
     min_seconds: float = 0  # A shorter cue is merged with its neighbours,
     max_gap: float = 1  # but not over a longer silence than this
+    encoding: str | None = None  # Such as "cp1251", for files that are not Unicode
 
     splits, global_rng = True, False
 
     def __post_init__(self) -> None:
+        check_encoding(self.encoding)
         for name in (name for name in ("min_seconds", "max_gap") if getattr(self, name) != 0):
             check_positive(name, getattr(self, name))
         if self.column is not None and self.language is not None:
@@ -72,14 +74,14 @@ class Subtitles(Step):
         if self.column is None:
             source = _beside(local_file(sample), self.language)
         elif isinstance(text := sample.get(self.column), str) and "-->" in text:
-            source = text.encode(errors="replace")
+            return read_cues(decode_text(text.encode(errors="replace")))
         elif isinstance(text, str | bytes | os.PathLike) and text:
             source = named_file(sample, self.column)
         else:
             raise MediaError(f"the sample has no subtitles in {self.column!r}", reason="no_subtitles")
         location = locate(source, Limits())
         with reading(location.name):
-            return read_cues(decode_text(location.read()))
+            return read_cues(decode_text(location.read(), self.encoding))
 
     def __call__(self, sample: Sample) -> list[Sample]:
         main_media(sample, "Subtitles")

@@ -6,11 +6,11 @@
 __all__ = ['unquoted', 'read_calls', 'read_tools', 'text_and_calls']
 
 # %% ../../nbs/tokens/calls.ipynb #b50d6582
-import json
 import re
 from contextlib import suppress
 from typing import Any
 
+from ..core.limits import bounded_json
 from .messages import bad_chat
 
 # %% ../../nbs/tokens/calls.ipynb #896b559b
@@ -19,8 +19,8 @@ _ARGUMENTS = ("arguments", "parameters", "args", "input")
 
 def unquoted(value: Any) -> Any:
     "Tool definitions and arguments are often stored as JSON text, and templates want them parsed."
-    with suppress(ValueError, TypeError):
-        return json.loads(value)
+    with suppress(ValueError):
+        return bounded_json(value) if isinstance(value, str) else value
     return value
 
 
