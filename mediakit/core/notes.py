@@ -53,6 +53,7 @@ class Notes(NamedTuple):
     batch_size: int | None = None  # Of its bucket, in place of the loader's
     captions: Mapping[str, Any] | None = None  # For the cache: what `Captions` found, to be varied as it serves
     masked: tuple[str, ...] = ()  # Outputs of text encoders, which get a mask even if nothing is padded
+    record: tuple[str, str, str] | None = None  # For a writer: its record's key, the key to store, and its stamp
 
     @classmethod
     def of(cls, sample: Mapping[str, Any]) -> "Notes":
