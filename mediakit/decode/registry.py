@@ -88,7 +88,7 @@ def claimant(head: bytes) -> Backend | None:
 
 def _open_any(source: Location | FrameFiles, limits: Limits, fps: float | None) -> Reader:
     if isinstance(source, FrameFiles):
-        return FramesReader(source, limits, fps or 1)
+        return FramesReader(source, limits, fps)
     if backend := claimant(head := source.head()):
         return backend.open(source, limits, fps)
     try:
