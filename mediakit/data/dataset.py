@@ -34,6 +34,7 @@ from .selection import choose
 from .splits import balanced_indices, split_mask
 from .streams import Laps, Sifted, Taken
 from .wrappers import Filter, FlatMap
+from ..io.own_paths import real_keys
 
 if TYPE_CHECKING:
     from mediakit.data.torch_dataset import TorchDataset, TorchStream
@@ -177,6 +178,8 @@ class Dataset(Visible):
             from mediakit.books.report_files import failed_keys  # it needs pandas
 
             keys = failed_keys(keys)
+            if isinstance(records := self._records, Records):  # published shards hide a key's folders
+                keys = real_keys(keys, map(records.key, range(len(records))))
         given: Iterable[Any] = keys.failures["key"] if isinstance(keys, Report) else keys
         named = frozenset(str(key["key"] if isinstance(key, Mapping) else key) for key in given)
         left_out = _by_parent(named) if self._splits else {}
