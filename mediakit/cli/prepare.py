@@ -7,6 +7,7 @@ __all__ = ['add_options', 'prepare']
 
 # %% ../../nbs/cli/prepare.ipynb #d7ce0ee8
 import argparse
+import sys
 import warnings
 from pathlib import Path
 from typing import Any
@@ -63,10 +64,16 @@ def add_options(command: argparse.ArgumentParser) -> None:
     add("--fill", metavar="COLOUR", help="of padding (black)")
     add("--fps", type=float, help="store videos as JPEG frames at this rate")
     add("--max-frames", type=int, help="with --fps")
+    add(
+        "--keep",
+        choices=("start", "whole"),
+        help="of a longer video: its start at that rate, or all at a lower (whole)",
+    )
     add("--quality", type=int, help="of the JPEGs (90)")
     add("--max-count", type=int, help="samples in a shard (10,000)")
     add("--max-bytes", type=int, help="bytes in a shard (1 GiB)")
     add("--retry-failed", action="store_true")
+    add("--update", action="store_true", help="if the data has changed, make the shards match it")
     add("--max-failure-rate", type=float, help="give up past this share (0.8)")
     add("--workers", type=int, help="(one for each core)")
     add("--ray", metavar="ADDRESS", help="write on this Ray cluster, such as auto; every node must see the folder")
@@ -114,11 +121,18 @@ def prepare(options: argparse.Namespace) -> None:
 
     if options.max_frames and not options.fps:
         raise ValueError("--max-frames needs --fps")
+    if options.keep and not options.max_frames:
+        raise ValueError("--keep needs --fps and --max-frames")
     limits = given("timeout", "retries", "concurrency", "per_host", max_bytes=options.max_file_bytes)
     fetch = mk.Fetch(
         **limits, **given("user_agent", "proxy", "allow_private", "schemes"), headers=dict(options.header or ())
     )
-    frames = None if options.fps is None else mk.clips.at_fps(options.fps, max_frames=options.max_frames)
+    frames = None if options.fps is None else mk.clips.at_fps(options.fps, **given("max_frames", "keep"))
+    if options.max_frames and not options.keep and not options.files:
+        count, fps = options.max_frames, options.fps
+        problem = f"a video of over {count / fps:.3g} s is spread over {count} frames, and stored at under {fps:g} fps"
+        advice = f"Pass --keep start for its first {count} frames at {fps:g} fps, or --keep whole if that is meant"
+        print(f"mediakit: warning: {problem}. {advice}", file=sys.stderr)
     layout = {"path": options.template, "span": span_option(options.span), "labels": options.labels or None}
     ds = _source(options.table, options.kind, given(*_FOR_TABLES[:4], "media", "stream", **layout))
     ds = ds.map(fetch, *[mk.Quality()] if options.filter else [])
@@ -129,7 +143,7 @@ def prepare(options: argparse.Namespace) -> None:
     output = given("workers", video=mk.Encode(**encoding) if encoding or options.encode else None)
     output |= {"timeout": _LONGEST} if "video" in output else {}
     if options.files:
-        _refuse(given("fps", *_FOR_SHARDS), "for shards, and does not go with --files")
+        _refuse(given("fps", "update", *_FOR_SHARDS), "for shards, and does not go with --files")
     if options.ray:
         extra("ray", "--ray").init(options.ray)
         output["executor"] = "ray"
@@ -138,7 +152,8 @@ def prepare(options: argparse.Namespace) -> None:
         if options.files:
             report = mk.write_folder(ds, options.out, **output)
         else:
-            report = mk.write_shards(ds, options.out, frames=frames, ordered=False, **output, **given(*_FOR_SHARDS))
+            output |= given("update", *_FOR_SHARDS)
+            report = mk.write_shards(ds, options.out, frames=frames, ordered=False, **output)
     print(report)
     if again := int(report.failures["retryable"].sum()):
         print(f"{again:,} of the failures might pass: run this again{'' if options.files else ' with --retry-failed'}")

@@ -9,16 +9,16 @@ __all__ = ['from_shards']
 import os
 from bisect import bisect_right
 from collections.abc import Generator, Iterable, Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
-from itertools import accumulate
+from itertools import accumulate, islice
 from pathlib import Path
 from typing import Any
 
 from tqdm.auto import tqdm
 
 from ..chain.job import Record
-from ..core.errors import check_positive, redact
+from ..core.errors import MediaError, check_positive, redact
 from ..core.identity import digest
 from ..core.step import Steps
 from ..data.dataset import Dataset
@@ -35,7 +35,7 @@ from ..io.remote import stream as stream_url
 from ..io.storage import cache_folder
 from .shard_bundles import Bundle, bundles
 from .shard_index import ShardIndex
-from .shard_layouts import ReadShard
+from .shard_layouts import ReadBuckets, ReadShard, stored_bucket
 
 # %% ../../nbs/sources/shards.ipynb #616eb405
 def _record(name: str, file: str, bundle: Bundle) -> Record:
@@ -73,7 +73,7 @@ def _pieces(path: str) -> Generator[bytes, None, None]:
         yield from iter(lambda: file.read(2**20), b"")
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Streamed(Parts):
     files: list[str]
     names: list[str]
@@ -110,11 +110,25 @@ def _is_plain(file: str) -> bool:
         return decompressor(opened.read(10)) is None
 
 
+def _has_buckets(source: _Indexed | _Streamed) -> bool:
+    "Going by the first samples of local shards."
+    if isinstance(source, _Indexed):
+        return any(stored_bucket(index[0].members) for index in source.indexes if index.count)
+    if scheme_of(file := source.files[0]):
+        return False
+    with suppress(MediaError), reading(file), closing(_pieces(file)) as data:
+        for member in islice(members_of_stream(data), 16):
+            if member.name.endswith(".json") and isinstance(member.content, bytes):
+                return stored_bucket({"json": member.content}) is not None
+    return False
+
+
 def from_shards(
     shards: Pattern | Iterable[Pattern],  # Files, folders, globs and brace patterns: local, http(s) or fsspec
     *,
     stream: bool = False,  # Read local tars from end to end too, which suits slow disks
     source_fps: float | None = None,  # The rate of stored frames, unless a sample has `fps`; 1 if not given
+    buckets: bool = False,  # Batch by the buckets that were stored with latents; local shards tell that themselves
     index_folder: str | os.PathLike[str] | None = None,  # By default in the user's cache folder
     storage_options: Mapping[str, Any] | None = None,  # For fsspec; over HTTP, `{"headers": ...}`
 ) -> Dataset:
@@ -123,9 +137,12 @@ def from_shards(
         check_positive("source_fps", source_fps)
     options = trusted(storage_options)
     files = expand(shards, (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz"), options)
+    source: _Indexed | _Streamed
     if stream or not all(map(_is_plain, files)):
-        ds = Dataset._of(_Streamed(files, short_names(files), options, ReadShard(source_fps)))
+        source = _Streamed(files, short_names(files), options, ReadShard(source_fps))
     else:
         folder = Path(index_folder or cache_folder() / "shards").expanduser().absolute()
-        ds = Dataset._of(_Indexed(files, folder, ReadShard(source_fps)))
-    return replace(ds, _classes=stored_classes(shards))
+        source = _Indexed(files, folder, ReadShard(source_fps))
+    if buckets or _has_buckets(source):
+        source.reader = ReadBuckets(source_fps)
+    return replace(Dataset._of(source), _classes=stored_classes(shards))

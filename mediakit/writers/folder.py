@@ -29,17 +29,22 @@ from ..io.classes import store_classes
 from ..io.storage import replacing
 from ..steps.sample_media import local_file
 from .encoding import Encoding, summary
+from .keys import stored_key
 from .members import Members
 from .names import Names
+from .stamps import has_changed, stamp
 
 # %% ../../nbs/writers/folder.ipynb #653dd66d
 _KINDS = ("video", "image", "audio")
 
 
-def _token(sample: Sample) -> str:
-    media = [content_of(stamp_of({kind: sample[kind]})) for kind in _KINDS if sample.get(kind) is not None]
+def _is_as_in_version_1(sample: Sample, token: str) -> bool:
+    "Its tokens told nothing of bytes or companions."
     fields = {name: v for name, v in sample.items() if name not in (*_KINDS, "url") and not str(name).startswith("_")}
-    return digest([media, Notes.of(sample).crop, Notes.of(sample).bars, *map(describe, fields.items())])
+    if (notes := Notes.of(sample)).companions or any(isinstance(value, bytes) for value in fields.values()):
+        return False
+    media = [content_of(stamp_of({kind: sample[kind]})) for kind in _KINDS if sample.get(kind) is not None]
+    return token == digest([media, notes.crop, notes.bars, *map(describe, fields.items())])
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,8 +61,11 @@ class _Files(Step):
         if all(sample.get(kind) is None for kind in _KINDS):
             advice = "; put mk.Fetch() before the writer" if "url" in sample else "; see write_shards"
             raise MediaError(f"the sample has no image, video or sound to write{advice}", reason="media_count")
-        named = {"name": origin.key, "token": _token(sample)}
-        return named if self.finished.get(origin.key) == named["token"] else named | self.members(sample)
+        then, key = self.finished.get(origin.key, ""), stored_key(sample, origin)
+        named = {"name": origin.key, "stored_key": key, "token": (now := stamp([sample], then))}
+        if then and (not has_changed(then, now) if ":" in then else _is_as_in_version_1(sample, then)):
+            return named
+        return self.members(Notes.add(sample, record=(origin.key, key, now))) | named
 
 
 def _write_metadata(names: Names, keys: list[str]) -> None:
@@ -95,7 +103,9 @@ def write_folder(
             if files := done.get("members"):
                 about = {"columns": json.loads(files.pop("json")), "encoded": done["row"].get("encoded", [])}
                 lead = min(files, key=lambda end: kind_by_name(f"a.{end}") != "video")
-                names.write(done["name"], done["token"], files, about | {"lead": lead})
+                names.write(done["name"], done["token"], files, about | {"lead": lead}, done["stored_key"])
+            else:
+                names.renew(done["name"], done["token"])
 
         step = _Files(home, names.finished(), members)
         report = survey(ds.map(step), keep, "writing", progress, workers=workers, executor=executor, timeout=timeout)

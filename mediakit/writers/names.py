@@ -17,7 +17,7 @@ from ..decode.formats import AUDIO_SUFFIXES, IMAGE_SUFFIXES, VIDEO_SUFFIXES
 from ..io.storage import locked, replacing
 
 # %% ../../nbs/writers/names.ipynb #f804f8df
-VERSION = 1
+VERSION = 2
 _MEDIA = IMAGE_SUFFIXES | VIDEO_SUFFIXES | AUDIO_SUFFIXES
 
 
@@ -42,7 +42,8 @@ class Names(ExitStack):
         with ExitStack() as stack:
             stack.enter_context(locked(home / "lock"))
             lines = log.read_bytes().splitlines() if log.exists() else []
-            if lines[1:] and (changed := list(differences(json.loads(lines[0]), settings))):
+            then = json.loads(lines[0]) if lines[1:] else settings
+            if changed := list(differences(then | {"version": max(then["version"], VERSION)}, settings)):
                 raise ValueError(f"{folder} was written with other settings: {'; '.join(changed)}")
             self.entries: dict[str, dict[str, Any]] = {}
             for line in lines[1:]:
@@ -64,10 +65,19 @@ class Names(ExitStack):
         )
         return {entry["key"]: entry["token"] for entry in whole}
 
-    def write(self, key: str, token: str, files: dict[str, bytes], about: dict[str, Any]) -> None:
-        "`files` are by extension."
+    def _note(self, entry: dict[str, Any]) -> None:
+        self.entries[entry["key"]] = entry
+        self.log.write(json.dumps(entry).encode() + b"\n")
+
+    def renew(self, key: str, token: str) -> None:
+        "For a sample that was only touched, so that the next run need not read it."
+        if token != self.entries[key]["token"]:
+            self._note(self.entries[key] | {"token": token})
+
+    def write(self, key: str, token: str, files: dict[str, bytes], about: dict[str, Any], name: str) -> None:
+        "`files` are by extension, and are called after `name`."
         earlier = self.entries.get(key, {})
-        stem = earlier.get("stem") or stem_of(key)
+        stem = earlier.get("stem") or stem_of(name)
         foreign = (end for end in files if end not in earlier.get("ends", ()))
         if (not earlier and stem.casefold() in self.stems) or any(
             (self.folder / f"{stem}.{e}").exists() for e in foreign
@@ -75,8 +85,7 @@ class Names(ExitStack):
             stem = f"{stem}-{digest([key])[:10]}"
         for end in earlier.get("ends", ()):  # first, or a kill would leave the old files under the new token
             (self.folder / f"{earlier['stem']}.{end}").unlink(missing_ok=True)
-        self.entries[key] = {"key": key, "token": token, "stem": stem, "ends": list(files), **about}
-        self.log.write(json.dumps(self.entries[key]).encode() + b"\n")
+        self._note({"key": key, "token": token, "stem": stem, "ends": list(files), **about})
         self.stems.add(stem.casefold())
         (self.folder / stem).parent.mkdir(parents=True, exist_ok=True)
         for end in sorted(files, key=lambda end: end != "txt"):  # no picture is ever there without its caption

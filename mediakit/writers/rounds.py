@@ -14,11 +14,12 @@ from tqdm.auto import tqdm
 from webdataset import TarWriter
 
 from ..batching.token_batches import round_up
+from ..core.identity import digest
 from ..core.samples import Sample
 from ..data.dataset import Dataset
 from ..engine.loader import Loader
 from .journal import Journal
-from .members import member_key
+from .keys import member_key
 
 # %% ../../nbs/writers/rounds.ipynb #5c545fa6
 def _tar_bytes(name: str, members: dict[str, bytes]) -> int:
@@ -38,11 +39,13 @@ class Round(ExitStack):
             self.loader.load_state_dict(journal.heads[-1]["state"])
         self.ledger, self.total = self.loader._books.lanes[0], ds._size
         self.noted, self.rows, self.size = len(self.ledger.drops), list[dict[str, Any]](), 0
-        self.draft = self.enter_context(ExitStack())
+        self.draft, self.names = self.enter_context(ExitStack()), set[str]()
 
     def _add(self, samples: list[Sample]) -> None:
         (sample,) = samples
-        name = member_key(sample["key"])
+        name = member_key(sample["name"])
+        if name in self.names:  # two shards that are merged may use one key
+            name += f"={digest([sample['key']])}"
         size = _tar_bytes(name, sample["members"])
         if len(self.rows) == self.limits[0] or (
             self.rows and round_up(self.size + size + 1024, 10240) > self.limits[1]
@@ -52,7 +55,9 @@ class Round(ExitStack):
             self.file = self.draft.enter_context(self.journal.draft().open("wb"))
             self.tar = self.draft.enter_context(TarWriter(self.file, encoder=False, mtime=0))
         self.tar.write({"__key__": name, **sample["members"]})
-        self.rows.append({"key": sample["key"], "member_key": name, **sample["row"]})
+        row = {"key": sample["key"], "member_key": name, **sample["row"]}
+        self.rows.append(row if sample["name"] == sample["key"] else row | {"name": sample["name"]})
+        self.names.add(name)
         self.size += size
 
     def _commit(self) -> None:
@@ -63,7 +68,7 @@ class Round(ExitStack):
             self.draft.close()
         drops = self.ledger.drops
         self.journal.commit(self.number, self.loader.state_dict(), drops[self.noted :], self.rows)
-        self.noted, self.rows, self.size = len(drops), [], 0
+        self.noted, self.rows, self.names, self.size = len(drops), [], set(), 0
 
     def run(self, show: bool, may_be_empty: bool) -> dict[str, float]:
         books = self.ledger

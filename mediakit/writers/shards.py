@@ -8,8 +8,10 @@ __all__ = ['write_shards']
 # %% ../../nbs/writers/shards.ipynb #34de06db
 import json
 import os
+import warnings
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -21,20 +23,27 @@ from ..books.failures import FailureWatch
 from ..books.report import Drop, Report
 from ..core.errors import check_count
 from ..core.geometry import Colour, Size
-from ..core.identity import describe, describe_steps, function_versions
+from ..core.identity import describe, describe_steps, digest, function_versions, is_built_in
 from ..core.movie import Encode
+from ..core.notes import Notes
+from ..core.step import Steps, every_step
 from ..core.timeline import Frames
 from ..data.dataset import Dataset
+from ..data.records import Records
 from ..formats.text import storable
 from ..io.classes import store_classes
+from ..io.own_paths import public_key
 from ..io.storage import replacing
-from ..steps.decode import Decode
 from ..steps.tokenize import Tokenize
 from .encoding import Encoding, summary
-from .journal import Journal
+from .fields import public
+from .frames import DecodeOnce
+from .journal import Journal, public_drop
 from .members import Members
 from .ray_rounds import RayRound
 from .rounds import Round
+from .stamps import stamped
+from .updating import Changes, Comparison
 
 # %% ../../nbs/writers/shards.ipynb #3006ef1d
 def _write_table(path: Path, columns: dict[str, Any], parts: Any) -> None:
@@ -43,8 +52,12 @@ def _write_table(path: Path, columns: dict[str, Any], parts: Any) -> None:
             writer.write_table(pa.Table.from_pylist([{n: storable(v) for n, v in row.items()} for row in rows], schema))
 
 
-def _finish(journal: Journal, timings: dict[str, float]) -> Report:
-    drops, written = journal.drops(journal.heads[-1]["round"] + 1), sum(head["count"] for head in journal.heads)
+def _public_row(row: dict[str, Any]) -> dict[str, Any]:
+    return public(row, Notes()) | {"key": row.get("name") or public_key(row["key"])}
+
+
+def _finish(journal: Journal) -> Report:
+    drops, written = list(map(public_drop, journal.drops())), sum(head["count"] for head in journal.heads)
     failed = sum(drop.outcome == "failed" for drop in drops)
     counts: dict[str, Any] = {
         "read": written + len(drops),
@@ -55,7 +68,11 @@ def _finish(journal: Journal, timings: dict[str, float]) -> Report:
     with replacing(journal.folder / "report.json") as file:
         file.write(json.dumps({"version": 1, **counts, "reasons": Counter(d.reason for d in drops)}, indent=1).encode())
     columns = dict.fromkeys(Drop._fields, pa.string()) | {"retryable": pa.bool_()}
-    _write_table(journal.folder / "failures.parquet", columns, [[drop._asdict() for drop in drops]])
+    _write_table(
+        journal.folder / "failures.parquet",
+        columns,
+        [[drop._asdict() | {"key": public_key(drop.key)} for drop in drops]],
+    )
     columns = dict.fromkeys(("key", "shard", "member_key", "url", "caption"), pa.string())
     columns |= dict.fromkeys(("members", "bytes", "tokens"), pa.int64())
     encoded: list[dict[str, Any]] = []
@@ -63,11 +80,58 @@ def _finish(journal: Journal, timings: dict[str, float]) -> Report:
     def manifest_rows() -> Iterator[list[dict[str, Any]]]:
         for rows in journal.rows():
             encoded.extend(figures for row in rows for figures in row.get("encoded", ()))
-            yield rows
+            yield list(map(_public_row, rows))
 
     _write_table(journal.folder / "manifest.parquet", columns, manifest_rows())
     reasons = Counter((drop.outcome, drop.reason) for drop in drops)
-    return Report(**counts, timings=timings, prepared=summary(encoded), _reasons=reasons, _drops=tuple(drops))
+    return Report(**counts, prepared=summary(encoded), _reasons=reasons, _drops=tuple(drops))
+
+# %% ../../nbs/writers/shards.ipynb #eab73f43
+def _described(steps: Steps) -> dict[str, Any]:
+    "The steps' options, with no path: stamps tell what mediakit's own steps find there, wherever that is."
+
+    def portable(value: Any, is_ours: bool) -> Any:
+        if isinstance(value, dict):
+            return {name: portable(item, is_ours) for name, item in value.items()}
+        if isinstance(value, list):
+            return [portable(item, is_ours) for item in value]
+        if isinstance(value, str) and os.path.isabs(value) and (not is_ours or os.path.exists(value)):
+            return "<path>" if is_ours else digest([value])
+        return value
+
+    found = (portable(own, is_built_in(step)) for step in every_step(steps) for own in describe_steps((step,)).values())
+    return {str(place): options for place, options in enumerate(found)}
+
+
+def _changes(comparison: Comparison, update: bool) -> tuple[Changes | None, list[str]]:
+    "What an update must do, if one is needed, and what the caller should be told."
+    journal, advice = (
+        comparison.journal,
+        "Pass update=True, or --update, to make it match the data; or use a new folder",
+    )
+    if not journal.heads:
+        return None, []
+    if journal.version == 1:
+        problem = f"{journal.folder} was begun by an earlier mediakit, which noted nothing of its samples' content"
+        if update:
+            raise ValueError(f"{problem}, so it cannot be updated. Use a new folder")
+        return None, [f"{problem}, so a change to them is not noticed"] if journal.is_finished else []
+    was_updating = not journal.is_finished and journal.heads[-1].get("update", False)
+    is_resumable = journal.is_finished or (journal.is_same_data and not was_updating)
+    if not is_resumable and not update:
+        problem = "an update of it was cut short" if was_updating else "it was begun with other settings or data"
+        raise ValueError(f"{journal.folder} is unfinished, and {problem}. {advice}")
+    if not (update or journal.is_finished or isinstance(comparison.ds._records, Records)):
+        return None, []  # a stream would have to be read again
+    changes = comparison.changes(whole=update or journal.is_finished)
+    if not journal.is_finished and is_resumable and not (changes.changed or changes.removed):
+        changes = Changes(unreadable=changes.unreadable)  # the rest is just not written yet
+    if changes and not update:
+        raise ValueError(f"{journal.folder} was written with other settings or data: {changes}. {advice}")
+    notices = []
+    if lost := changes.unreadable:
+        notices.append(f"{len(lost):,} samples cannot be read now, such as {min(lost)!r}; their stored copies stay")
+    return changes if changes or not is_resumable or (update and changes.unknown) else None, notices
 
 # %% ../../nbs/writers/shards.ipynb #9602cb35
 def write_shards(
@@ -86,6 +150,7 @@ def write_shards(
     shuffle: bool = False,
     seed: int = 0,
     retry_failed: bool = False,  # Then try the failures that might pass, such as time-outs, once more
+    update: bool = False,  # If the data has changed, make the folder match it. Removed samples are taken out
     progress: bool = True,
     workers: int | None = None,  # This and the rest are as in `Loader`, and may change between runs
     executor: str = "process",
@@ -108,10 +173,10 @@ def write_shards(
         raise ValueError("video= stores MP4 and frames= stores JPEG; choose one, or put mk.Decode in the dataset")
     geometry: dict[str, Any] = {"size": size, "fit": fit, "fill": fill}
     ds = ds.map(*[Tokenize(tokenizer)] if tokenizer is not None else [])
-    ds = ds.map(*[Decode(only="video", clips=frames, **geometry)] if frames is not None else [])
-    ds = ds.map(*[Decode(only="image", **geometry)] if size is not None else [])
+    ds = ds.map(*[DecodeOnce(only="video", clips=frames, **geometry)] if frames is not None else [])
+    ds = ds.map(*[DecodeOnce(only="image", **geometry)] if size is not None else [])
     encoding = Encoding(video, None if size is None else geometry) if video else None
-    ds = ds.map(Members(quality, encoding, resizes=size is not None))
+    ds = ds.map(Members(quality, encoding, None if size is None else geometry))
     settings: dict[str, Any] = {
         "max_count": int(max_count),
         "max_bytes": int(max_bytes),
@@ -126,25 +191,50 @@ def write_shards(
         "ordered": ordered,
     }
     settings |= {"executor": "ray"} if executor == "ray" else {}  # it cuts the shards elsewhere
-    settings |= {"data": ds._records.fingerprint(), "steps": describe_steps(ds._steps)}
+    settings |= {"data": ds._records.fingerprint(), "steps": _described(ds._steps)}
     settings |= {"video": describe(video)} if video else {}
     settings["versions"] = function_versions(ds._steps)
 
-    with Journal(Path(folder).expanduser().absolute(), settings) as journal:
+    timings, notices = dict[str, float](), list[str]()
+
+    def write(todo: Dataset, number: int) -> None:
+        if journal.version > 1:  # an older folder goes on with the keys that it began with
+            todo = replace(todo, _steps=stamped(todo._steps))
+        limits = max_count, max_bytes
+        rate = 1 if number else max_failure_rate  # a retry may well fail again
+        (journal.folder / "manifest.parquet").unlink(missing_ok=True)
+        if executor == "ray":
+            ray_round = RayRound(journal, number, FailureWatch(rate), Books.fresh(0, [0]))
+            timings.update(ray_round.run(todo, limits, progress, **options))
+            return
+        with Round(journal, number, todo, limits, executor=executor, max_failure_rate=rate, **options) as writing:
+            timings.update(writing.run(progress, may_be_empty=number > 0))
+            notices.extend(writing.loader.report().notices)
+
+    def failures(number: int) -> Dataset:
+        return ds._only([drop.key for drop in journal.drops(number) if drop.retryable], journal.settled(number))
+
+    with Journal(Path(folder).expanduser().absolute(), settings, {"steps": describe_steps(ds._steps)}) as journal:
+        comparison = Comparison(ds, journal, progress, seed=seed, workers=workers, executor=executor, timeout=timeout)
+        changes, told = _changes(comparison, update)
+        for notice in told:
+            warnings.warn(f"write_shards: {notice}", stacklevel=2)
+        notices += [*told, f"updated: {changes}"] if changes else told
         store_classes(journal.folder, ds._classes)
-        # An unfinished round is finished first. If that is a retry, it is the one that was asked for.
-        last, timings = max((head["round"] for head in journal.heads), default=0), {}
-        rounds = [] if journal.heads and journal.heads[-1]["state"]["finished"] else [last]
-        for number in [*rounds, last + 1] if retry_failed and not any(rounds) else rounds:
-            again = [drop.key for drop in journal.drops(number) if drop.retryable]
-            todo = ds._only(again, journal.settled(number)) if number else ds
-            (journal.folder / "manifest.parquet").unlink(missing_ok=True)
-            rate, limits = 1 if number else max_failure_rate, (max_count, max_bytes)
-            if executor == "ray":
-                timings = RayRound(journal, number, FailureWatch(rate), Books.fresh(0, [0])).run(
-                    todo, limits, progress, **options
-                )
-                continue
-            with Round(journal, number, todo, limits, executor=executor, max_failure_rate=rate, **options) as writing:
-                timings = writing.run(progress, may_be_empty=number > 0)  # a retry may well fail again
-        return _finish(journal, timings)
+        if changes is not None:
+            if (todo := comparison.take_out(changes)) is None:
+                journal.commit(journal.round, {"finished": True}, [], [])
+            else:
+                write(todo, journal.round + 1)
+            journal.updating = False
+        elif not journal.is_finished:
+            # If that is a retry, it is the one that was asked for.
+            retry_failed = retry_failed and not journal.round
+            write(failures(journal.round) if journal.round else ds, journal.round)
+        elif not journal.is_same_data:  # such as the same samples in another order
+            journal.accept_data()
+        if retry_failed:
+            write(failures(journal.round + 1), journal.round + 1)
+        if journal.version > 1:
+            comparison.stamp_drops()
+        return replace(_finish(journal), timings=timings, notices=tuple(dict.fromkeys(notices)))
