@@ -6,7 +6,6 @@
 __all__ = ['CompanionReader']
 
 # %% ../../nbs/steps/companion_pixels.ipynb #d9b7d559
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from math import ceil
@@ -28,7 +27,7 @@ from ..core.timeline import Selection
 from ..decode.image import read_image
 from ..decode.probing import probe
 from ..decode.video import Video
-from ..io.location import FrameFiles
+from .companion_files import companion_video
 from .companions import Companions, Slot
 
 # %% ../../nbs/steps/companion_pixels.ipynb #9f876b09
@@ -95,12 +94,6 @@ class CompanionReader:
         frames = video.read(nearest(video.timeline, times), **geometry).frames
         return frames.float().mean(1, keepdim=True) if options.kind == "mask" else frames
 
-    def _video(self, source: Any) -> Video:
-        "Frames have no rate of their own, so they go with the picture's, one for one."
-        is_frames = isinstance(source, FrameFiles) or (isinstance(source, str) and os.path.isdir(source))
-        fps = self.source.fps if is_frames and isinstance(self.source, Video) else None
-        return Video(source, fps=fps, **vars(self.limits))
-
     def _whole_mask(self) -> Tensor:
         return torch.ones(*([] if self.clip is None else [len(self.clip)]), 1, *self.placement.size)
 
@@ -116,7 +109,7 @@ class CompanionReader:
         }
         source = self.source if slot.path is None else slot.path
         if slot.path is not None and slot.kind == "video":
-            source = self._video(slot.path)
+            source = companion_video(slot.path, self.source, self.limits)
         read: Callable[..., Tensor] = self._moving if isinstance(source, Video) else self._still
         pixels = read(source, options, geometry)
         if options.kind == "mask":
