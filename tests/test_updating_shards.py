@@ -6,11 +6,12 @@ import random
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 import torch
 import webdataset
-from helpers import movie, noise, picture, reasons, write_files
+from helpers import levels, movie, noise, picture, reasons, write_files
 
 import mediakit as mk
 from mediakit.cli.commands import main
@@ -254,3 +255,51 @@ def test_write_folder_sees_the_content_of_any_field(tmp_path, old, new, end):
         mk.write_folder(mk.from_items([{"image": picture(1), "extra": value}]), tmp_path, workers=0, progress=False)
         seen.append(((tmp_path / f"0.{end}").read_bytes(), (tmp_path / f"0.{end}").stat().st_mtime_ns))
     assert seen[0] == seen[1] and seen[1][0] != seen[2][0]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_children_that_are_excluded_or_joined_count(tmp_path, stream):
+    ds = mk.from_table(pd.DataFrame({"url": ["https://example.org/a.jpg"] * 2}), stream=stream)
+    ds = ds.flat_map(lambda sample: [{"caption": "x"}, {"caption": "y"}])
+    write(ds.exclude(["0@1"]), tmp_path)
+    with pytest.raises(ValueError, match="1 changed"):
+        write(ds.exclude(["0@0"]), tmp_path)
+    write(ds.exclude(["0@0"]), tmp_path, update=True)
+    assert held(tmp_path) == {"0@1": "y", "1@0": "x", "1@1": "y"}
+    for score in (1, 2):
+        scores = pd.Series({"0@0": 0, "0@1": 0, "1@0": 0, "1@1": score}, name="score")
+        write(ds.join(scores), tmp_path / "joined", update=True)
+        assert held(tmp_path / "joined", "score") == scores.to_dict()
+
+
+def stored_data():
+    """What `shards_v2` was last updated with, and `folder_v2` written from."""
+    control, film = (
+        (STORED / "squares/4.png").read_bytes(),
+        np.arange(0, 100, 10, np.uint8).repeat(48).reshape(10, 4, 4, 3),
+    )
+    items = [
+        {"image": STORED / "squares/1.png", "control": control},
+        {"video": mk.Video(film, fps=10).read([1, 2, 6])},
+        {"image": STORED / "squares/2.png", "caption": "new"},
+        mk.Notes.add({"latents": torch.arange(4).view(2, 2).bfloat16()}, bucket="image 16x16"),
+    ]
+    attach = mk.Companions("control", column="control")
+    return mk.from_items(items).map(lambda sample: attach(sample) if "control" in sample else sample)
+
+
+def test_version_2_of_shards_is_read_and_recognised(tmp_path):
+    out = shutil.copytree(STORED / "shards_v2", tmp_path / "out")
+    back = {s["json"]["key"]: s for s in mk.from_shards(out, buckets=True).map(mk.Decode(clips=slice(None), size=2))}
+    assert levels([back["0"]["image"], back["0"]["control"]]) == [10, 40] and back["0"]["control"].shape == (3, 2, 2)
+    assert (back["1"]["video"].times.tolist(), levels(back["1"]["video"].frames)) == ([0, 0.1, 0.5], [10, 20, 60])
+    assert back["2"]["caption"] == "new" and back["3"]["latents"].equal(torch.tensor([[0, 1], [2, 3]]).bfloat16())
+    assert mk.Notes.of(back["3"]).bucket == "image 16x16"
+    assert write(stored_data(), out).delivered == 4 and shards(out) == shards(STORED / "shards_v2")
+
+
+def test_version_2_of_a_folder_is_not_written_again(tmp_path):
+    out = shutil.copytree(STORED / "folder_v2", tmp_path / "out")
+    before = (out / ".companions/control/0.png").stat().st_mtime_ns
+    assert mk.write_folder(stored_data().take(1), out, workers=0, progress=False).delivered == 1
+    assert (out / ".companions/control/0.png").stat().st_mtime_ns == before

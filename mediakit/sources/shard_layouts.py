@@ -28,7 +28,7 @@ from ..formats.json_lines import parse_json
 from ..formats.text import decode_text
 from ..io.guard import Untrusted, scheme_of
 from ..io.location import FrameFiles, Location, reading
-from .shard_fields import take_fields, with_batching, with_times
+from .shard_fields import take_companions, take_fields, with_batching, with_times
 from ..tokens.records import read_turns
 
 # %% ../../nbs/sources/shard_layouts.ipynb #db00e1c4
@@ -97,7 +97,11 @@ class ReadShard(Step):
     source_fps: float | None = None
     opens, global_rng, in_state = True, False, False
 
-    def __call__(self, sample: Sample) -> Sample:
+    def needs_rng(self, sample: Sample) -> bool:
+        "A stored mask may have a random blur."
+        return any("." in name and not name[0].isdigit() for name in sample["_members"])
+
+    def __call__(self, sample: Sample, rng: np.random.Generator | None = None) -> Sample:
         if problem := sample.pop("_problem"):
             raise MediaError(problem[1], reason=problem[0])
         name = f"{sample['__url__']}/{sample['__key__']}"
@@ -107,10 +111,12 @@ class ReadShard(Step):
         with reading(sample["__url__"]):
             others = dict([_other("json", members.pop("json"))] if "json" in members else [])
             meta = others["json"] if isinstance(others.get("json"), dict) else {}
-            listed = take_fields(members, meta)
+            listed, companions = take_fields(members, meta), take_companions(members, meta, rng)
             media = _take_media(members, name)
             others |= dict(_other(*item) for item in members.items()) | listed
             sample = with_batching(sample, meta)
+            if companions:
+                sample = Notes.add(companions | sample, companions=Notes.of(companions).companions)
             if isinstance(media.get("video"), FrameFiles):
                 media["video"] = with_times(media["video"], meta)
         if not self.buckets and "_batching" in meta and Notes.of(sample).bucket is not None:
@@ -152,8 +158,8 @@ class ReadBuckets(ReadShard):
 
     buckets, step_name = True, "ReadShard"
 
-    def plan(self, record: Sample) -> Sample | None:
+    def plan(self, record: Sample, rng: np.random.Generator | None = None) -> Sample | None:
         if _of_kind(record["_members"], IMAGE_SUFFIXES | VIDEO_SUFFIXES):  # later steps may choose another bucket
             return None
         notes = stored_bucket(record["_members"])
-        return None if notes is None else Notes.add(record, bucket=notes.bucket, frames=notes.frames)
+        return notes and Notes.add(record, bucket=notes.bucket, frames=notes.frames, batch_size=notes.batch_size)

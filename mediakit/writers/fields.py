@@ -96,7 +96,7 @@ def batching_fields(sample: Sample) -> Sample:
     pictures = {"image", "video", "audio", *notes.pictures, *notes.aligned}
     has_arrays = any(is_array(value) and value.ndim > 1 for name, value in sample.items() if name not in pictures)
     has_files = not all(is_decoded(item) for kind in ("image", "video") for item in media_in(sample, kind))
-    notes = notes if has_arrays and not has_files else notes._replace(bucket=None, frames=None)
+    notes = notes if has_arrays and not has_files else notes._replace(bucket=None, frames=None, batch_size=None)
     stored = stored_notes(notes._replace(cameras=()))
     return {"_batching": stored} if stored else {}
 

@@ -31,7 +31,7 @@ from ..steps.sample_media import local_file
 from .encoding import Encoding, summary
 from .keys import stored_key
 from .members import Members
-from .names import Names
+from .names import COMPANIONS, Names, file_name
 from .stamps import has_changed, stamp
 
 # %% ../../nbs/writers/folder.ipynb #653dd66d
@@ -68,11 +68,25 @@ class _Files(Step):
         return self.members(Notes.add(sample, record=(origin.key, key, now))) | named
 
 
+def _move_companions(files: dict[str, bytes], columns: Sample) -> dict[str, str | None]:
+    "Gives their files the ends that `Names` knows. Returns the end of each one's file, or of its folder of frames."
+    ends: dict[str, str | None] = {}
+    for field, about in columns.pop("_companions", {}).items():
+        are_frames, ends[field] = about["media"] == "frames", None
+        for member in about["members"]:
+            folder, _, rest = member.partition(".")
+            files[f"{folder}//{rest}" if are_frames else f"{folder}/.{rest}"] = files.pop(member)
+            ends[field] = f"{folder}//" if are_frames else f"{folder}/.{rest}"
+    return ends
+
+
 def _write_metadata(names: Names, keys: list[str]) -> None:
     with replacing(names.folder / "metadata.jsonl") as file:
         for entry in map(names.entries.__getitem__, keys):
-            columns = {
-                name: value for name, value in entry["columns"].items() if name not in ("key", "url", "file_name")
+            hidden = "key", "url", "file_name", "_fields", "_batching"
+            columns = {name: value for name, value in entry["columns"].items() if name not in hidden}
+            columns |= {
+                name: end and file_name(entry["stem"], end) for name, end in entry.get("companions", {}).items()
             }
             file.write(json.dumps({"file_name": f"{entry['stem']}.{entry['lead']}", **columns}).encode() + b"\n")
 
@@ -102,7 +116,8 @@ def write_folder(
             keys.append(done["name"])
             if files := done.get("members"):
                 about = {"columns": json.loads(files.pop("json")), "encoded": done["row"].get("encoded", [])}
-                lead = min(files, key=lambda end: kind_by_name(f"a.{end}") != "video")
+                about["companions"] = _move_companions(files, about["columns"])
+                lead = min(files, key=lambda end: "/" in end or kind_by_name(f"a.{end}") != "video")
                 names.write(done["name"], done["token"], files, about | {"lead": lead}, done["stored_key"])
             else:
                 names.renew(done["name"], done["token"])
@@ -113,6 +128,9 @@ def write_folder(
             raise MediaError(f"no sample could be written: {report._top_reasons()[0]}", reason="nothing_delivered")
         _write_metadata(names, keys)
         store_classes(home, ds._classes)
+        if fields := sorted({field for key in keys for field in names.entries[key].get("companions", ())}):
+            notice = f"the companions ({', '.join(fields)}) are in {COMPANIONS}; read them back with mk.Companions"
+            report = replace(report, notices=(*report.notices, notice))
         if left := sorted(names.entries[key]["stem"] for key in names.finished().keys() - set(keys)):
             notice = f"{len(left):,} samples of an earlier run, such as {left[0]!r}, are still in the folder"
             report = replace(report, notices=(*report.notices, notice))

@@ -36,6 +36,7 @@ from ..io.location import FrameFiles, Location, reading
 from ..steps.decode import Decode
 from ..steps.sample_media import has_crop_left, is_decoded, is_video_array, media_in
 from .columns import resized, with_columns, without_inherited
+from .companions import take_companions, with_companions_encoded, with_slots
 from .encoding import Encoding
 from .fields import batching_fields, chat_fields, plain, public, store_tokens, take_members
 from .frames import at_size, timing_of
@@ -128,6 +129,8 @@ class Members(Step):
                     fields["fps"], item = item.fps, item._location
                 if isinstance(item, Clip) or (isinstance(item, TimedFrames) and item.is_at(fields.get("fps"))):
                     fields |= timing_of(item)
+                elif frames and "frame_times" in fields and fields.get("fps") == 1:
+                    fields["fps"] = 1.0  # the whole number says that version 1 did not know the rate
         return members
 
     def _as_stored(self, sample: Sample) -> tuple[Sample, Sample, list[dict[str, Any]]]:
@@ -138,12 +141,15 @@ class Members(Step):
             sample = sample if is_sized else at_size(sample, "video", self.geometry)
         videos, notes, sample = media_in(sample, "video"), Notes.of(sample), _with_size(without_inherited(sample))
         is_cropped = has_crop_left(sample) or (notes.crop and not any(map(is_decoded, media_in(sample, "image"))))
+        if notes.clips and not all(isinstance(video, Clip) for video in videos):
+            notify("the frames that Bucket chose are not cut out; put mk.Decode after it, or put it after from_shards")
         if self.encoding and videos:
             is_part = is_cropped or holds_spans(sample.get("span"))
             if self.encoding.everything or is_part or not all(map(_is_file, videos)):
+                sample = with_companions_encoded(with_slots(sample, self.encoding), self.encoding)
                 return with_videos_encoded(sample, self.encoding)
         elif self.encoding and is_cropped:
-            sample = _with_size(Decode(only="image")(sample))
+            sample = _with_size(Decode(only="image")(Notes.add(sample, clips=None)))
         elif has_crop_left(sample):
             problem = f"files are stored {'with their bars' if notes.bars else 'whole'}, and not cropped"
             notify(f"{problem}; pass video=mk.Encode(), or put the step that crops after from_shards")
@@ -151,7 +157,7 @@ class Members(Step):
             notify(
                 "size= resizes images, and videos are stored as they are; pass video=mk.Encode() to resize those too"
             )
-        return *with_parts(sample), []
+        return *with_parts(with_slots(sample, None)), []
 
     def __call__(self, sample: Sample) -> Sample:
         if Notes.of(sample).views or set(Notes.of(sample).cameras) - {"video"}:
@@ -168,6 +174,7 @@ class Members(Step):
         if "key" in earlier and notes.record and key == sample.get("__key__"):  # another tool's own
             fields["key"] = earlier["key"]
         members = self._media(fields)
+        take_companions(fields, members, notes.companions or (), self._files)
         store_tokens(fields)
         fields |= chat_fields(fields, notes) | batching_fields(sample)
         text = None if isinstance(fields.get("txt"), bytes) else fields.pop("txt", None)

@@ -42,7 +42,7 @@ from .journal import Journal, public_drop
 from .members import Members
 from .ray_rounds import RayRound
 from .rounds import Round
-from .stamps import stamped
+from .stamps import stamped, with_exclusions_noted
 from .updating import Changes, Comparison
 
 # %% ../../nbs/writers/shards.ipynb #3006ef1d
@@ -176,7 +176,7 @@ def write_shards(
     ds = ds.map(*[DecodeOnce(only="video", clips=frames, **geometry)] if frames is not None else [])
     ds = ds.map(*[DecodeOnce(only="image", **geometry)] if size is not None else [])
     encoding = Encoding(video, None if size is None else geometry) if video else None
-    ds = ds.map(Members(quality, encoding, None if size is None else geometry))
+    ds = with_exclusions_noted(ds.map(Members(quality, encoding, None if size is None else geometry)))
     settings: dict[str, Any] = {
         "max_count": int(max_count),
         "max_bytes": int(max_bytes),
@@ -214,25 +214,30 @@ def write_shards(
     def failures(number: int) -> Dataset:
         return ds._only([drop.key for drop in journal.drops(number) if drop.retryable], journal.settled(number))
 
-    with Journal(Path(folder).expanduser().absolute(), settings, {"steps": describe_steps(ds._steps)}) as journal:
-        comparison = Comparison(ds, journal, progress, seed=seed, workers=workers, executor=executor, timeout=timeout)
+    def catch_up() -> None:
         changes, told = _changes(comparison, update)
         for notice in told:
-            warnings.warn(f"write_shards: {notice}", stacklevel=2)
-        notices += [*told, f"updated: {changes}"] if changes else told
+            warnings.warn(f"write_shards: {notice}", stacklevel=3)
+        notices.extend([*told, f"updated: {changes}"] if changes else told)
         store_classes(journal.folder, ds._classes)
-        if changes is not None:
-            if (todo := comparison.take_out(changes)) is None:
-                journal.commit(journal.round, {"finished": True}, [], [])
-            else:
-                write(todo, journal.round + 1)
-            journal.updating = False
-        elif not journal.is_finished:
-            # If that is a retry, it is the one that was asked for.
-            retry_failed = retry_failed and not journal.round
+        if changes is None:
+            if not journal.is_same_data:  # such as the same samples in another order
+                journal.accept_data()
+        elif (todo := comparison.take_out(changes)) is None:
+            journal.commit(journal.round, {"finished": True}, [], [])
+        else:
+            write(todo, journal.round + 1)
+        journal.updating = False
+
+    with Journal(Path(folder).expanduser().absolute(), settings, {"steps": describe_steps(ds._steps)}) as journal:
+        comparison = Comparison(ds, journal, progress, seed=seed, workers=workers, executor=executor, timeout=timeout)
+        catch_up()
+        if not journal.is_finished:
+            retry_failed = retry_failed and not journal.round  # an unfinished retry is the one that was asked for
+            had_parts = (journal.home / "parts").exists()
             write(failures(journal.round) if journal.round else ds, journal.round)
-        elif not journal.is_same_data:  # such as the same samples in another order
-            journal.accept_data()
+            if had_parts and isinstance(ds._records, Records):  # Ray's tasks wrote ahead of the journal
+                catch_up()
         if retry_failed:
             write(failures(journal.round + 1), journal.round + 1)
         if journal.version > 1:

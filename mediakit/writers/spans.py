@@ -16,6 +16,7 @@ from ..core.audio import Audio
 from ..core.clip import Clip
 from ..core.errors import MediaError
 from ..core.limits import Limits
+from ..core.notes import Notes
 from ..core.notices import notify
 from ..core.samples import Sample
 from ..core.span import Span, holds_spans, spans_as_json
@@ -85,7 +86,8 @@ def with_parts(sample: Sample) -> tuple[Sample, Sample]:
         return sample, {}
     if cameras and any(isinstance(video, Clip) for video in videos):
         raise ValueError(f"stored frames of a span would be out of step with {next(iter(cameras))!r}; store the file")
-    may_cut = not cameras
+    moving = (slot for slot in Notes.of(sample).companions or () if slot.kind == "video" and slot.options.aligned)
+    may_cut = not cameras and not any(moving)  # they are read on this file's clock
     parts = [_video_part(sample, source, n, len(videos), may_cut) for n, source in enumerate(videos)]
     zero = parts[0].zero if len(parts) == 1 else None
     cut = {name: value for name, value in sample.items() if name != "span" or not holds_spans(value)}

@@ -45,6 +45,9 @@ def children():
         assert comparable([loader.replay(batches[4].ticket)]) == comparable(batches[4:5])
     mk.write_shards(ds, here / "children", max_count=200, executor="ray", progress=False)
     assert pd.read_parquet(here / "children/manifest.parquet")["key"].tolist() == keys(batches)
+    mk.write_shards(ds.exclude(["0", "1@7"]), here / "children", max_count=200, executor="ray", update=True)
+    stored = sorted(sample["json"]["key"] for sample in mk.from_shards(here / "children"))
+    assert stored == sorted(key for key in keys(batches) if key[0] != "0" and key != "1@7")
 
 
 def crashes_and_hangs():
