@@ -72,7 +72,8 @@ def local_file(sample: Sample) -> str | None:
     "The path of the sample's media, if it has one, before or after decoding."
     for name in ("video", "image", "audio", "url"):
         if isinstance(value := sample.get(name), str | os.PathLike) and value and not scheme_of(os.fspath(value)):
-            return os.path.abspath(os.path.expanduser(value))
+            home = sample.get("__url__", "") if name == "url" else ""  # a shard's names do not start at this folder
+            return os.path.abspath(os.path.join(home, os.path.expanduser(value)))
     return None
 
 # %% ../../nbs/steps/sample_media.ipynb #adb6fab0
