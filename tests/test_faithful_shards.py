@@ -183,6 +183,8 @@ def test_latents_keep_their_buckets(tmp_path):
             for batch in batches:
                 assert batch["latents"].dtype == torch.bfloat16
                 assert batch["latents"].equal(torch.stack([cached[n]["latents"] for n in batch["n"].tolist()]))
+        recipe = mk.recipes.diffusion_folder(local, batch_size=4, workers=0)
+        assert sorted(sorted(batch["n"].tolist()) for batch in recipe) == expected
         with pytest.warns(UserWarning, match="buckets=True"):
             run(mk.from_shards(urls))
 
@@ -242,3 +244,10 @@ def test_keys_that_are_paths_are_not_published(tmp_path):
     assert first != second and first.endswith("/a.png")
     assert {path.parent.name for path, text in all_text(tmp_path / "out") if "secret" in text} == {".mediakit"}
     assert len(ds.exclude(tmp_path / "out/failures.parquet")) == 2
+
+
+def test_a_stored_name_finds_companions_but_no_caption_of_the_working_folder(tmp_path, monkeypatch):
+    files = {"in/a.png": noise(8, 8), "in/a.txt": "stored", "a.txt": "another", "control/a.png": picture(70)}
+    monkeypatch.chdir(write_files(tmp_path, files))
+    back = through(mk.from_folder("in"), "out").map(mk.Captions(), mk.Companions("control", "control"), mk.Decode())
+    assert (back[0]["url"], back[0]["caption"], levels([back[0]["control"]])) == ("a.png", "stored", [70])

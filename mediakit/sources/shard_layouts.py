@@ -156,7 +156,7 @@ def stored_bucket(members: Mapping[str, Any]) -> Notes | None:
 class ReadBuckets(ReadShard):
     "For shards of latents, which wait for their batch unread."
 
-    buckets, step_name = True, "ReadShard"
+    buckets, decodes, step_name = True, True, "ReadShard"
 
     def plan(self, record: Sample, rng: np.random.Generator | None = None) -> Sample | None:
         if _of_kind(record["_members"], IMAGE_SUFFIXES | VIDEO_SUFFIXES):  # later steps may choose another bucket
