@@ -68,7 +68,7 @@ def _column(values: list[Any]) -> Any:
 
 def is_sound(outputs: Outputs) -> bool:
     "Whether they are free of NaN and overflow. Minus infinity is a logarithm of zero, or a mask."
-    floats = (value for value in outputs.values() if value.is_floating_point() and value.numel())
+    floats = (value for value in outputs.values() if value.is_floating_point() and value.numel() and not value.is_meta)
     return all((value.float() if value.itemsize == 1 else value).max() < torch.inf for value in floats)
 
 
