@@ -356,3 +356,41 @@ def test_a_stream_reads_a_bounded_way_ahead_and_resumes_past_finished_shards(tmp
         assert [batch[0]["n"] for batch in resumed] == expected[105:] and len(server.requests) <= 3
         next(iter(loader))
     assert not [thread for thread in threading.enumerate() if thread.name.startswith("mediakit")]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("names", "expected"),
+    [
+        ("22.05.jpg 22.06.jpg 22.05.txt 22.06.txt v2.1_x.png v2.1_x.txt", ["22.05", "22.06", "v2.1_x"]),
+        ("p.jpg p.txt p.v2.jpg p.v2.txt p.mask.png", ["p", "p.v2"]),
+        ("p.jpg p.json p.txt p_1.jpg p_1.txt p_2.jpg p_2.txt", ["p", "p_1", "p_2"]),
+        ("a.1.jpg a.1.json a.2.jpg a.2.json", ["a.1", "a.2"]),
+        ("a.0.jpg a.0.txt a.1.jpg a.1.txt a.json", ["a"]),
+        ("a_0.jpg a_0.txt a_1.jpg a_1.txt a.json", ["a"]),
+        ("a.input.jpg a.input.json a.output.jpg a.output.json", ["a"]),
+    ],
+)
+def test_names_with_their_own_captions_are_samples(tmp_path, names, expected, stream):
+    def content(name):
+        stem, _, end = name.rpartition(".")
+        return {"txt": stem, "json": {"caption": stem}}.get(end) or picture(0)
+
+    tar = write_tar(tmp_path / "a.tar", {name: content(name) for name in names.split()})
+    samples = list(mk.from_shards(tar, stream=stream))
+    assert [sample["__key__"] for sample in samples] == expected
+    if expected[1:]:
+        assert [(sample["caption"], "image" in sample) for sample in samples] == [(key, True) for key in expected]
+
+
+def test_an_index_that_joined_such_samples_is_made_again(tmp_path, monkeypatch):
+    tar = write_tar(
+        tmp_path / "a.tar",
+        {f"22.0{n}.{end}": picture(0) if end == "jpg" else "x" for n in (5, 6) for end in ("jpg", "txt")},
+    )
+    with monkeypatch.context() as patch:
+        patch.setattr("mediakit.sources.shard_bundles._named_apart", lambda members: [])
+        assert len(mk.from_shards(tar, index_folder=tmp_path / "index")) == 1
+    (index,) = (tmp_path / "index").iterdir()
+    index.write_bytes(index.read_bytes().replace(b'"dots": true, ', b""))
+    assert len(mk.from_shards(tar, index_folder=tmp_path / "index")) == 2

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ..core.errors import MediaError
-from ..decode.formats import IMAGE_SUFFIXES, VIDEO_SUFFIXES
+from ..decode.formats import AUDIO_SUFFIXES, IMAGE_SUFFIXES, VIDEO_SUFFIXES
 from ..formats.tar import BrokenTar, Member
 from ..io.windows import Slice
 
@@ -24,6 +24,9 @@ class Bundle(NamedTuple):
     key: str  # Unique in its shard; empty for a fault of the shard itself
     members: dict[str, Slice | bytes]
     problem: tuple[str, str] | None = None  # A reason and a message
+
+
+_MEDIA, _CAPTIONS = IMAGE_SUFFIXES | VIDEO_SUFFIXES | AUDIO_SUFFIXES, {".txt", ".caption"}
 
 
 @dataclass
@@ -38,6 +41,22 @@ class _Group:
     def is_frame(self) -> bool:
         suffixes = {f".{name}" for name in self.members}
         return bool(suffixes & IMAGE_SUFFIXES) and not suffixes & {".json", *VIDEO_SUFFIXES}
+
+
+def _named_apart(members: Iterable[str]) -> list[str]:
+    "Where a dot lies inside names, as in `22.05.jpg`: what stands between the dots, for each with its own caption."
+    suffixes: dict[str, set[str]] = {}
+    for name in members:
+        middle, _, last = name.rpartition(".")
+        suffixes.setdefault(middle, set()).add(f".{last}")
+    plain = suffixes.pop("", set())
+    if plain and not plain & _MEDIA:  # such as one json for all its frames
+        return []
+    return [
+        middle
+        for middle, own in suffixes.items()
+        if own & _MEDIA and (own & _CAPTIONS or (own & {".json", ".cls"} and not plain and re.search(r"\d", middle)))
+    ]
 
 
 def _base(stem: str) -> str | None:
@@ -76,7 +95,10 @@ class _Bundler:
         return stem is not None and stem in self.open and "json" in self.open[stem].members
 
     def _owner(self, stem: str) -> str:
-        return str(base) if self._has_json(base := _base(stem)) and self.open[stem].is_frame else stem
+        if not self._has_json(base := _base(stem)) or not self.open[stem].is_frame:
+            return stem
+        own, others = ({f".{name}" for name in self.open[each].members} for each in (stem, str(base)))
+        return stem if own & _CAPTIONS and others & _MEDIA else str(base)  # as `p_1.jpg` is beside `p.jpg`
 
     def _is_lone(self, stem: str) -> bool:
         "Whether it is an image that a `key.json` might yet claim."
@@ -85,9 +107,29 @@ class _Bundler:
 
     def _family(self, owner: str) -> list[str]:
         children = self.children.get(owner, ()) if self._has_json(owner) else ()
-        return [owner, *(child for child in children if self.open[child].is_frame)]
+        return [owner, *(child for child in children if self._owner(child) == owner)]
 
-    def _release(self, stems: list[str], problem: MediaError | None = None) -> Bundle:
+    def _release(self, stems: list[str], problem: MediaError | None = None) -> Iterator[Bundle]:
+        whole = self.open[stems[0]]
+        apart = {middle: _Group() for middle in (_named_apart(whole.members) if len(stems) == 1 else ())}
+        if apart:
+            rest = _Group(late=whole.late)
+            for (name, content), number in zip(whole.members.items(), whole.numbers, strict=True):
+                middle, _, last = name.rpartition(".")
+                group = apart.get(middle, rest)
+                group.members[last if middle in apart else name] = content
+                group.numbers.append(number)
+            self.open[stems[0]] = whole = rest
+        if whole.members:
+            yield self._bundle(stems, problem)
+        else:
+            del self.open[stems[0]]
+            self.children.get(_base(stems[0]) or "", {}).pop(stems[0], None)
+        for middle, group in apart.items():
+            self.open[stem := f"{stems[0]}.{middle}"] = group
+            yield self._bundle([stem], problem)
+
+    def _bundle(self, stems: list[str], problem: MediaError | None) -> Bundle:
         owner, base = stems[0], _base(stems[0]) or ""
         if self._is_lone(owner):
             self.open[owner].late |= "json" in self.closed.get(base, ())
@@ -123,11 +165,11 @@ class _Bundler:
                 end = self.latest[_base(owner) or ""]
             if self.at - end <= _NEAR:
                 return
-            yield self._release(self._family(owner))
+            yield from self._release(self._family(owner))
 
     def flush(self) -> Iterator[Bundle]:
         while self.open:
-            yield self._release(self._family(self._owner(next(iter(self.open)))))
+            yield from self._release(self._family(self._owner(next(iter(self.open)))))
 
     def break_off(self, error: BrokenTar) -> Iterator[Bundle]:
         families = [self._family(stem) for stem in self.open if self._owner(stem) == stem]
@@ -142,7 +184,7 @@ class _Bundler:
             for owner, *_ in families
         ]
         for family, doubt in zip(families, doubts, strict=True):
-            yield self._release(family, error if doubt else None)
+            yield from self._release(family, error if doubt else None)
         if not any(doubts):
             yield Bundle("", {}, (error.reason, error.message))
 

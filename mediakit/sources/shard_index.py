@@ -9,6 +9,7 @@ __all__ = ['VERSION', 'ShardIndex']
 import io
 import json
 import os
+import re
 import struct
 from contextlib import suppress
 from itertools import accumulate
@@ -33,7 +34,7 @@ def _build(path: str, version: tuple[int, int] | None) -> bytes:
             places = [[name, part.start, part.size] for name, part in members.items() if isinstance(part, Slice)]
             rows.append(json.dumps([key, places, problem], separators=(",", ":")).encode() + b"\n")
     offsets = [0, *accumulate(map(len, rows))]
-    head = {"version": VERSION, "count": len(rows), "digest": digest(rows), "size": offsets[-1]}
+    head = {"version": VERSION, "dots": True, "count": len(rows), "digest": digest(rows), "size": offsets[-1]}
     return b"".join([json.dumps(head).encode(), b"\n", struct.pack(f"<{len(offsets)}Q", *offsets), *rows])
 
 # %% ../../nbs/sources/shard_index.ipynb #bd16c152
@@ -59,6 +60,9 @@ class ShardIndex:
             self.rows = self.offsets + 8 * (self.count + 1)
             if file.seek(0, os.SEEK_END) != self.rows + head["size"]:
                 raise ValueError("the index is cut off")
+            file.seek(self.rows)
+            if "dots" not in head and re.search(rb'\["[^"]*\.(txt|caption|json|cls)",\d', file.read()):
+                raise ValueError("the first release may have joined samples that have captions of their own")
 
     def _rebuild(self) -> None:
         self.memory = _build(self.path, self.version)
