@@ -2,7 +2,6 @@
 
 import warnings
 from collections import Counter
-from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -29,14 +28,15 @@ def shown(sample):
 def test_81_frames_fit_in_121_at_24_fps():
     ds = mk.from_items([{"video": numbered(frames=121, fps=24)}])
     clip = ds.map(mk.Bucket(sizes=[(96, 160)], frames=[33, 81], fps=16), mk.Decode())[0]["video"]
-    assert barcodes(clip.frames) == [round(Fraction(24 * n, 16)) for n in range(81)] and clip.fps == 16
+    assert barcodes(clip.frames) == [3 * n // 2 for n in range(81)] and clip.fps == 16
     assert len(ds.map(mk.Decode(clips=mk.clips.on_grid(16, 4), size=8))[0]["video"]) == 77
 
 
 def test_the_longest_length_that_fits_and_a_reason_for_none():
     items = [{"key": n, "video": counting(n)} for n in (3, 5, 8, 9, 30)] + [{"key": "still", "image": picture(50)}]
     ds = mk.from_items(items).map(mk.Bucket(**SMALL, frames=[1, 5, 9], fps=16), mk.Decode())
-    samples, report = run(ds)
+    with pytest.warns(UserWarning, match="too short for every length.*'3: it gives 3 frames"):
+        samples, report = run(ds)
     assert {s["key"]: len(s["video"]) for s in samples} == {"5": 5, "8": 5, "9": 9, "30": 9, "still": 1}
     assert all("image" not in s for s in samples) and (reasons(report), report.filtered) == ({"3": "too_short"}, 1)
     assert "3 frames at 16 fps" in report.failures.message[0]
@@ -174,7 +174,7 @@ def bucketed(ds, **options):
     return ds.map(mk.Bucket(**SMALL, frames=[5, 9], fps=16, **options), mk.Decode())
 
 
-@pytest.mark.filterwarnings("ignore:skipped ", "ignore:.*samples failed")
+@pytest.mark.filterwarnings("ignore:skipped ", "ignore:.*samples failed", "ignore:.*too short")
 class TestBatches:
     SIZES = {1: 4, (1, 16, 64): 3, 5: 2}  # noqa: RUF012
 

@@ -337,3 +337,12 @@ def test_the_recipe_takes_any_dataset(tmp_path, kind):
     if not options:
         with pytest.raises(ValueError, match="takes no resolution="):
             mk.recipes.diffusion_folder(source, resolution=64)
+
+
+def test_a_cache_of_text_alone_keeps_the_pixels_and_later_captions_are_named(tmp_path):
+    options = {"encoders": {"text": SPELL}, "cache": {"folder": None, "progress": False}, "workers": 0}
+    (batch,) = mk.recipes.diffusion_folder(photos(tmp_path), bucket=BUCKET, batch_size=3, **options)
+    assert batch["image"].shape == (3, 3, 16, 16)
+    cached = mk.cache(mk.from_folder(tmp_path).map(mk.Decode()), None, encoders={"text": SPELL}, **QUIET)
+    with pytest.warns(UserWarning, match="encoded already, as 'text'"):
+        run(cached.map(mk.Captions(trigger="ohwx")))

@@ -120,7 +120,8 @@ def test_kohyas_file(tmp_path):
     }
     ds = opened(tmp_path, text, files | {"meta.json": json.dumps({"a.b": {"caption": "a frog", "tags": "green, wet"}})})
     assert captions(ds) == {"best, 0": 2, "best, 1": 2, "human": 4, "a frog, green, wet": 2}
-    batches = list(mk.recipes.diffusion_folder(ds, normalize=None, workers=0))
+    with pytest.warns(UserWarning, match="no transparency"):
+        batches = list(mk.recipes.diffusion_folder(ds, normalize=None, workers=0))
     assert sorted((len(b["key"]), *set(b["network_multiplier"].tolist())) for b in batches) == [
         (1, -1),
         (1, -1),
@@ -278,6 +279,7 @@ def test_musubis_lines_with_frames_controls_and_other_fields(tmp_path):
     [
         ("target_frames = [8]", r"become \[5\]"),
         ("", "no target_frames"),
+        ("target_frames = [5]\nframe_stride = 2\nmax_frames = 3", "frame_stride, max_frames in .*: no effect"),
         ("target_frames = [5]\ncache_directory = 'x'", "cache_directory is not used"),
         (
             "target_frames = [5]\ncaption_extension = '.caption'",
@@ -318,7 +320,8 @@ def test_diffusion_pipes_file(tmp_path):
     with pytest.warns(UserWarning) as caught:
         ds = opened(tmp_path, text, files, fps=8)
     assert ["no .txt caption" in str(caught[0].message), "no mask" in str(caught[1].message)] == [True, True]
-    samples, report = run(ds.map(mk.Decode()))
+    with pytest.warns(UserWarning, match="too short"):
+        samples, report = run(ds.map(mk.Decode()))
     found = Counter(
         (s["caption"], *s["video"].frames.shape[::2], s["video"].frames.shape[-1], round(float(s["mask"].mean()), 1))
         for s in samples
@@ -356,7 +359,7 @@ def test_diffusion_pipes_fixed_sizes_shuffling_and_controls(tmp_path):
         ),
         (KOHYA.format("face_crop_aug_range = [1.0, 3.0]", ""), {}, "face_crop_aug_range in"),
         (KOHYA.format("", "num_repeat = 3"), {}, "did you mean num_repeats"),
-        (KOHYA.format("", "batch_size = 3"), {}, "batch_size in .* is no key that is known there"),
+        (KOHYA.format("", "batch_size = 3"), {}, r"batch_size in .* belongs in a table such as \[\[datasets\]\] 1"),
         (KOHYA.format("", "num_repeats = '3'"), {}, "must be a whole number"),
         (KOHYA.format("", "caption_dropout_rate = 5"), {}, "from 0 to 1"),
         (KOHYA.format("", "is_reg = true"), {}, "no training images"),
@@ -466,3 +469,74 @@ def test_an_animation_among_images_gives_its_first_frame_or_is_filtered(tmp_path
     assert levels(sample["image"] for sample in ds.map(mk.Decode())) == [0, 50]
     ds = opened(tmp_path, "resolutions = [32]\n[[directory]]\npath = 'a'")
     assert reasons(run(ds)[1]) == {"1.gif": "no_frame_bucket"}
+
+
+def test_a_mask_goes_to_its_own_picture_among_namesakes(tmp_path):
+    names = ["img/1_dog/a", "img/1_dog/b", "img/1_cat/b", "reg/1_dog/a", "masks/a", "masks/b", "masks/1_cat/b"]
+    write_files(tmp_path, {f"{name}.png": picture(0) for name in names})
+    ds = mk.from_kohya(tmp_path / "img", reg=tmp_path / "reg")
+    with pytest.warns(UserWarning, match="several subfolders have its name.*1_dog/b.png"):
+        samples, _ = run(ds.map(mk.Companions("mask", tmp_path / "masks", optional=True), mk.Decode()))
+    assert {s["key"] for s in samples if s["mask"].max() == 0} == {"1_dog/a.png", "1_cat/b.png"}
+    with pytest.warns(UserWarning, match="lose the caption"):
+        run(ds.map(mk.Captions(trigger="ohwx", extension=".caption")))
+    with pytest.warns(UserWarning, match="from_kohya") as caught:
+        mk.recipes.diffusion_folder(tmp_path / "img")
+    assert caught[0].filename == __file__
+
+
+def test_kohyas_masked_loss_and_flags(tmp_path):
+    text = KOHYA.format(
+        "", "conditioning_data_dir = 'm'\n[[datasets.subsets]]\nimage_dir = 'r'\nis_reg = true"
+    ).replace("512", "8")
+    files = captioned("a", [(8, 8)], "caption") | captioned("r", [(8, 8)], "caption") | {"m/0.png": picture(0)}
+    with pytest.raises(ValueError, match="masked_loss"):
+        opened(tmp_path, text, files)
+    (batch,) = mk.Loader(
+        opened(tmp_path, text, defaults={"masked_loss": True, "train_batch_size": 2}).map(mk.Decode()), workers=0
+    )
+    assert batch["mask"].mean((1, 2, 3)).tolist() == [0, 1]
+
+
+def test_diffusion_pipes_fractions_and_rounding(tmp_path):
+    text = "resolutions = [32]\nframe_buckets = [16]\n[[directory]]\npath = 'v'\nnum_repeats = 1.5"
+    with pytest.warns(UserWarning, match=r"become \[13\]"):
+        ds = opened(tmp_path, text, videos(a=40, b=40), fps=25)
+    assert [len(sample["video"]) for sample in ds.map(mk.Decode())] == [13] * 3
+
+
+def test_a_control_at_another_rate_is_named(tmp_path):
+    files = {"v/a.mp4": movie([0] * 9, 16), "v/a.txt": "x", "c/a.mp4": movie([0] * 9, 25)}
+    ds = opened(tmp_path, f"{MUSUBI}video_directory = 'v'\ncontrol_directory = 'c'\ntarget_frames = [5]", files)
+    with pytest.warns(UserWarning, match="paired with it by time"):
+        run(ds.map(mk.Decode()))
+
+
+@pytest.mark.parametrize("how", ["files", "encoded", "decoded", "latents", "folder"])
+def test_a_musubi_set_with_controls_is_published_whole(tmp_path, how):
+    files = {"v/a.mp4": movie(range(0, 100, 10), 16), "v/a.txt": "x", "c/a.mp4": movie(range(100, 200, 10), 16)}
+    keys = "video_directory = 'v'\ncontrol_directory = 'c'\ntarget_frames = [5]\nframe_extraction = 'chunk'\nbatch_size = 2"
+    ds, out = opened(tmp_path / "in", MUSUBI.replace("160, 96", "32, 32") + keys, files), tmp_path / "out"
+    quiet = {"workers": 0, "progress": False}
+    encoders = {"latents": mk.Encoder(lambda: lambda batch: batch["pixels"], version=1)}
+    ds = ds.map(mk.Decode()) if how in ("decoded", "latents") else ds
+    ds = mk.cache(ds, None, encoders=encoders, **quiet) if how == "latents" else ds
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "the frames that Bucket chose")
+        if how == "folder":
+            assert mk.write_folder(ds, out, **quiet).delivered == 2
+            assert str(tmp_path) not in (out / "metadata.jsonl").read_text()
+            return
+        mk.write_shards(ds, out, video=mk.Encode() if how == "encoded" else None, **quiet)
+    assert str(tmp_path).encode() not in (out / "shard-000000.tar").read_bytes()
+    options = {} if how == "latents" else {"bucket": mk.Bucket(sizes=[(32, 32)], frames=5, batch_size=2)}
+    (batch,) = mk.recipes.diffusion_folder(out, shuffle=False, normalize=None, workers=0, **options)
+    assert levels(batch["control"].flatten(0, 1)) == list(range(100, 200, 10))
+
+
+def test_a_writer_says_that_it_keeps_one_draw(tmp_path):
+    text = KOHYA.format("", "caption_dropout_rate = 0.5\nflip_aug = true")
+    ds = opened(tmp_path / "in", text, captioned("a", [(8, 8)], "caption"))
+    with pytest.warns(UserWarning, match="one draw of Bucket and Captions"):
+        mk.write_shards(ds, tmp_path / "out", workers=0, progress=False)
+    assert "flip_x" not in mk.from_shards(tmp_path / "out")[0]

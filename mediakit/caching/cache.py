@@ -118,9 +118,8 @@ def cache(
                 books.plans.record(log, renewed)
     _check_used([own for plan in books.found.values() for own in sample_plans(plan).values()], encoders)
     plans = [books.found[number] for number in range(len(books.slots))]
-    serve = Serve(
-        books.entries, encoders, any(says.buckets for says in declarations), live_captions(ds._steps, encoders)
-    )
+    buckets, varies = any(says.buckets for says in declarations), any(says.varies for says in declarations)
+    serve = Serve(books.entries, encoders, buckets, live_captions(ds._steps, encoders), varies or books.variants > 1)
     served = served_records(books.records, plans, books.variants, serve)
     reads_captions = any(encoder.inputs[0] == "caption" for encoder in encoders.values())
     notices = list(served.notices(reads_captions or bool(serve.captions)))

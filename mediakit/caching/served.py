@@ -39,9 +39,14 @@ class Serve(Step):
     step_name, decodes = "cache", True
 
     def __init__(
-        self, entries: Entries, encoders: Mapping[str, Encoder], buckets: bool, captions: Sequence[Captions] = ()
+        self,
+        entries: Entries,
+        encoders: Mapping[str, Encoder],
+        buckets: bool,
+        captions: Sequence[Captions] = (),
+        varies: bool = False,
     ) -> None:
-        self.entries, self.buckets, self.captions = entries, buckets, captions
+        self.entries, self.buckets, self.captions, self.varies = entries, buckets, captions, varies
         self.where = "workers" if entries.memory is None else "loader"  # a worker would need a copy of the memory
         self.encoders = {name: replace(encoder, load=dict, _loaded=[]) for name, encoder in encoders.items()}
 
@@ -144,6 +149,9 @@ class _Served(Records):
             first, (_, reason, message, _) = next(iter(failed.items()))
             counts = f"{len(failed):,} of {len(self):,} samples failed and are not in the cache"
             yield f"{counts}, such as {self.key(first)!r} ({reason}): {message}. A loader's report lists them"
+        short = (any(plan.get("failure", ())[:2] == ["filtered", "too_short"] for plan in own) for own in self.plans)
+        if count := sum(short):
+            yield f"{count:,} of {len(self):,} samples are too short, and are not in the cache"
         captions = {str(plan["fields"].get("caption")) for own in self.plans for plan in own if "fields" in plan}
         if needs_captions and captions == {""} and not any(step.trigger for step in self.serve.captions):
             yield "every caption in the cache is empty; see mk.Captions(extension=, default=)"

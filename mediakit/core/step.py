@@ -32,6 +32,7 @@ class Step:
     buckets: bool = False  # It notes a `bucket`, and batches are to hold one each
     splits: bool = False  # It gives any number of samples, as a function for `flat_map` does
     decodes: bool = False  # Its samples hold pixels, sound or latents, and no files that are still to be read
+    varies: bool = False  # It draws anew in each epoch, so a writer warns that it stores one draw
     opens: bool = False  # It belongs to a source, and turns a cheap record into a sample
     global_rng: bool | None = None  # Whether it uses the global generators. False spares their seeding
     keeps_caption: bool = False  # It neither reads nor changes captions, so in a cache it may follow their dropout

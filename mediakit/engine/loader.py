@@ -57,6 +57,8 @@ class _Batches(Iterator[Any]):
 class Loader:
     "Iterates over a dataset in batches. A context manager."
 
+    _budget = Budget
+
     def __init__(
         self,
         ds: Dataset,
@@ -105,7 +107,7 @@ class Loader:
         check_choice("on_error", on_error, ("skip", "raise"))
         rank, world_size = find_rank(rank, world_size)
         collate, buckets = collate or Collate(), any(declared(step).buckets for step in every_step(ds._steps))
-        budget = Budget.of(limits, collate, buckets, bool(spread))
+        budget = self._budget.of(limits, collate, buckets, bool(spread))
         groups = budget.batch_frames or (budget.batch_tokens and not budget.pack and (shuffle or group_window))
         window = int(group_window or (16384 if budget.is_strict else 1024)), int(buffer_bytes)
         self._setup = Setup(

@@ -23,6 +23,9 @@ from .pipe_file import pipe_parts
 from .sections import TOP, Reading, Section
 
 # %% ../../nbs/layouts/config.ipynb #53e90f06
+_IN_FILES = {"train_batch_size": "batch_size", "dataset_repeats": "num_repeats"}  # By their names as flags
+
+
 def _document(file: Path) -> dict[str, Any]:
     if file.suffix.lower() == ".json":  # kohya and musubi-tuner take this too
         return json_object(str(file))
@@ -59,7 +62,10 @@ def from_toml(
         check_count("multiple", multiple)
     file = Path(path).expanduser().absolute()
     reading = Reading(file, fps, multiple, frozenset([ignore] if isinstance(ignore, str) else ignore))
-    given = {key: list(value) if isinstance(value, tuple) else value for key, value in (defaults or {}).items()}
+    given = {
+        _IN_FILES.get(key, key): list(value) if isinstance(value, tuple) else value
+        for key, value in (defaults or {}).items()
+    }
     try:
         read = _reader(document := _document(file))
         if read is kohya_parts and (fps or multiple):

@@ -9,6 +9,7 @@ __all__ = ['balanced', 'with_notices', 'from_kohya']
 import os
 import re
 import warnings
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -83,6 +84,14 @@ def _concepts(root: str, is_reg: bool, extensions: Sequence[str], notices: list[
     return found
 
 
+def _note_namesakes(items: list[Sample]) -> None:
+    "A companion named `001.png` is a training image's, and only if no other folder of those has that name too."
+    places = [(own["is_reg"], *os.path.split(os.path.splitext(own["url"])[0].casefold())) for own in items]
+    counts = Counter((is_reg, stem) for is_reg, _, stem in set(places))
+    for own, (is_reg, _, stem) in zip(items, places, strict=True):
+        own["_namesakes"] = counts[False, stem] + is_reg * counts[True, stem] > 1
+
+
 def from_kohya(
     root: str | os.PathLike[str],  # kohya's `train_data_dir`
     *,
@@ -100,6 +109,7 @@ def from_kohya(
     if reg is not None:
         found += _concepts(os.path.abspath(os.path.expanduser(reg)), True, extensions, notices)
     items = [own for own, _ in found]
+    _note_namesakes(items)
     for own in items if encoding else ():
         own["_file"]["encoding"] = encoding
     repeats = balanced([count for _, count in found], [own["is_reg"] for own in items], notices)

@@ -118,10 +118,13 @@ def _items(subset: Section) -> list[Sample]:
 def _steps(subset: Section, bucket: KohyaBucket, masks: bool) -> Iterator[Any]:
     crop = "random" if subset.get("random_crop", bool) else "center"
     yield replace(bucket, crop=crop, flip_x=0.5 if subset.get("flip_aug", bool) else 0)
-    if controls := subset.place("conditioning_data_dir"):
-        yield Companions("control", controls)
+    folder, is_mask = subset.place("conditioning_data_dir"), subset.get("masked_loss", bool)
+    if folder and not is_mask:
+        yield Companions("control", folder)
     if subset.get("alpha_mask", bool):
         yield Companions("mask", alpha=True, optional=True)
+    elif folder and is_mask:
+        yield Companions("mask", folder, optional=True)
     elif masks:  # all ones, so that every batch has the field
         yield Companions("mask", column="mask", optional=True)
     yield _captions(subset)
@@ -146,7 +149,7 @@ def kohya_parts(top: Section, defaults: Section) -> Iterator[Dataset]:
     general = Section(top.reading, "[general]", top.get("general", object, {}), defaults)
     datasets = top.children("datasets", "[[datasets]]", general)
     subsets = [dataset.children("subsets", "[[datasets.subsets]]", dataset) for dataset in datasets]
-    masks = any(subset.get("alpha_mask", bool) for own in subsets for subset in own)
+    masks = any(each.get(key, bool) for own in subsets for each in own for key in ("alpha_mask", "masked_loss"))
     for number, (dataset, own) in enumerate(zip(datasets, subsets, strict=True), 1):
         bucket = _bucket(dataset, f", set {number}" if datasets[1:] else "")
         extra = {"network_multiplier": float(dataset.get("network_multiplier", float, 1))}
@@ -157,6 +160,11 @@ def kohya_parts(top: Section, defaults: Section) -> Iterator[Dataset]:
             subset.pass_over(_PASSED)
             steps[subset] = list(_steps(subset, bucket, masks)), subset.get("num_repeats", int, 1, least=0)
         used = list(_distinct(own))
+        if len({bool(each.place("conditioning_data_dir")) for each in own}) > 1 and not dataset.get(
+            "masked_loss", bool
+        ):
+            advice = "if they are loss masks, pass defaults={'masked_loss': True}"
+            raise ValueError(f"only some subsets of {dataset.name} have conditioning_data_dir; {advice}")
         repeats = [steps[subset][1] for subset, items in used for _ in items]
         repeats = balanced(repeats, [each["is_reg"] for _, items in used for each in items], top.reading.notices)
         for subset, items in used:

@@ -29,7 +29,7 @@ from mediakit.layouts.listed import (
     suffix_in,
     text_of,
 )
-from .rules import TrainerBucket, TrainerCaptions, sizes_under
+from .rules import TrainerBucket, TrainerCaptions, on_4n_plus_1, sizes_under
 from .sections import Section
 from ..sources.table_columns import field_name
 from ..steps.companions import Companions
@@ -64,14 +64,19 @@ def _lengths(dataset: Section) -> dict[str, Any]:
     extract, given = dataset.get("frame_extraction", str, "head"), dataset.get("target_frames", list, [1])
     stride, count = (dataset.get(key, int, 1, least=1) for key in ("frame_stride", "frame_sample"))
     most, options = dataset.get("max_frames", int, 129, least=1), {"fps": fps, "source_fps": source_fps}
+    counting = {"frame_stride": "slide", "frame_sample": "uniform", "max_frames": "full"}
+    idle = [key for key, own in counting.items() if own != extract] + (["target_frames"] if extract == "full" else [])
+    if idle := [key for key in idle if key in dataset.table]:
+        dataset.reading.notices.append(
+            f"{', '.join(idle)} in {dataset.name}: no effect with frame_extraction = {extract!r}"
+        )
     if extract == "full":
         return options | {"frames": range(1, most + 1, 4)}
     if extract not in ("head", "chunk", "slide", "uniform"):
         raise ValueError(f"frame_extraction in {dataset.name} is head, chunk, slide, uniform or full, not {extract!r}")
     if not given or not all(type(length) is int and length > 0 for length in given):
         raise ValueError(f"target_frames in {dataset.name} must list whole numbers from 1 up, not {given!r:.60}")
-    if (lengths := [length - (length - 1) % 4 for length in given]) != given:
-        dataset.reading.notices.append(f"target_frames {given} become {lengths}, which are 4n+1, as in musubi-tuner")
+    lengths = on_4n_plus_1(given, "target_frames", dataset.reading.notices)
     if "target_frames" not in dataset.table and lengths == [1]:
         dataset.reading.notices.append(f"{dataset.name} has no target_frames, so its videos give single frames")
     own = {"slide": {"stride": stride}, "uniform": {"count": count}}.get(extract, {})
@@ -99,6 +104,8 @@ def _from_folder(dataset: Section, folder: str, kind: str) -> list[Sample]:
     taken = {control for own in controls.values() for control in own}
     items = [item(path, folder, caption_file(path, extension)) for path in paths if path not in taken]
     note_uncaptioned(items, extension, "are filtered", notices)
+    if home and (lacking := [own["url"] for own in items if own["url"] not in controls]):
+        notices.append(f"{len(lacking):,} of {len(items):,} files have no control in {home}, such as {lacking[0]}")
     return [own | {"control_path": controls.get(own["url"], [])} for own in items] if home else items
 
 

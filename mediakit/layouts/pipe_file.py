@@ -27,7 +27,7 @@ from mediakit.layouts.listed import (
     note_uncaptioned,
     suffix_in,
 )
-from .rules import AspectBucket, TrainerCaptions
+from .rules import AspectBucket, TrainerCaptions, on_4n_plus_1
 from .sections import Section
 from ..steps.bucket import Bucket
 from ..steps.companions import Companions
@@ -67,9 +67,9 @@ def _aspects(directory: Section) -> tuple[float, ...]:
     return tuple(np.geomspace(*bounds).tolist())
 
 
-def _frames(directory: Section) -> list[float]:
+def _frames(directory: Section) -> list[int]:
     sizes, frames = _numbers(directory, "size_buckets", (3,)), _numbers(directory, "frame_buckets", (1,))
-    return [row[-1] for row in sizes or frames or [[1]]]
+    return on_4n_plus_1([row[-1] for row in sizes or frames or [[1]]], "frame buckets", directory.reading.notices)
 
 
 def _buckets(directory: Section, as_video: bool) -> Iterator[Bucket]:
@@ -78,7 +78,9 @@ def _buckets(directory: Section, as_video: bool) -> Iterator[Bucket]:
     if sizes := _numbers(directory, "size_buckets", (3,)):
         for key in ("enable_ar_bucket", "ar_buckets", "min_ar", "max_ar", "num_ar_buckets"):
             directory.get(key, object)  # diffusion-pipe passes over these too
-        listed: Any = [row[::-1] if as_video else row[1::-1] for row in sizes]
+        listed: Any = [
+            (n, h, w) if as_video else (h, w) for (w, h, _), n in zip(sizes, _frames(directory), strict=True)
+        ]
         yield Bucket(sizes=listed, fps=fps if as_video else None)
         return
     options: dict[str, Any] = {"aspects": _aspects(directory), "step": directory.reading.multiple or 32}
@@ -131,6 +133,12 @@ def _captions(directory: Section) -> TrainerCaptions:
     return TrainerCaptions(shuffle_tags=any(shuffles), separator=delimiter, joiner=delimiter, in_front=prefix)
 
 
+def _repeats(directory: Section, count: int) -> list[int]:
+    "A fraction is spread evenly over the files."
+    ends = np.floor(np.arange(count + 1) * directory.get("num_repeats", float, 1, least=0.001) + 1e-9)
+    return [int(repeats) for repeats in np.diff(ends)]
+
+
 def _not_a_video(sample: Sample) -> bool:
     return sample.get("video") is None
 
@@ -151,7 +159,7 @@ def pipe_parts(top: Section, defaults: Section) -> Iterator[Dataset]:
         has_videos = any(suffix_in(own["url"], ["video"]) for own in items)
         if has_videos and as_video and not top.reading.fps:
             raise ValueError(f"the videos of {directory.name} need the model's rate, as in from_toml(fps=16) for Wan")
-        ds = listed(items, directory.get("num_repeats", int, 1, least=1), AsInTrainer(required=required))
+        ds = listed(items, _repeats(directory, len(items)), AsInTrainer(required=required))
         if has_videos and not as_video:
             top.reading.notices.append(f"{directory.name} has videos, which are filtered: no frame bucket is over 1")
         ds = ds if as_video else ds.filter(_not_a_video, reason="no_frame_bucket")

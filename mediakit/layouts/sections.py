@@ -119,6 +119,9 @@ class Section:
     def refusals(self) -> Iterator[str]:
         yield from (f"{key} in {self.name} is not supported: {advice}" for key, advice in self.refused.items())
         for key in (key for key in self.table if key not in self.asked):
+            if homes := [own.name for own in self.reading.sections if key in own.asked and own.name != "defaults="]:
+                yield f"{key} in {self.name} is no key that is known there; it belongs in a table such as {homes[-1]}"
+                continue
             near = get_close_matches(key, sorted(self.asked), 1, 0.8)
             yield f"{key} in {self.name} is no key that is known there" + (f"; did you mean {near[0]}?" if near else "")
 

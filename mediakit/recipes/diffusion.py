@@ -7,6 +7,7 @@ __all__ = ['Folder', 'FolderOptions', 'diffusion_folder']
 
 # %% ../../nbs/recipes/diffusion.ipynb #cac208a0
 import os
+import re
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -68,6 +69,16 @@ _DECODE = mk.Decode(clips=mk.clips.on_grid(16, 4, max_frames=81), filter="bicubi
 _NO_CLIPS = mk.Decode().clips
 
 
+def _is_shards(path: str | os.PathLike[str]) -> bool:
+    return os.fspath(path).endswith(".tar") or any(Path(path).expanduser().glob("shard-*.tar"))
+
+
+def _note_repeats(path: str | os.PathLike[str]) -> None:
+    folders = (own.name for own in Path(path).expanduser().glob("[1-9]*_*") if own.is_dir())
+    for name in [name for name in folders if re.match(r"\d{1,3}_\D", name)][:1]:
+        warnings.warn(f"{name!r} is read as a plain folder; for its repeats, pass mk.from_kohya(...)", stacklevel=6)
+
+
 @dataclass(frozen=True, kw_only=True)
 class FolderOptions:
     "How one folder is read."
@@ -89,7 +100,8 @@ class FolderOptions:
 
     def _files(self) -> mk.Dataset:
         own = {"is_reg": bool(self.is_reg), "loss_weight": float(self.loss_weight)}
-        if not isinstance(self.path, mk.Dataset) and not os.fspath(self.path).endswith(".tar"):
+        if not isinstance(self.path, mk.Dataset) and not _is_shards(self.path):
+            _note_repeats(self.path)
             skip = [folder for step in self.companions for folder in step.folders]
             return mk.from_folder(self.path, media=self.media, skip=skip, encoding=self.captions.encoding).map(
                 _With({**own, **self.extra})
@@ -122,7 +134,7 @@ class FolderOptions:
         return self.decode
 
     def _may_have_videos(self) -> bool:
-        if isinstance(self.path, mk.Dataset) or os.fspath(self.path).endswith(".tar"):
+        if isinstance(self.path, mk.Dataset) or _is_shards(self.path):
             return True
         with suppress(FileNotFoundError):
             return "video" in (self.media or ["video"]) and bool(mk.from_folder(self.path, media=["video"]))
@@ -210,6 +222,9 @@ def diffusion_folder(
     else:
         names = ("normalize", "device", "seed", "workers", "timeout", "rank", "world_size")
         shared = {name: options[name] for name in names if name in options}
+        inputs = {name for encoder in (encoders or {}).values() for name in encoder.inputs}
+        if inputs.isdisjoint(["pixels", "image", "video", "audio"]):  # nothing would stand in their place
+            shared["keep"] = ("pixels", "audio")
         ds = mk.cache(ds, encoders=encoders or {}, **shared | _as_options(cache, "folder"))
     short: dict[str, Any] = {"drop_last": short_batches == "drop", "fill_batches": short_batches == "fill"}
     return mk.Loader(ds, batch_size=batch_size, shuffle=shuffle, after=after, **short | options)

@@ -198,7 +198,7 @@ class Augment(Step):
     keep_original: bool = False  # Keep the picture as it was, as `unaugmented`
     views: int = 1  # Draw this many times, for batches of `[B,V,...]`
 
-    global_rng = keeps_caption = True
+    global_rng = keeps_caption = varies = True
 
     def __post_init__(self) -> None:
         given = self.transforms if isinstance(self.transforms, list | tuple) else [self.transforms]

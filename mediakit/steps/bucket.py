@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from ..core.errors import MediaError, check_choice, check_count, check_positive, check_share
+from ..core.errors import Filtered, MediaError, check_choice, check_count, check_positive, check_share
 from ..core.geometry import NO_BARS, Placement, inside_size
 from ..core.identity import built_in
 from ..core.limits import MAX_PIXELS, Limits
@@ -25,7 +25,7 @@ from ..core.step import Step
 from ..core.timeline import Timeline
 from ..decode.probing import probe
 from ..io.location import locate, reading
-from .bucket_lengths import EXTRACTS, FirstFrames, available, spans, starts, too_short
+from .bucket_lengths import EXTRACTS, FirstFrames, available, noted, spans, starts, too_short
 from .measured import measured_count, with_size
 from .sample_media import main_media, open_video, span_in, with_span
 
@@ -167,6 +167,10 @@ class Bucket(Step):
     def splits(self) -> bool:  # type: ignore[override]
         return self.extract is not None
 
+    @property
+    def varies(self) -> bool:  # type: ignore[override]
+        return self.crop == "random" or self.random_scale > 1 or bool(self.flip_x % 1 or self.flip_y % 1)
+
     def size_for(self, height: int, width: int) -> tuple[int, int]:
         "The size of the bucket for such a picture. A subclass may have another rule."
         if self.sizes:
@@ -248,7 +252,10 @@ class Bucket(Step):
         timeline = None
         if kind == "video":
             timeline = self._measured(sample, inside) or open_video(sample, source, limits).timeline
-        length, size = self._longest(timeline, *inside)
+        try:
+            length, size = self._longest(timeline, *inside)
+        except Filtered as error:
+            raise noted(error, sample) from None
         fps = None if timeline is None else self.rate_for(timeline)
         sample = Notes.add(sample, clips=FirstFrames(length or 1, fps), frames=length)
         return self._placed(sample, kind, whole, (length, size), rng)
@@ -279,7 +286,7 @@ class Bucket(Step):
         video = open_video(sample, source, Limits(self.max_pixels))
         total, size = available(video.timeline, fps := self.rate_for(video.timeline)), self.size_for(*inside)
         if total < min(self.lengths):
-            raise too_short(total, fps, self.lengths)
+            raise noted(too_short(total, fps, self.lengths), sample)
         for length in (length for length in self.lengths if length <= total):
             firsts = starts(str(self.extract), total, length, self.stride, self.count)
             for span in spans(video, firsts, length, fps):

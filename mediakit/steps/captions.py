@@ -72,6 +72,10 @@ class Captions(Step):
             os.stat(path)
             caption_map(path, self.encoding)
 
+    @property
+    def varies(self) -> bool:  # type: ignore[override]
+        return bool(self.dropout or self.tag_dropout or self.shuffle_tags or self.random_triggers)
+
     def _swap_trigger(self, text: str, word: str) -> tuple[str, int]:
         if not self.trigger:
             return text, 0
@@ -131,10 +135,16 @@ class Captions(Step):
 
     def _checked(self, sample: Sample) -> dict[str, str]:
         "What is found, with a notice if the model would be given no text at all."
-        if not (found := self._found(sample))["caption"] and not self.trigger:
-            advice = f"Captions looks for {self.extension} files; see its extension= and default="
+        found = self._found(sample)
+        advice = f"Captions looks for {self.extension} files; see its extension= and default="
+        if not found["caption"] and sample.get("caption"):
+            notify(f"samples lose the caption that their source found; {advice}", sample.get("key"))
+        elif not found["caption"] and not self.trigger:
             notify(f"samples have an empty caption; {advice}", sample.get("key"))
         return found
 
     def __call__(self, sample: Sample, rng: np.random.Generator | None = None) -> Sample:
-        return sample | self._varied(self._checked(sample), sample, np.random.default_rng(rng))
+        fields = self._varied(self._checked(sample), sample, np.random.default_rng(rng))
+        if (encoded := Notes.of(sample).masked) and fields["caption"] != sample.get("caption"):
+            notify(f"Captions changes a caption that is encoded already, as {encoded[0]!r}; put it before the cache")
+        return sample | fields

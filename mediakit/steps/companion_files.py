@@ -16,6 +16,7 @@ from PIL import Image
 from ..core.errors import MediaError
 from ..core.limits import Limits
 from ..core.notes import Notes
+from ..core.notices import notify
 from ..core.samples import Sample
 from ..decode.formats import SUFFIXES, kind_by_name
 from ..decode.frame_lists import video_source
@@ -64,6 +65,9 @@ def by_name(folder: str | None, pattern: str | None, sample: Sample, file: str, 
             names = [name for name in files_named(place, stem) if name.lower().endswith(extension)]
             if found := _pictures(place, names, but=file):
                 return min(found, key=lambda p: (kind_by_name(p) != kind, not os.path.basename(p).startswith(stem)))
+    if folder and notes.namesakes and not sample.get("is_reg") and any(files_named(folder, stem) for stem in stems):
+        advice = "give it the same subfolders as the pictures"
+        notify(f"a file in {folder} is not used, since several subfolders have its name; {advice}", sample.get("key"))
     return None
 
 # %% ../../nbs/steps/companion_files.ipynb #4387e946

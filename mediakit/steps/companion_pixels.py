@@ -28,7 +28,7 @@ from ..decode.image import read_image
 from ..decode.probing import probe
 from ..decode.video import Video
 from .companion_files import companion_video
-from .companions import Companions, Slot
+from .companions import Companions, Slot, without_columns
 
 # %% ../../nbs/steps/companion_pixels.ipynb #9f876b09
 def _finish_mask(levels: Tensor, options: Companions, seed: int | None = None) -> Tensor:
@@ -89,6 +89,14 @@ class CompanionReader:
         times = self.clip.times + (self.clip.start - video.start)  # a companion's own file is not cut to the span
         if (last := times.max()) > video.duration - EPSILON:
             raise MediaError(f"it lasts {video.duration:.2f} s, and the clip needs a frame at {last:.2f} s")
+        if (
+            len(video) == len(self.source._reader.timeline)
+            and abs(video.fps / self.source._reader.timeline.fps - 1) > 0.01
+        ):
+            notify(
+                f"a {options.kind} has as many frames as its video at another rate, and is paired with it by time",
+                video._name,
+            )
         if options.alpha:
             return torch.full((len(self.clip), 1, *self.placement.size), 255, dtype=torch.uint8)
         frames = video.read(nearest(video.timeline, times), **geometry).frames
@@ -112,6 +120,8 @@ class CompanionReader:
             source = companion_video(slot.path, self.source, self.limits)
         read: Callable[..., Tensor] = self._moving if isinstance(source, Video) else self._still
         pixels = read(source, options, geometry)
+        if options.own_alpha and pixels.min() == 255:
+            notify("a picture has no transparency, so its mask from alpha=True covers all of it")
         if options.kind == "mask":
             pixels = _finish_mask(pixels, options, slot.seed)
         if options.aligned and self.clip is not None and pixels.ndim == 3:
@@ -124,7 +134,7 @@ class CompanionReader:
     ) -> Sample:
         "`sample` with each companion that it has a note of."
         slots: tuple[Slot, ...] = Notes.of(sample).companions or ()
-        sample = Notes.add(sample, companions=())
+        sample = Notes.add(without_columns(sample), companions=())
         for slot in slots:
             options, sample[slot.field] = slot.options, None
             try:

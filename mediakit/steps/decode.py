@@ -48,8 +48,9 @@ def _note_repeats(sampler: Frames, chosen: Selection, key: object) -> None:
     "A sampler fills its count from a short or slow video by repeating frames, which a model learns as stutter."
     asked = not is_built_in(sampler) or isinstance(sampler, at_times) or chosen.looped
     if not asked and len(set(chosen.indices.tolist())) <= 0.75 * len(chosen.indices):
-        what = f"Bucket(fps={sampler.fps:g})" if isinstance(sampler, FirstFrames) and sampler.fps else repr(sampler)
-        advice = "to drop short videos, use Bucket(frames=) or window(short='error'); for slow ones, lower fps"
+        what, advice = repr(sampler), "to drop short videos, use Bucket(frames=) or window(short='error')"
+        if isinstance(sampler, FirstFrames):
+            what, advice = "the rate that Bucket samples at", "it needs a lower fps=, or smoother footage"
         notify(f"a video has too few frames for {what}, so they are repeated; {advice}", key)
 
 

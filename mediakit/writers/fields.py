@@ -93,7 +93,14 @@ def store_tokens(fields: Sample) -> None:
 def batching_fields(sample: Sample) -> Sample:
     "The bucket is kept only for arrays such as latents: files and pictures are put in buckets as they are read."
     notes = Notes.of(sample)
-    pictures = {"image", "video", "audio", *notes.pictures, *notes.aligned}
+    pictures = {
+        "image",
+        "video",
+        "audio",
+        *notes.pictures,
+        *notes.aligned,
+        *(slot.field for slot in notes.companions or ()),
+    }
     has_arrays = any(is_array(value) and value.ndim > 1 for name, value in sample.items() if name not in pictures)
     has_files = not all(is_decoded(item) for kind in ("image", "video") for item in media_in(sample, kind))
     notes = notes if has_arrays and not has_files else notes._replace(bucket=None, frames=None, batch_size=None)

@@ -28,6 +28,7 @@ from ..engine.survey import survey
 from ..io.classes import store_classes
 from ..io.storage import replacing
 from ..steps.sample_media import local_file
+from .columns import frozen_draws
 from .encoding import Encoding, summary
 from .keys import stored_key
 from .members import Members
@@ -109,6 +110,8 @@ def write_folder(
     if ds._records.endless:
         raise ValueError("this dataset has no end; write it before its repeat()")
     home, keys = Path(folder).expanduser().resolve(), list[str]()
+    for notice in frozen_draws(ds.steps):
+        warnings.warn(f"write_folder: {notice}", stacklevel=2)
     members = Members(95, Encoding(video or Encode(), everything=video is not None))
     with Names(home, {"video": describe(video)}) as names:
 

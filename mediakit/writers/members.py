@@ -33,6 +33,7 @@ from ..decode.pillow import open_picture, render
 from ..decode.sequences import TimedFrames, folder_frames
 from ..decode.video import Video
 from ..io.location import FrameFiles, Location, reading
+from ..steps.companions import without_columns
 from ..steps.decode import Decode
 from ..steps.sample_media import has_crop_left, is_decoded, is_video_array, media_in
 from .columns import resized, with_columns, without_inherited
@@ -43,6 +44,7 @@ from .frames import at_size, timing_of
 from .spans import other_cameras, with_parts, with_videos_encoded
 
 # %% ../../nbs/writers/members.ipynb #4ea46cec
+_OF_A_CROP = ("crop_top", "crop_left", "flip_x", "flip_y")
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 
 
@@ -153,6 +155,10 @@ class Members(Step):
         elif has_crop_left(sample):
             problem = f"files are stored {'with their bars' if notes.bars else 'whole'}, and not cropped"
             notify(f"{problem}; pass video=mk.Encode(), or put the step that crops after from_shards")
+        if (
+            is_cropped and not (self.encoding and not videos) and not any(map(is_decoded, videos))
+        ):  # so these are not true
+            sample = {name: value for name, value in sample.items() if name not in _OF_A_CROP}
         if self.geometry and not all(isinstance(video, Clip) for video in videos):
             notify(
                 "size= resizes images, and videos are stored as they are; pass video=mk.Encode() to resize those too"
@@ -164,7 +170,7 @@ class Members(Step):
             raise TypeError(
                 "decoded views and cameras cannot be stored in a shard; store the files, and decode on reading"
             )
-        sample, spans, figures = self._as_stored(sample)
+        sample, spans, figures = self._as_stored(without_columns(sample))
         notes = Notes.of(sample)
         fields = {name: value for name, value in sample.items() if not str(name).startswith("_")}
         earlier = fields.pop("json") if isinstance(fields.get("json"), dict) else {}

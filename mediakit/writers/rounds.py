@@ -17,7 +17,7 @@ from ..batching.token_batches import round_up
 from ..core.identity import digest
 from ..core.samples import Sample
 from ..data.dataset import Dataset
-from ..engine.loader import Loader
+from ..engine.survey import OneByOne
 from .journal import Journal
 from .keys import member_key
 
@@ -34,7 +34,7 @@ class Round(ExitStack):
         super().__init__()
         self.journal, self.number, self.limits = journal, number, limits
         # Writing is an `after` step, where the loader's state still has the sample in hand as pending.
-        self.loader = self.enter_context(Loader(ds, collate=list, after=[self._add], rank=0, world_size=1, **options))
+        self.loader = self.enter_context(OneByOne(ds, collate=list, after=[self._add], rank=0, world_size=1, **options))
         if journal.heads and journal.heads[-1]["round"] == number:
             self.loader.load_state_dict(journal.heads[-1]["state"])
         self.ledger, self.total = self.loader._books.lanes[0], ds._size

@@ -35,6 +35,7 @@ from ..io.classes import store_classes
 from ..io.own_paths import public_key
 from ..io.storage import replacing
 from ..steps.tokenize import Tokenize
+from .columns import frozen_draws
 from .encoding import Encoding, summary
 from .fields import public
 from .frames import DecodeOnce
@@ -195,7 +196,9 @@ def write_shards(
     settings |= {"video": describe(video)} if video else {}
     settings["versions"] = function_versions(ds._steps)
 
-    timings, notices = dict[str, float](), list[str]()
+    timings, notices = dict[str, float](), frozen_draws(ds.steps)
+    for notice in notices:
+        warnings.warn(f"write_shards: {notice}", stacklevel=2)
 
     def write(todo: Dataset, number: int) -> None:
         if journal.version > 1:  # an older folder goes on with the keys that it began with
