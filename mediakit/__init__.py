@@ -72,6 +72,7 @@ if TYPE_CHECKING:
     from mediakit.steps.chunks import Chunks as Chunks
     from mediakit.clips.views import Views as Views
     from mediakit.core.span import Span as Span
+    from mediakit.core.rendering import Rendering as Rendering
     from mediakit.steps.pixels import PixelBudget as PixelBudget
     from mediakit.training.checks import check_model as check_model
     from mediakit.training.trainer import TrainerMixin as TrainerMixin
@@ -105,6 +106,7 @@ _HOMES = {
     "Preference": "steps.preference",
     "Quality": "steps.quality",
     "RandomResizedCrop": "steps.random_crop",
+    "Rendering": "core.rendering",
     "Report": "books.report",
     "Selection": "core.timeline",
     "Shots": "steps.shots",

@@ -17,6 +17,7 @@ from PIL import ImageColor
 
 from .errors import check_choice, check_count
 from .limits import Limits
+from .rendering import Rendering, to_rendering
 
 # %% ../../nbs/core/geometry.ipynb #3bc04a03
 Pixels = NDArray[np.uint8]
@@ -118,11 +119,17 @@ class Placement:
 
 # %% ../../nbs/core/geometry.ipynb #49981693
 class Fit:
-    "The checked `size`, `fit`, `fill` and `filter` options of a read. A `Placement` for `size` is kept as it is."
+    "The checked options of a read that say what its pictures are like. A `Placement` for `size` is kept as it is."
 
     def __init__(
-        self, size: Size | Placement | None = None, fit: str = "crop", fill: Colour = 0, filter: Filter = "bilinear"
+        self,
+        size: Size | Placement | None = None,
+        fit: str = "crop",
+        fill: Colour = 0,
+        filter: Filter = "bilinear",
+        rendering: Rendering | None = None,
     ) -> None:
+        self.rendering = to_rendering(rendering)
         check_choice("fit", fit, ("crop", "pad", "stretch", "shorter", "longer"))
         shrink, enlarge = filter if isinstance(filter, tuple | list) and len(filter) == 2 else (filter, filter)
         for name in (shrink, enlarge):

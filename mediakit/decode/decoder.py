@@ -149,6 +149,11 @@ class Decoder:
     def _feed(self, codec: VideoCodecContext, packet: Packet | None, number: int) -> Iterator[av.VideoFrame]:
         try:
             frames = codec.decode(packet)
+        except (av.error.PatchWelcomeError, av.error.NotImplementedError) as error:
+            if self.options is SURVEY and number == self.table.key.argmax():  # later on, it is likelier to be damage
+                raise MediaError(f"FFmpeg cannot decode this kind of {codec.name}", reason="unsupported") from error
+            self.damaged.add(number)
+            return
         except av.FFmpegError:
             self.limits.check_frame(codec.height, codec.width)
             self.damaged.add(number)

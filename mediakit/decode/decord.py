@@ -40,6 +40,7 @@ def _check(video: PyAVReader) -> None:
         "non-square pixels": video.pixel_shape != 1,
         "mirrored video": turn.swap ^ turn.flip_rows ^ turn.flip_columns,
         "transparent video": video.transparent,
+        "a crop that the container sets": video.declared.aperture is not None,
         "a file that states no duration": not video.states_duration,
     }
     for trait, present in traits.items():
@@ -63,9 +64,15 @@ class DecordReader(Reader):
         _check(video)
         self.timeline, self.size, self.codec, self.format = video.timeline, video.size, video.codec, video.format
         self.transparent, self.may_sound, self.origin = video.transparent, video.may_sound, video.origin
+        self.cut_off = video.cut_off
 
     def frames(self, wanted: Sequence[int], fit: Fit, draft: bool) -> Iterator[tuple[int, Pixels]]:
         decord, placement = extra("decord", "backend='decord'"), fit.plan(*self.size, self.video.limits)
+        if fit.rendering.deinterlace or fit.rendering.untagged != "bt601":
+            raise refusal("deinterlace= or untagged=")
+        colours = self.video.colours
+        if not fit.rendering.raw and (colours.space or colours.profile or colours.matrix not in (0, 1, 4, 5, 6, 7, 9)):
+            raise refusal("colours that need converting, unless rendering=mk.Rendering(raw=True)")
         scaled = self.size if placement.part else placement.scaled  # decord cannot crop
         height, width = (-1, -1) if scaled == self.size else scaled
         self.video.check_unchanged()

@@ -15,8 +15,10 @@ from ..core.facts import Facts
 from ..core.geometry import Colour, Filter, Fit, Pixels, Placement, Size, to_rgb
 from ..core.later import from_numpy
 from ..core.limits import MAX_BYTES, MAX_PIXELS, Limits
+from ..core.rendering import Rendering
 from .jpeg import plain_jpeg
-from .pillow import displayed_size, open_picture, render
+from .opening import open_picture
+from .pillow import displayed_size, render
 from ..io.location import Location, Source, locate, reading
 from ..io.shelf import once
 
@@ -29,7 +31,7 @@ def image_pixels(source: Source, fit: Fit, limits: Limits, mode: str, background
     with reading(location.name):
         plain = plain_jpeg(location, limits) if mode == "RGB" else None
         if plain is None or (pixels := plain.render(fit, limits)) is None:
-            with open_picture(location, limits) as image:
+            with open_picture(location, limits, fit.rendering) as image:
                 pixels = render(image, fit, limits, mode, behind)
     return pixels if pixels.flags.owndata and pixels.flags.carray else pixels.copy()
 
@@ -43,12 +45,14 @@ def read_image(
     filter: Filter = "bilinear",  # Or "bicubic", "lanczos", "area", "nearest"; a pair is (shrinking, enlarging)
     mode: str = "RGB",  # Or "L", or "RGBA" to keep transparency
     background: Colour = "white",  # What shows through transparent parts
+    rendering: Rendering | None = None,  # `raw=True` ignores a colour profile
     max_pixels: int = MAX_PIXELS,
     max_bytes: int = MAX_BYTES,
 ) -> "Tensor":  # uint8 `[C,H,W]`
     "Decode an image, turned upright and in sRGB."
     check_choice("mode", mode, ("RGB", "RGBA", "L"))
-    pixels = image_pixels(source, Fit(size, fit, fill, filter), Limits(max_pixels, max_bytes), mode, background)
+    how = Fit(size, fit, fill, filter, rendering)
+    pixels = image_pixels(source, how, Limits(max_pixels, max_bytes), mode, background)
     return cast("Tensor", from_numpy(pixels))
 
 # %% ../../nbs/decode/image.ipynb #66dbf609

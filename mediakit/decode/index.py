@@ -19,6 +19,7 @@ from ..core.timeline import Indices, Timeline
 from .decoder import SURVEY, Decoder, can_skip, is_intra
 from .packets import MISSING, Demuxer, Packets, demuxed_table, indexed_table
 from .slices import may_come_early
+from .slots import without_lag, without_wait
 
 # %% ../../nbs/decode/index.ipynb #189d3e92
 @dataclass(frozen=True, eq=False)
@@ -33,6 +34,7 @@ class FrameIndex:
     skip: bool  # Whether unwanted non-reference frames may be left undecoded
     counted: bool  # Whether the order was found by decoding
     origin: float  # When the first frame is shown, on the clock that the sound shares
+    retimed: bool = False  # Whether the container's times were put right for its encoder's delay
 
 # %% ../../nbs/decode/index.ipynb #213c36c9
 def _joined_pts(table: Packets) -> Indices:
@@ -66,7 +68,7 @@ def make_timeline(stamps: Indices, tick: Fraction, last: int, rate: Fraction | N
 
 # %% ../../nbs/decode/index.ipynb #6def835f
 _ONE_FRAME_A_PACKET = {"h264", "hevc", "vp8", "vp9", "av1", "mpeg1video", "mpeg2video", "mpeg4", "flv1", "h263"}
-_RAW = {"h264", "hevc", "m4v", "mpegvideo", "obu"}
+_RAW = {"h264", "hevc", "vvc", "m4v", "mpegvideo", "obu", "av1", "h261", "h263", "vc1", "dirac", "dnxhd", "mjpeg"}
 _NO_DISPLAY_TIMES = {"avi", "mpeg", "asf", *_RAW}
 _TRIAL = 32  # Packets decoded to check timestamps that are in doubt
 
@@ -131,6 +133,17 @@ def _counted_stamps(table: Packets, order: Indices, trust_pts: bool) -> Indices:
             return slots
     return np.zeros(len(order), np.int64)
 
+
+def _undelayed(demuxer: Demuxer, table: Packets, order: Indices, stamps: Indices, depth: int) -> Indices:
+    "`stamps`, less what the encoder's [delay](slots.ipynb) has done to them."
+    if not depth or stamps[0] == stamps[-1]:
+        return stamps
+    if demuxer.stream.codec_context.name == "mpeg4":
+        slots = without_wait(demuxer, table, order, stamps)
+        if slots is not None:
+            return slots
+    return without_lag(stamps, depth) if demuxer.format == "avi" else stamps
+
 # %% ../../nbs/decode/index.ipynb #cd79fe7e
 def _stated_order(table: Packets, rank: Indices, start: int) -> Indices:
     "The packets of the frames that are shown, going by timestamps."
@@ -180,10 +193,13 @@ def build_index(demuxer: Demuxer, limits: Limits) -> tuple[FrameIndex, av.VideoF
     start, tick = int(table.key[: table.whole].argmax()), demuxer.stream.time_base or 1
     table, order, first = _count(demuxer, table, limits, start)
     stamps, depth = _counted_stamps(table, order, demuxer.format != "avi"), reorder_depth(np.argsort(order))
+    stated, stamps = stamps, _undelayed(demuxer, table, order, stamps, depth)
     rank = np.full(len(table), -1)
     rank[order] = np.arange(len(order))
     if table.whole < len(table):  # the last frames out may have been waiting for ones that are lost
         order = order[: max(len(order) - depth, 1)]
     timeline = _timeline(demuxer, table, order, stamps[: len(order)])
-    origin = float(int(stamps[0]) * tick)
-    return FrameIndex(table, order, rank, timeline, depth, skip=False, counted=True, origin=origin), first
+    origin, retimed = float(int(stamps[0]) * tick), not np.array_equal(stamps, stated)
+    return FrameIndex(
+        table, order, rank, timeline, depth, skip=False, counted=True, origin=origin, retimed=retimed
+    ), first

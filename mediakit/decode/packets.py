@@ -11,10 +11,11 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import chain
 from operator import attrgetter
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import av
 import numpy as np
+from av.video.codeccontext import VideoCodecContext
 from numpy.typing import NDArray
 
 from ..core.errors import MediaError
@@ -71,7 +72,7 @@ class Demuxer(ExitStack):
 
     def __init__(self, location: Location) -> None:
         super().__init__()
-        self.location = location
+        self.location, self._decoder = location, ""
         with ExitStack() as stack:
             self.opened = stack.enter_context(borrow(location, "video"))
             self._begin()
@@ -82,8 +83,14 @@ class Demuxer(ExitStack):
         self.container, self.file_size, self.format = opened.container, opened.size, opened.format
         self.stream = main_video(self.container)
         self.codec = self.stream.codec_context
+        if self._decoder:
+            self.use(self._decoder)
         self._next = None if opened.moved else 0  # the number of the packet that comes next, if known
         self._packets = _filled(opened.demux(self.stream))
+
+    def use(self, decoder: str) -> None:
+        "Decode with FFmpeg's decoder of this name, in place of the stream's own."
+        self._decoder, self.codec = decoder, cast(VideoCodecContext, av.CodecContext.create(decoder, "r"))
 
     def reopen(self) -> None:
         "Start again, with a decoder that has seen nothing."

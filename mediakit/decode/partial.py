@@ -116,6 +116,9 @@ class PartReader(PyAVReader):
         timeline = Timeline(edges[:-1], keyframes=index.timeline.keyframes, duration=edges[-1])
         return replace(index, timeline=timeline, origin=zero * tick), first
 
+    def _whole_table(self) -> None:
+        return None
+
 
 def _on_grid(times: Seconds, rate: float, slack: float) -> Seconds:
     "The exact times of a constant rate if these are that, rounded: the whole file's timeline does the same."

@@ -28,7 +28,9 @@ from ..io.shelf import once
 def video_facts(video: Video) -> Facts:
     "Those that its index holds, which are all but its sound's."
     reader = video._reader
-    timing = Facts(kind="video", frames=len(video), fps=video.fps, duration=video.duration)
+    timing = Facts(
+        kind="video", frames=len(video), fps=video.fps, duration=video.duration, cut_off=video.cut_off or None
+    )
     return replace(timing, codec=reader.codec, height=video.height, width=video.width, transparent=reader.transparent)
 
 

@@ -19,15 +19,19 @@ import av
 from av.sidedata.sidedata import SideDataContainer
 
 from ..core.errors import MediaError
-from ..core.geometry import Fit, Orientation, Pixels, Placement
+from ..core.geometry import Fit, Orientation, Pixels, Placement, in_pixels
 from ..core.held import held
 from ..core.limits import Limits
-from .container import main_sound
+from ..core.rendering import Rendering
+from .aperture import aperture
+from .container import main_sound, refuse_encrypted
 from .decoder import DRAFT, FLUSHED, Decoder
+from .endings import ends_early
+from .fields import deinterlaced
 from .index import FrameIndex, build_index
-from .packets import Demuxer
+from .packets import Demuxer, Packets
 from .reader import Reader
-from .scaling import has_alpha, to_rgb
+from .scaling import Declared, colours_of, has_alpha, to_rgb
 from .seeking import decode_frames
 from ..io.dependencies import note_file
 from ..io.location import Location
@@ -44,6 +48,23 @@ def _orientation(frame: av.VideoFrame) -> Orientation:
     a, b, _, c, d = struct.unpack_from("5i", bytes(matrix))
     return Orientation(True, b < 0, c < 0) if abs(b) > abs(a) else Orientation(False, d < 0, a < 0)
 
+
+def _declared(demuxer: Demuxer, first: av.VideoFrame) -> Declared:
+    opened, stream = demuxer.opened, demuxer.stream
+    profile = SideDataContainer(first).get("ICC_PROFILE")  # type: ignore[call-arg]
+    place = [own.index for own in demuxer.container.streams.video].index(stream.index)
+    shown = aperture(opened.file, opened.size, opened.format, stream.id, place)
+    return Declared(*opened.tags[stream.index], None if profile is None else bytes(profile), shown)
+
+
+def _alpha_decoder(demuxer: Demuxer, index: FrameIndex) -> str | None:
+    "For a WebM with transparency. Browsers set the flag on opaque recordings too, so a packet must bear it out."
+    name = {"vp8": "libvpx", "vp9": "libvpx-vp9"}.get(demuxer.stream.codec_context.name)
+    if name is None or not any(key.lower() == "alpha_mode" for key in demuxer.stream.metadata):
+        return None
+    (packet,) = demuxer.read(index.table, int(index.order[0]), int(index.order[0]))
+    return name if packet.has_sidedata("matroska_block_additional") else None
+
 # %% ../../nbs/decode/pyav.ipynb #2564b440
 _peeked = threading.local()  # The first frame of the video that was opened last, which a read often wants
 
@@ -56,21 +77,32 @@ class PyAVReader(Reader):
     def __init__(self, location: Location, limits: Limits) -> None:
         self.location, self.limits, self.version = location, limits, file_version(location.content)
         with self.open() as demuxer:
+            refuse_encrypted(demuxer.opened.file, demuxer.file_size, demuxer.format, demuxer.stream)
             self.index, first = self._indexed(demuxer)
             codec = demuxer.stream.codec_context
             self.pixel_shape = demuxer.stream.sample_aspect_ratio or codec.sample_aspect_ratio or 1
             self.format, self.codec = demuxer.format, codec.codec.canonical_name
             self.states_duration = demuxer.container.duration is not None
             self.may_sound = main_sound(demuxer.container) is not None
+            self.declared, self.alpha_decoder = _declared(demuxer, first), _alpha_decoder(demuxer, self.index)
+            self.cut_off = ends_early(demuxer, self._whole_table())
+            # Profile 5 is the one with no ordinary picture under it.
+            self.is_dolby = self.codec == "hevc" and first.color_trc == 2 and codec.codec_tag in ("dvh1", "dvhe")
         self.timeline, self.origin = self.index.timeline, self.index.origin
-        self.orientation, self.transparent = _orientation(first), has_alpha(first)
-        self.size = self.orientation.turn((first.height, max(round(first.width * self.pixel_shape), 1)))
+        self.orientation, self.transparent = _orientation(first), has_alpha(first) or bool(self.alpha_decoder)
+        self.pixel_format, self.interlaced = first.format.name, first.interlaced_frame
+        self.own_matrix, self.colours = first.colorspace, colours_of(first, self.declared)
+        top, left, bottom, right = in_pixels(self.declared.aperture or (0, 0, 1, 1), (first.height, first.width))
+        self.size = self.orientation.turn((bottom - top, max(round((right - left) * self.pixel_shape), 1)))
         limits.check_frame(*self.size)
-        if codec.name in FLUSHED and not self.index.counted and not first.is_corrupt:
+        if codec.name in FLUSHED and not self.index.counted and not first.is_corrupt and not self.alpha_decoder:
             _peeked.last = weakref.ref(self), first  # these codecs gave all its pixels
 
     def _indexed(self, demuxer: Demuxer) -> tuple[FrameIndex, av.VideoFrame]:
         return build_index(demuxer, self.limits)
+
+    def _whole_table(self) -> Packets | None:
+        return self.index.table
 
     def check_unchanged(self) -> None:
         check_version(self.location.content, self.version, retryable=True)  # a step that runs again opens it anew
@@ -91,27 +123,40 @@ class PyAVReader(Reader):
             wanted = wanted[1:]
         with self.open() as demuxer:
             options = DRAFT if draft else None
+            if self.alpha_decoder:
+                demuxer.use(self.alpha_decoder)
             decoder = Decoder(demuxer, self.index.table, self.limits, reorder=self.index.reorder, options=options)
             yield from decode_frames(decoder, self.index, wanted)
 
-    def _placed(self, frame: av.VideoFrame, placement: Placement) -> Pixels:
+    def _placed(self, frame: av.VideoFrame, placement: Placement, rendering: Rendering) -> Pixels:
+        if self.is_dolby and not rendering.raw:
+            message = "Dolby Vision profile 5 has colours that only Dolby's own player can work out"
+            raise MediaError(f"{message}; mk.Rendering(raw=True) gives the stored values", reason="unsupported")
         turn = self.orientation
         try:
-            pixels = to_rgb(frame, turn.turn(placement.scaled), placement.filter, turn.stored(placement.part))
+            pixels = to_rgb(
+                frame,
+                turn.turn(placement.scaled),
+                placement.filter,
+                turn.stored(placement.part),
+                self.declared,
+                rendering,
+            )
         except av.FFmpegError as error:
             message = f"FFmpeg cannot convert these {frame.format.name} frames to RGB of this size"
             raise MediaError(message, reason="unsupported") from error
         return placement.place(turn.apply(pixels))
 
     def frames(self, wanted: Sequence[int], fit: Fit, draft: bool) -> Iterator[tuple[int, Pixels]]:
-        placement = fit.plan(*self.size, self.limits)
-        for number, frame in self._decoded(wanted, draft):
-            yield number, self._placed(frame, placement)
+        placement, decode = fit.plan(*self.size, self.limits), partial(self._decoded, draft=draft)
+        frames = deinterlaced(decode, wanted, len(self.timeline)) if fit.rendering.deinterlace else decode(wanted)
+        for number, frame in frames:
+            yield number, self._placed(frame, placement, fit.rendering)
 
     def pictures(self, wanted: Sequence[int], limits: Limits) -> Iterator[tuple[int, Callable[[Fit], Pixels]]]:
         plan = cache(lambda fit: fit.plan(*self.size, limits))
         for number, frame in self._decoded(wanted, False):
-            yield number, partial(lambda own, fit: self._placed(own, plan(fit)), frame)
+            yield number, partial(lambda own, fit: self._placed(own, plan(fit), fit.rendering), frame)
 
 
 _MOST_BYTES = 2**25

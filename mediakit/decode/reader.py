@@ -18,6 +18,8 @@ from PIL import Image
 from ..core.errors import check_count
 from ..core.geometry import Fit, Pixels
 from ..core.limits import Limits
+from ..core.notices import notify
+from ..core.rendering import USUAL
 from ..core.timeline import Timeline
 from .formats import looks_like_video
 from .pillow import render
@@ -34,6 +36,7 @@ class Reader(ABC):
     codec: str = "pictures"
     format: str | None = None  # FFmpeg's name for the container, if FFmpeg reads it
     transparent: bool | None = None  # None if it may differ from frame to frame
+    cut_off: bool = False  # Whether the file holds less than its header declares
     may_sound: bool = False  # Whether the file is worth asking for a sound track
     origin: float | None = None  # When the file's first frame is shown on that track's clock, if known
     begins: float = 0.0  # Where `timeline` starts in the file, if it covers only a part
@@ -84,6 +87,8 @@ class CheckedReader(Reader):
 
     def frames(self, wanted: Sequence[int], fit: Fit, draft: bool) -> Iterator[tuple[int, Pixels]]:
         check_version(self.location.content, self.version, retryable=True)
+        if fit.rendering != USUAL:
+            notify(f"rendering= does nothing for the {self.codec!r} reader, whose frames are taken as they come")
         for due, given in zip_longest(wanted, self.plain.frames(list(wanted)) if wanted else ()):
             yield due, render(Image.fromarray(self._checked(due, given)), fit, self.limits)
 

@@ -92,7 +92,8 @@ def _open_any(source: Location | FrameFiles, limits: Limits, fps: float | None) 
     if backend := claimant(head := source.head()):
         return backend.open(source, limits, fps)
     try:
-        return AnimationReader(source, limits) if image_format(head) else indexed(source, limits)
+        is_picture = image_format(head) and not source.name.lower().endswith((".mjpeg", ".mjpg"))  # JPEGs end to end
+        return AnimationReader(source, limits) if is_picture else indexed(source, limits)
     except MediaError as error:
         if error.reason != "not_media" or not (names := list(user_backends())):
             raise

@@ -54,6 +54,9 @@ class OpenFile(ExitStack):
         self._ahead: list[Any] = []
         self._first_sound: Any = None
         self._parameters: dict[int, dict[str, Any]] = {}
+        # The container's colour tags, by stream. A decoder that has run may have put its own in their place.
+        codecs = ((stream.index, stream.codec_context) for stream in self.container.streams.video)
+        self.tags = {n: (own.colorspace, own.color_trc, own.color_primaries) for n, own in codecs if own is not None}
         try:
             self.shared = self.shared and self._can_share()
             if self.shared:

@@ -15,6 +15,7 @@ from math import prod
 from ..core.errors import MediaError
 from ..core.geometry import Fit, Pixels, Placement
 from ..core.held import held
+from ..core.rendering import Rendering
 from .partial import PartReader, part_reader
 from .pyav import PyAVReader
 from .reader import Reader
@@ -63,26 +64,26 @@ class _Shared:
         self.coming = {other: reader for other, reader in self.coming.items() if other not in taken}
         return taken
 
-    def decode(self, names: Names, whole: Placement, draft: bool) -> None:
+    def decode(self, names: Names, whole: Placement, draft: bool, rendering: Rendering) -> None:
         self.frames, company = {}, self._company(names, _MOST_BYTES // (3 * prod(whole.scaled)))
         with suppress(MediaError):
             if len(company) > 1 and (reader := _covering(list(company.values()))) is not None:
                 wanted, own = set().union(*company), _names(reader, range(len(reader.timeline)))
                 numbers = [number for number, name in enumerate(own) if name in wanted]
-                decoded = reader.frames(numbers, Fit(whole, filter=whole.filter), draft)
+                decoded = reader.frames(numbers, Fit(whole, filter=whole.filter, rendering=rendering), draft)
                 self.frames = {own[number]: pixels for number, pixels in decoded}
 
 # %% ../../nbs/decode/sharing.ipynb #acbd1fc7
-def _key(reader: PyAVReader, placement: Placement, draft: bool) -> tuple[object, ...]:
+def _key(reader: PyAVReader, placement: Placement, draft: bool, rendering: Rendering) -> tuple[object, ...]:
     # The reader, which is kept, keeps its content alive, and with that its id.
     file = reader.location.path or id(reader.location.content)
-    return _Shared, file, reader.version, reader.limits, type(reader), placement.uncut, draft
+    return _Shared, file, reader.version, reader.limits, type(reader), placement.uncut, draft, rendering
 
 
-def expect(reader: Reader, numbers: Sequence[int], placement: Placement, draft: bool) -> None:
+def expect(reader: Reader, numbers: Sequence[int], placement: Placement, draft: bool, rendering: Rendering) -> None:
     "Say that these rising frames will be read."
     if isinstance(reader, PyAVReader) and (scope := held()) is not None:
-        scope.setdefault(_key(reader, placement, draft), _Shared()).coming[_names(reader, numbers)] = reader
+        scope.setdefault(_key(reader, placement, draft, rendering), _Shared()).coming[_names(reader, numbers)] = reader
         scope[_Shared, id(reader)] = reader
 
 
@@ -91,9 +92,13 @@ def shared_frames(
 ) -> Iterator[tuple[int, Pixels]]:
     "What `reader.frames` gives, from a shared pass if there is one."
     scope = held()
-    if isinstance(reader, PyAVReader) and scope and (shared := scope.get(_key(reader, placement, draft))):
+    if (
+        isinstance(reader, PyAVReader)
+        and scope
+        and (shared := scope.get(_key(reader, placement, draft, fit.rendering)))
+    ):
         if (names := _names(reader, numbers)) in shared.coming:
-            shared.decode(names, placement.uncut, draft)
+            shared.decode(names, placement.uncut, draft, fit.rendering)
         if shared.frames.keys() >= set(names):
             return ((number, placement.place(shared.frames[name])) for number, name in zip(numbers, names, strict=True))
     return reader.frames(numbers, fit, draft)

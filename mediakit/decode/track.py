@@ -8,8 +8,9 @@ __all__ = ['Track', 'open_track']
 # %% ../../nbs/decode/track.ipynb #200b84c6
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager, suppress
+from fractions import Fraction
 from itertools import chain, islice
-from math import ceil, floor, gcd, inf
+from math import ceil, floor, gcd, inf, remainder
 from typing import Any, NamedTuple
 
 import av
@@ -18,16 +19,18 @@ import numpy as np
 from ..core.audio import Wave
 from ..core.errors import MediaError
 from ..core.limits import Limits
-from .container import main_sound, video_streams
+from .container import main_sound, refuse_encrypted, video_streams
 from .formats import image_format
 from .pyav import indexed
 from .reuse import OpenFile, borrow
+from .sound_clocks import rejoined, way_of
 from .waves import downmix, resample
 from ..io.location import Location
 from ..io.shelf import once
 
 # %% ../../nbs/decode/track.ipynb #c880eb19
 _JITTER, _SETTLE = 0.02, 0.5  # Seconds
+_SHORTER = "ask for a shorter range, as with mk.Span or mk.Chunks, or for a lower sample_rate"
 _USUAL = {1: "mono", 2: "stereo", 3: "3.0", 4: "quad", 5: "5.0", 6: "5.1", 7: "6.1", 8: "7.1"}
 
 
@@ -59,10 +62,12 @@ def _speakers(layout: av.AudioLayout) -> list[str]:
     return [channel.name for channel in layout.channels]
 
 
-def _runs(frames: Iterator[av.AudioFrame], limits: Limits) -> list[_Run]:
+def _runs(frames: Iterator[av.AudioFrame], limits: Limits, per_second: int = 0) -> list[_Run]:
+    "`per_second` is how many bytes a second of them is to become."
     runs, seconds, size, layout = list[_Run](), 0.0, 0, ""
     for frame in frames:
-        limits.check_bytes(size := size + 4 * frame.samples * frame.layout.nb_channels, "ask for a shorter range")
+        size += max(4 * frame.samples * frame.layout.nb_channels, per_second * frame.samples // frame.rate)
+        limits.check_bytes(size, _SHORTER)
         expected = runs[-1].starts[0] + seconds if runs else 0
         time = expected if frame.time is None else frame.time
         if not runs or abs(time - expected) > _JITTER or (frame.rate, frame.layout.name) != (runs[-1].rate, layout):
@@ -74,18 +79,36 @@ def _runs(frames: Iterator[av.AudioFrame], limits: Limits) -> list[_Run]:
     return runs
 
 # %% ../../nbs/decode/track.ipynb #720c629b
-def _seek(opened: OpenFile, stream: Any, start: float) -> Iterator[Any] | None:
-    "The packets from about `start` on, or None if they must be read from the first."
-    # Bare MP3 and AAC have no timestamps: the only exact way to a time is to count the packets before it.
-    if start == -inf or opened.format in ("mp3", "aac"):
-        return None
+def _seek(opened: OpenFile, stream: Any, start: float, like: "_First | None") -> Iterator[Any] | None:
+    "The packets from about `start` on, or None. If `like` is a packet, all have its number of bytes for a tick."
     try:
         packets = opened.seek(stream, floor(start / stream.time_base))
         first = next(packets)
     except (av.FFmpegError, StopIteration):
         return None
     in_time = first.pts is not None and first.pts * stream.time_base < start + _SETTLE / 2
+    if in_time and like and (first.pos - like.pos) * like.duration != (first.pts - like.pts) * like.size:
+        return None
     return chain([first], packets) if in_time else None
+
+
+class _First(NamedTuple):
+    "Of a sound's first packet."
+
+    pos: int
+    size: int
+    pts: int
+    duration: int
+
+
+def _counted(frames: Iterator[av.AudioFrame]) -> Iterator[av.AudioFrame]:
+    "The frames, each timed to follow the one before."
+    now = None
+    for frame in frames:
+        now = (frame.time or 0.0) if now is None else now
+        frame.time_base = Fraction(1, frame.rate)
+        frame.pts, now = round(now * frame.rate), now + frame.samples / frame.rate
+        yield frame
 
 
 def _reopened(opened: OpenFile) -> tuple[Any, Any]:
@@ -107,14 +130,21 @@ class Track:
         self.location, self.limits = location, limits
         with self._open() as (opened, stream):
             self.codec = stream.codec_context.codec.canonical_name
-            has_pictures = bool(video_streams(opened.container))
+            has_pictures, is_avi = bool(video_streams(opened.container)), opened.format == "avi"
+            self.way, self.tick = way_of(opened, self.codec, limits), float(stream.time_base)
+            self.declared = (opened.container.duration or 0) / av.time_base  # Often a guess
+            self.first: _First | None = None
         if origin is None and has_pictures:
             with suppress(MediaError):  # the sound of a broken picture track can still be read
                 origin = indexed(location, limits).origin
         with closing(self._frames(-inf, inf)) as frames:
-            if not (runs := _runs(islice(frames, 8), limits)):
+            if not (runs := _runs(islice(frames, 64 if is_avi else 8), limits)):
                 raise MediaError("the sound track is empty", reason="no_audio")
-        self.rate, self.channels, self.begins = runs[0].rate, len(runs[0].speakers), runs[0].start
+        self.rate, self.channels = runs[0].rate, len(runs[0].speakers)
+        self.begins = float(np.median(runs[0].starts[:8]))
+        if is_avi and (len(runs) > 1 or np.ptp(runs[0].starts) > 0.001):
+            self.way, self.begins = "count", runs[0].starts[0]
+        self.edge = self.begins + sum(wave.shape[1] for wave in runs[0].waves) / self.rate  # Between two frames
         self.origin = self.begins if origin is None else origin
 
     @contextmanager
@@ -126,6 +156,7 @@ class Track:
                 raise MediaError("the file has no sound track", reason="no_audio")
             if stream.codec_context is None:
                 raise MediaError("FFmpeg has no decoder for this sound's codec", reason="unsupported")
+            refuse_encrypted(opened.file, opened.size, opened.format, stream)
             try:
                 yield opened, stream
             except av.FFmpegError as error:
@@ -137,63 +168,94 @@ class Track:
             codec = opened.new_decoder(stream) if stream.codec_context.is_open else stream.codec_context
             if codec is None:
                 stream, codec = _reopened(opened)
-            packets = _seek(opened, stream, start) or opened.rewind(stream)
+            may_seek = start > -inf and (self.way == "seek" or (self.way == "check" and self.first))
+            packets = (_seek(opened, stream, start, self.first) if may_seek else None) or opened.rewind(stream)
             if packets is None:
                 stream, codec = _reopened(opened)
                 packets = opened.demux(stream)
-            for packet in packets:
+            for packet in rejoined(packets, opened.format == "mp3") if self.way == "walk" else packets:
+                if self.way == "check" and start == -inf and not self.first and None not in (packet.pos, packet.pts):
+                    self.first = _First(packet.pos, packet.size, packet.pts, packet.duration or 0)
                 yield packet, codec
 
-    def _frames(self, start: float, end: float) -> Generator[av.AudioFrame, None, None]:
-        start = start - _SETTLE if start > -inf and start - _SETTLE > self.begins else -inf
+    def _decoded(self, start: float) -> Generator[av.AudioFrame, None, None]:
         damaged, begun = False, False
         with closing(self._packets(start)) as packets:
             for packet, codec in packets:
-                time = None if packet.pts is None else packet.pts * packet.time_base
-                if time is not None and not begun and time + (packet.duration or 0) * packet.time_base < start:
+                if not begun and packet.pts is not None and (packet.pts + (packet.duration or 0)) * self.tick < start:
                     continue
                 if damaged and packet.size:  # only the last packet of a cut-off file may be bad
                     raise MediaError("the sound is damaged", reason="corrupt")
                 try:
                     frames = codec.decode(packet)
-                except av.FFmpegError:
+                except av.FFmpegError as error:
+                    if not begun and isinstance(error, av.error.PatchWelcomeError) and start == -inf:
+                        raise MediaError(f"FFmpeg cannot decode this {self.codec}", reason="unsupported") from error
                     frames, damaged = [], begun  # a decoder may refuse what it meets before it has found its place
                 for frame in frames:
                     begun, frame.time_base = True, packet.stream.time_base
                     yield frame
-                    if frame.time is not None and frame.time > end + _JITTER:
-                        return
+
+    def _frames(self, start: float, end: float) -> Generator[av.AudioFrame, None, None]:
+        start = start - _SETTLE if start > -inf and start - _SETTLE > self.begins else -inf
+        counts = self.way == "count"
+        with closing(self._decoded(-inf if counts else start)) as frames:
+            for frame in _counted(frames) if counts else frames:
+                if not counts or frame.time + frame.samples / frame.rate >= start:
+                    yield frame
+                if frame.time is not None and frame.time > end + _JITTER:
+                    return
 
     def duration(self) -> float:
         "When the sound ends. Headers often guess, so this walks the packets and decodes the last."
+        if self.way == "count":
+            return float(max(own.time + own.samples / own.rate for own in self._frames(-inf, inf)) - self.origin)
         with closing(self._packets(-inf)) as packets:
-            times = (p.pts * p.time_base for p, _ in packets if p.pts is not None and not p.is_discard)
-            last = max(times, default=-inf)
+            last = max((p.pts * self.tick for p, _ in packets if p.pts is not None and not p.is_discard), default=-inf)
         ends = (run.start + sum(w.shape[1] for w in run.waves) / run.rate for run in self._read(float(last), inf))
         return max(ends, default=self.origin) - self.origin
 
-    def _read(self, start: float, end: float) -> list[_Run]:
+    def _read(self, start: float, end: float, per_second: int = 0) -> list[_Run]:
         with closing(self._frames(start, end)) as frames:
-            runs = _runs(frames, self.limits)
+            runs = _runs(frames, self.limits, per_second)
+        for run in runs:
+            # A clock of milliseconds rounds, but a frame begins a whole number of frames after any other.
+            step = gcd(*(wave.shape[1] for wave in run.waves[1:-1])) / run.rate
+            if step > 2 * self.tick > 2 / run.rate and run.rate == self.rate:
+                second = run.start + run.waves[0].shape[1] / run.rate
+                if abs(error := remainder(second - self.edge, step)) <= min(self.tick, 0.001):
+                    run.starts[:] = [run.start - error]
         if runs and abs(runs[0].start - self.begins) < _JITTER:  # so that every read agrees on the first sample
             runs[0].starts[:] = [self.begins]
         return runs
 
+    def _check_length(self, start: float, end: float, per_second: int) -> None:
+        "Refuse a sound that is too long before any is decoded. The header raises the doubt, and the packets settle it."
+        most = self.limits.max_bytes / per_second
+        if min(end, self.declared) - start <= most + 1:
+            return
+        with closing(self._packets(moment := self.origin + start + most)) as packets:
+            if any(packet.size and packet.pts is not None and packet.pts * self.tick > moment for packet, _ in packets):
+                message = f"the sound is longer than the {most:,.0f} s that fit in {self.limits.max_bytes:,} bytes"
+                raise MediaError(f"{message}; {_SHORTER}, or raise max_bytes=", reason="too_large")
+
     def read(self, start: float, end: float | None, rate: int | None, channels: int | None) -> Wave:
         "The sound from `start` to `end` or to its own end, whichever comes first."
         rate, channels = rate or self.rate, channels or self.channels
+        per_second = 4 * max(channels * rate, max(channels, self.channels) * self.rate)
+        self._check_length(start, inf if end is None else end, per_second)
         # Begin on a sample that both rates share, so that a range equals that part of the whole.
         shared = gcd(rate, self.rate)
         lead = max(floor((start - 0.05) * shared), 0)
         first, stop = lead * self.rate // shared, inf if end is None else ceil((end + 0.05) * self.rate)
         pieces = []
-        for run in self._read(self.origin + first / self.rate, self.origin + stop / self.rate):
+        for run in self._read(self.origin + first / self.rate, self.origin + stop / self.rate, per_second):
             if channels > 2 and channels != len(run.speakers):
                 raise MediaError("the number of channels changes part-way; pass channels=2", reason="unsupported")
             wave = resample(downmix(np.concatenate(run.waves, 1), run.speakers, channels), run.rate, self.rate)
             pieces.append((round((run.start - self.origin) * self.rate) - first, wave))
         length = int(max(min(max((at + wave.shape[1] for at, wave in pieces), default=0), stop - first), 0))
-        self.limits.check_bytes(4 * channels * length * max(rate, self.rate) // self.rate, "ask for a shorter range")
+        self.limits.check_bytes(4 * channels * length * max(rate, self.rate) // self.rate, _SHORTER)
         whole = np.zeros((channels, length), np.float32)
         for at, wave in pieces:
             part = wave[:, max(-at, 0) : max(length - at, 0)]

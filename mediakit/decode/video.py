@@ -16,6 +16,7 @@ from ..core.display import Visible
 from ..core.errors import check_count, check_positive
 from ..core.geometry import Colour, Filter, Fit, Pixels, Placement, Size
 from ..core.limits import MAX_BYTES, MAX_PIXELS, Limits
+from ..core.rendering import Rendering, to_rendering
 from ..core.span import Span, bounds
 from ..core.timeline import Frames, Indices, Seconds, Selection, select
 from .frame_lists import video_source
@@ -90,6 +91,11 @@ class Video(Visible):
         "The average rate."
         return self.timeline.fps
 
+    @property
+    def cut_off(self) -> bool:
+        "Whether the file holds less than its header declares, as after a broken download. What is there is read."
+        return self._reader.cut_off
+
     def read(
         self,
         frames: Frames,  # A sampler, a slice, or indices in any order with repeats
@@ -98,6 +104,7 @@ class Video(Visible):
         fit: str = "crop",  # Or "pad", "stretch", "shorter", "longer"
         fill: Colour = 0,  # The colour of padding
         filter: Filter = "bilinear",  # Or "bicubic", "lanczos", "area", "nearest"; a pair is (shrinking, enlarging)
+        rendering: Rendering | None = None,  # For raw values, an untagged file's matrix, or deinterlacing
         draft: bool = False,  # Skip the codec's deblocking: faster, and slightly blockier
         rng: np.random.Generator | int | None = None,  # For a random sampler
         threads: int = 1,  # Decode from this many keyframes at a time; the pixels are the same
@@ -107,7 +114,7 @@ class Video(Visible):
         check_count("threads", threads)
         if threads > 1 and not isinstance(self._reader, PyAVReader | FramesReader | AnimationReader):
             raise ValueError("threads= needs backend='pyav', and a file that it reads itself")
-        geometry = Fit(size, fit, fill, filter)
+        geometry = Fit(size, fit, fill, filter, rendering)
         with reading(self._name):
             chosen = select(frames, self.timeline, rng)
             placement = geometry.plan(self.height, self.width, self._limits)
@@ -133,11 +140,12 @@ class Video(Visible):
         times = self.times[chosen.indices]
         return Clip(frames=pixels, times=times, duration=self.duration, start=self.start, **vars(chosen))
 
-    def _expect(self, indices: Indices, placement: Placement, draft: bool) -> None:
+    def _expect(self, indices: Indices, placement: Placement, draft: bool, rendering: Rendering | None = None) -> None:
         "Say that these frames will be read, so that another read of the file may decode them on its way."
-        expect(self._reader, (self._first + np.unique(indices)).tolist(), placement, draft)
+        expect(self._reader, (self._first + np.unique(indices)).tolist(), placement, draft, to_rendering(rendering))
 
     def __repr__(self) -> str:
         facts = f"{len(self)} frames, {self.width}x{self.height}, {self.fps:.4g} fps, {self.duration:.2f} s"
         facts += f" from {self.start:.2f} s" if self._is_cut else ""
+        facts += ", cut off" if self.cut_off else ""
         return f"Video({self._name.rsplit('/', 1)[-1]!r}, {facts})"
