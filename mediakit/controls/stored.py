@@ -31,6 +31,7 @@ from ..core.samples import Sample
 from ..core.step import step_name
 from ..data.dataset import Dataset
 from ..decode.image import read_image
+from ..decode.revisions import READING, is_revised
 from ..decode.video import Video
 from ..engine.survey import survey
 from ..io.dependencies import content_hash, renewed, stamp
@@ -93,17 +94,23 @@ class _Generate:
         books = path.with_name(f".{path.name}.json")
         if path.exists() and not books.exists():
             return {}
+
+        def opened() -> Any:
+            whole = sample | {"span": None}  # a control goes with the file, and serves each of its spans
+            return open_video(whole, source, Limits()) if kind == "video" else source
+
         with suppress(OSError, ValueError, LookupError, TypeError):
             then = json.loads(books.read_bytes())
             if (
                 path.exists()
                 and then["version"] == self.version
                 and renewed(["file", file, then["stamp"], then["hash"]])
+                and ("reading" in then or not is_revised(kind, opened(), Limits()))
             ):
                 return {}
         note = {"format": 1, "version": self.version, "stamp": stamp(file), "hash": content_hash(file)}
-        whole = sample | {"span": None}  # a control goes with the file, and serves each of its spans
-        picture = open_video(whole, source, Limits()) if kind == "video" else read_image(source)
+        note["reading"] = READING
+        picture = opened() if kind == "video" else read_image(source)
         path.parent.mkdir(parents=True, exist_ok=True)
         path.unlink(missing_ok=True)  # first, so that a kill cannot leave the old control under the new note
         with replacing(books) as out:

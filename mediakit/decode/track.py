@@ -46,6 +46,17 @@ class _Run(NamedTuple):
     def start(self) -> float:
         return float(np.median(self.starts))
 
+    @property
+    def seconds(self) -> float:
+        return sum(wave.shape[1] for wave in self.waves) / self.rate
+
+
+def _is_slip(before: _Run, run: _Run, after: _Run) -> bool:
+    "Whether `run` is one frame with a wrong time, as MPEG program streams have."
+    if len(run.waves) > 1 or len(after.waves) > 1 or not before[2:] == run[2:] == after[2:]:
+        return False
+    return abs(before.starts[0] + before.seconds + run.seconds - after.start) <= _JITTER
+
 
 def _wave(frame: av.AudioFrame) -> Wave:
     levels = frame.to_ndarray()
@@ -76,6 +87,10 @@ def _runs(frames: Iterator[av.AudioFrame], limits: Limits, per_second: int = 0) 
         runs[-1].starts.append(time - seconds)
         runs[-1].waves.append(_wave(frame))
         seconds += frame.samples / frame.rate
+        if len(runs) > 2 and _is_slip(*runs[-3:]):
+            slipped = [*runs.pop(-2).waves, *runs.pop().waves]
+            runs[-1].waves.extend(slipped)
+            seconds = runs[-1].seconds
     return runs
 
 # %% ../../nbs/decode/track.ipynb #720c629b
@@ -144,7 +159,7 @@ class Track:
         self.begins = float(np.median(runs[0].starts[:8]))
         if is_avi and (len(runs) > 1 or np.ptp(runs[0].starts) > 0.001):
             self.way, self.begins = "count", runs[0].starts[0]
-        self.edge = self.begins + sum(wave.shape[1] for wave in runs[0].waves) / self.rate  # Between two frames
+        self.edge = self.begins + runs[0].seconds  # Between two frames
         self.origin = self.begins if origin is None else origin
 
     @contextmanager
@@ -212,7 +227,7 @@ class Track:
             return float(max(own.time + own.samples / own.rate for own in self._frames(-inf, inf)) - self.origin)
         with closing(self._packets(-inf)) as packets:
             last = max((p.pts * self.tick for p, _ in packets if p.pts is not None and not p.is_discard), default=-inf)
-        ends = (run.start + sum(w.shape[1] for w in run.waves) / run.rate for run in self._read(float(last), inf))
+        ends = (run.start + run.seconds for run in self._read(float(last), inf))
         return max(ends, default=self.origin) - self.origin
 
     def _read(self, start: float, end: float, per_second: int = 0) -> list[_Run]:

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..core.identity import describe, digest
 from ..core.step import step_name
+from ..decode.revisions import READING
 from .scanning import OF_STILLS, OVER_TIME
 
 if TYPE_CHECKING:
@@ -40,7 +41,7 @@ class Measure(NamedTuple):
         return re.sub(r"[^A-Za-z0-9]+", "_", self.name)[:40] + f"-{self.identity}"
 
 
-FACTS = Measure("facts", digest(["facts", _METHOD]))
+FACTS = Measure("facts", digest(["facts", _METHOD, READING]))
 
 
 def _code(code: CodeType) -> Iterator[Any]:

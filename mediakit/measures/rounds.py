@@ -19,13 +19,14 @@ from ..data.added_columns import after_opening
 from ..data.dataset import Dataset
 from ..data.opened import opened, source_steps
 from ..data.records import Mark, Marked, Share, Stream
+from ..decode.revisions import READING
 from ..decode.stamps import without_part
 from ..engine.survey import survey
 from ..formats.text import storable
 from .asked import FACTS, Measure
 from .encoding import Batches
 from .store import TOKEN, Store
-from .subjects import KNOWN, NoteStamp, subject_of, token_of, with_own
+from .subjects import KNOWN, NoteStamp, token_of, with_own
 from .taking import Take, Taken
 from ..steps.decode import Decode
 from ..steps.fetch import Fetch
@@ -54,6 +55,9 @@ class _Unmeasured(Stream):
         return self.stream.fingerprint()
 
 # %% ../../nbs/measures/rounds.ipynb #49491a52
+_REVISED = f"revised-{READING}"
+
+
 @dataclass
 class Rounds:
     ds: Dataset
@@ -85,7 +89,7 @@ class Rounds:
                 return record
             record = record._replace(fields=with_own(record.fields, KNOWN, known))
             if take.is_plain and (sample := opened(chain, record).sample):
-                subject = subject_of(sample, Origin(record.key, record.key, 0, 0), self.measures, is_plain=True)
+                subject = take.subject(sample, Origin(record.key, record.key, 0, 0))
                 if not take.lacking(subject):
                     self.tokens[record.key] = subject.tokens
                     passed()
@@ -96,6 +100,8 @@ class Rounds:
 
     def _keep(self, taken: Taken) -> None:
         self.tokens[taken.key] = taken.tokens
+        if taken.revised is not None:
+            self.store.add(_REVISED, taken.revised, {})
         if taken.drop:
             self.store.add(self.failures, token_of(taken.tokens), taken.drop)
         for place, columns in taken.results.items():
@@ -108,7 +114,9 @@ class Rounds:
         steps = after_opening(self.ds._steps, NoteStamp())
         is_plain = not self.ds._splits and all(declared(s).opens or type(s) is Fetch for s in every_step(steps))
         stored = [self.store.tokens(measure.folder) for measure in self.measures]
-        take = Take(self.measures, stored, self.store.tokens(self.failures), self.reader, is_plain)
+        is_older = any(folder != FACTS.folder for folder in self.store.folders("facts-*"))
+        revised = self.store.tokens(_REVISED) if is_older else None
+        take = Take(self.measures, stored, self.store.tokens(self.failures), self.reader, is_plain, revised)
         records = _Unmeasured(self.ds._records, share, self._sifter(steps, take, advance))
         with self.store.flushing() as check:
 

@@ -73,7 +73,8 @@ class Store:
     def flush(self) -> None:
         with self.lock:
             waiting, self.waiting = self.waiting, {}
-        for folder, rows in waiting.items():
+        # Facts go last: they say that all else about their file is known.
+        for folder, rows in sorted(waiting.items(), key=lambda pair: pair[0].startswith("facts-")):
             with _of_one_kind(folder):
                 names = dict.fromkeys(name for row in rows for name in row)
                 table = pa.table({name: [row.get(name) for row in rows] for name in names})
@@ -108,6 +109,9 @@ class Store:
             return _joined([self.parts[folder][1]] if folder in self.parts else [], folder)
         paths = sorted((self.home / "_parts" / folder).glob("[!.]*.parquet"))
         return _joined([parquet.ParquetFile(path).read(columns) for path in paths if version_of(path)], folder)
+
+    def folders(self, pattern: str) -> list[str]:
+        return [path.name for path in (self.home / "_parts").glob(pattern)] if self.home else []
 
     def tokens(self, folder: str) -> Tokens:
         "In rising order."

@@ -16,6 +16,7 @@ from ..core.identity import describe, digest
 from ..core.notes import Notes
 from ..core.samples import Sample, as_list
 from ..core.step import Origin, Step
+from ..decode.revisions import READING
 from ..decode.stamps import content_of, lead_media, span_of, stamp_of, with_part
 from ..io.guard import scheme_of
 from .asked import FACTS, Measure
@@ -60,6 +61,12 @@ def _fields(sample: Sample, names: Sequence[Any]) -> list[Any]:
 class Subject(NamedTuple):
     stamp: str  # For the table; empty if a step has put other media in the record's place
     tokens: tuple[int, ...]  # For each measure
+    media: int  # For the file and its span
+
+    def revised(self, measures: Sequence[Measure]) -> "Subject":
+        "For a file that is read differently now: what the store has from before is not found."
+        pairs = zip(measures, self.tokens, strict=True)
+        return self._replace(tokens=tuple(own if kind == FACTS else token_of([own, READING]) for kind, own in pairs))
 
 
 def subject_of(sample: Sample, origin: Origin, measures: Sequence[Measure], is_plain: bool) -> Subject:
@@ -79,4 +86,4 @@ def subject_of(sample: Sample, origin: Origin, measures: Sequence[Measure], is_p
             tokens.append(token_of([media, Notes.of(sample).bars, *_fields(sample, names)]))
         else:
             tokens.append(media)
-    return Subject(stamp, tuple(tokens))
+    return Subject(stamp, tuple(tokens), media)

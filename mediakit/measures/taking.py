@@ -23,9 +23,9 @@ from ..core.notes import Notes
 from ..core.samples import Sample
 from ..core.span import bounds
 from ..core.step import Origin, Step
-from ..decode.endings import is_cut_off
 from ..decode.frame_lists import video_source
 from ..decode.probing import probe
+from ..decode.revisions import is_revised
 from ..decode.stamps import lead_media
 from ..decode.video import Video
 from ..formats.text import storable
@@ -105,6 +105,7 @@ class Taken(NamedTuple):
     inputs: Sample | None = None  # For the encoders
     encoders: tuple[int, ...] = ()  # The places of those that lack it
     drop: Columns | None = None  # A failure that is new
+    revised: int | None = None  # Its media's token, if it has just been found to be read differently now
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,8 +115,25 @@ class Take(Step):
     failed: Tokens
     reader: Decode  # How the user's measures get their pictures
     is_plain: bool
+    revised: Tokens | None = None  # The media that are read differently now; None unless the store is older than that
 
     step_name, in_state = "measure", False
+
+    def subject(self, sample: Sample, origin: Origin) -> Subject:
+        subject = subject_of(sample, origin, self.measures, self.is_plain)
+        is_known = self.revised is not None and holds(self.revised, subject.media)
+        return subject.revised(self.measures) if is_known else subject
+
+    def _is_newly_revised(self, sample: Sample, subject: Subject) -> bool:
+        "Each file is looked at once, when its facts are taken anew."
+        if self.revised is None or holds(self.revised, subject.media):
+            return False
+        if self.measures.index(FACTS) not in self.lacking(subject):
+            return False
+        (kind, source), limits = _kind_and_source(sample), self.reader._limits
+        if kind == "video":
+            return is_revised(kind, open_video(sample, source, limits), limits)
+        return kind != "text" and not is_decoded(source) and is_revised(kind, source, limits)
 
     def lacking(self, subject: Subject) -> list[int]:
         if holds(self.failed, token_of(subject.tokens)):
@@ -138,7 +156,7 @@ class Take(Step):
             video = open_video(sample, source, limits)
             chosen = self.reader._select(sample, video, rng)[0] if decode else None
             scan = scan_video(video, names, chosen, self._fit(sample, (video.height, video.width)) if decode else None)
-            facts |= _video_facts(video) | {"cut_off": is_cut_off(video)}
+            facts |= _video_facts(video) | {"cut_off": video.cut_off}
         elif kind == "image":
             size = probe(source, kind="image", max_pixels=limits.max_pixels).size
             scan = scan_image(source, size, names, self._fit(sample, size) if decode else None, limits)
@@ -172,9 +190,11 @@ class Take(Step):
         return Taken(key, subject.tokens, results, {name: sample[name] for name in needed & sample.keys()}, encoders)
 
     def __call__(self, sample: Sample, origin: Origin, rng: np.random.Generator) -> Sample:
-        subject = subject_of(sample, origin, self.measures, self.is_plain)
+        subject, revised = self.subject(sample, origin), None
         try:
-            return {"taken": self._taken(sample, origin.key, subject, rng)}
+            if self._is_newly_revised(sample, subject):
+                subject, revised = subject.revised(self.measures), subject.media
+            return {"taken": self._taken(sample, origin.key, subject, rng)._replace(revised=revised)}
         except MediaError as error:
             if error.retryable:
                 raise
@@ -185,4 +205,4 @@ class Take(Step):
         except Filtered as error:
             drop = Drop(origin.key, "measure", error.reason, str(error), None, False, "filtered")
         columns = {name: storable(value) for name, value in drop._asdict().items()} | {"stamp": subject.stamp}
-        return {"taken": Taken(origin.key, subject.tokens, {}, drop=columns)}
+        return {"taken": Taken(origin.key, subject.tokens, {}, drop=columns, revised=revised)}

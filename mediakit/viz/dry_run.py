@@ -38,7 +38,7 @@ def _facts(sample: Sample, kind: str, source: Any, limits: Limits) -> dict[str, 
         facts = video_facts(next(open_videos(sample, limits)))
     else:
         facts = probe(source, kind=kind, max_pixels=limits.max_pixels)
-    columns = "codec", "width", "height", "frames", "fps", "duration", "sample_rate", "channels"
+    columns = "codec", "width", "height", "frames", "fps", "duration", "sample_rate", "channels", "cut_off"
     return {name: value for name in columns if (value := getattr(facts, name)) is not None}
 
 
