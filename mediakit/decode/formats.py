@@ -37,7 +37,7 @@ AUDIO_SUFFIXES = _set(
     ".aac .ac3 .aif .aifc .aiff .amr .ape .au .awb .caf .dsf .dts .eac3 .flac .m4a .m4b .mka .mp2 .mp3 .mpc .nist "
     ".oga .ogg .opus .ra .shn .snd .sph .spx .tak .tta .voc .w64 .wav .weba .wma .wv .wv1 .wv2 "
 )
-SUFFIXES = {"image": IMAGE_SUFFIXES | SIDE_SUFFIXES, "video": VIDEO_SUFFIXES, "audio": AUDIO_SUFFIXES}
+SUFFIXES = {"image": IMAGE_SUFFIXES, "video": VIDEO_SUFFIXES, "audio": AUDIO_SUFFIXES}
 
 # %% ../../nbs/decode/formats.ipynb #b05ed6d1
 _COMMON = ("JPEG", "PNG", "GIF", "BMP", "PPM", "WEBP", "TIFF", "JPEG2000", "AVIF")

@@ -58,9 +58,7 @@ class Framing:
     def clips(self, video: Video, chosen: Sequence[Selection], draft: bool) -> list[Clip]:
         "Each crop of each selection."
         if video.cut_off:
-            notify(
-                f"videos that are cut off are read as shorter ones; mk.measure lists them all, such as {video._name}"
-            )
+            notify("a video that is cut off is read as a shorter one; mk.measure lists them all", video._name)
         if len(chosen) == self.views.crops == 1 and not any(self.bars):
             return [video.read(chosen[0], draft=draft, **self.geometry)]
         wanted = np.unique(np.concatenate([own.indices for own in chosen]))
