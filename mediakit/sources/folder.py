@@ -19,14 +19,14 @@ from ..core.errors import check_choice
 from ..core.step import Steps
 from ..data.dataset import Dataset
 from ..data.records import Records
-from ..decode.formats import SUFFIXES
+from ..decode.formats import SIDE_SUFFIXES, SUFFIXES
 from ..formats.text import check_encoding
 from ..io.listing import visible_entries, walk
 from .files import Identify, file_record
 from .labels import Labels, classes_of
 
 # %% ../../nbs/sources/folder.ipynb #676c86d4
-def _media_files(root: str, kinds: Iterable[str], skip: tuple[str, ...]) -> Iterator[tuple[str, str | None]]:
+def _media_files(root: str, kinds: Collection[str], skip: tuple[str, ...]) -> Iterator[tuple[str, str | None]]:
     "The path of each media file and of its caption file, from `root`."
     suffixes = {suffix for kind in kinds for suffix in SUFFIXES[kind]}
     for folder, names in walk(root):
@@ -36,6 +36,10 @@ def _media_files(root: str, kinds: Iterable[str], skip: tuple[str, ...]) -> Iter
         parts = [(prefix + name, *os.path.splitext(name)) for name in names]
         texts = {stem: path for path, stem, suffix in parts if suffix.lower() == ".txt"}
         media = [(path, stem) for path, stem, suffix in parts if suffix.lower() in suffixes]
+        if "image" in kinds and (sides := [own for own in parts if own[2].lower() in SIDE_SUFFIXES]):
+            stems = {stem for _, stem in media}
+            listed = {path for path, _ in media} | {path for path, stem, _ in sides if stem not in stems}
+            media = [(path, stem) for path, stem, _ in parts if path in listed]
         # IMG_1.JPG may take img_1.txt, unless that belongs to an img_1.jpg.
         owned = {stem for _, stem in media}
         spare = {stem.casefold(): path for stem, path in texts.items() if stem not in owned}

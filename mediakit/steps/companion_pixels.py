@@ -7,7 +7,7 @@ __all__ = ['CompanionReader']
 
 # %% ../../nbs/steps/companion_pixels.ipynb #d9b7d559
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import ceil
 from typing import Any
 
@@ -22,6 +22,7 @@ from ..core.geometry import Colour, Filter, Fit, Placement
 from ..core.limits import Limits
 from ..core.notes import Notes
 from ..core.notices import notify
+from ..core.rendering import USUAL, Rendering
 from ..core.samples import Sample
 from ..core.timeline import Selection
 from ..decode.image import read_image
@@ -68,6 +69,7 @@ class CompanionReader:
     fill: Colour
     filter: Filter
     limits: Limits
+    rendering: Rendering | None = None
 
     def _still(self, source: Any, options: Companions, geometry: dict[str, Any]) -> Tensor:
         if options.kind == "inpaint" and not probe(source, kind="image", max_pixels=self.limits.max_pixels).transparent:
@@ -114,6 +116,8 @@ class CompanionReader:
             "fit": options.fit,
             "fill": 255 * options.invert if options.kind == "mask" else self.fill,
             "filter": self.filter,
+            # A mask's levels are weights, whatever profile its editor gave it.
+            "rendering": replace(self.rendering or USUAL, raw=True) if options.kind == "mask" else self.rendering,
         }
         source = self.source if slot.path is None else slot.path
         if slot.path is not None and slot.kind == "video":

@@ -23,6 +23,7 @@ from ..core.identity import built_in, is_built_in
 from ..core.limits import MAX_BYTES, MAX_PIXELS, Limits
 from ..core.notes import Notes
 from ..core.notices import notify
+from ..core.rendering import Rendering
 from ..core.samples import Sample
 from ..core.span import bad_span, holds_spans
 from ..core.step import Step
@@ -65,6 +66,7 @@ class Decode(Step):
     fill: Colour = 0
     filter: Filter = "bilinear"
     background: Colour = "white"  # Behind an image's transparent parts
+    rendering: Rendering | None = None  # For raw values, an untagged video's matrix, or deinterlacing
     draft: bool = False
     backend: str | Backend = "pyav"  # Or "decord", or the name given to `mk.register_reader`
     only: str | None = None  # "image", "video" or "audio", to give each its own options in its own step
@@ -87,7 +89,7 @@ class Decode(Step):
             object.__setattr__(self, "global_rng", None)  # a user's sampler may draw from them
         object.__setattr__(self, "_own_clips", self.clips is not _EIGHT)  # which a worker's copy could not tell
         # Bad options fail here, not once for each sample in a worker.
-        Fit(self.size, self.fit, self.fill, self.filter)
+        Fit(self.size, self.fit, self.fill, self.filter, self.rendering)
         Limits(self.max_pixels, self.max_bytes)
         to_rgb(self.background)
         object.__setattr__(self, "backend", check_backend(self.backend, self.draft))
@@ -124,7 +126,8 @@ class Decode(Step):
             raise ValueError("RandomResizedCrop has chosen one crop; for several random ones, see Augment(views=)")
         if self.views and self.views.crops > 1 and not (crop or self.size):
             raise ValueError("several crops need a size: give Decode size=, or put mk.Bucket before it")
-        return {"size": crop or self.size, "fit": self.fit, "fill": self.fill, "filter": self.filter}
+        geometry = {"size": crop or self.size, "fit": self.fit, "fill": self.fill, "filter": self.filter}
+        return geometry | {"rendering": self.rendering}
 
     def _framing(self, sample: Sample) -> Framing:
         bars = Notes.of(sample).bars or NO_BARS
@@ -206,7 +209,9 @@ class Decode(Step):
             size = (source.height, source.width) if clip is not None else image_size(source, self._limits)
             placements = self._framing(sample).placements(size)
             placement, choose = placements[view % len(placements)], lambda video: self._select(sample, video, rng)[0]
-            reader = CompanionReader(source, placement, clip, choose, self.fill, self.filter, self._limits)
+            reader = CompanionReader(
+                source, placement, clip, choose, self.fill, self.filter, self._limits, self.rendering
+            )
             sample = reader.fill_in(sample)
         notes = Notes.of(sample)
         if (
@@ -251,7 +256,7 @@ class Decode(Step):
         "Says which frames a call would read, so that clips of one file share a decode."
         for _, video, chosen in self._videos(sample, rng):
             placement = self._framing(sample).placements((video.height, video.width))[0]
-            video._expect(np.concatenate([own.indices for own in chosen]), placement, self.draft)
+            video._expect(np.concatenate([own.indices for own in chosen]), placement, self.draft, self.rendering)
 
     def __call__(self, sample: Sample, rng: np.random.Generator | None = None) -> Sample:
         decoded: dict[str, list[Any]] = {}  # By field: each of its files, or each view of its one file
