@@ -5,6 +5,7 @@ from importlib.metadata import version
 
 import torch
 from caching import cache, table
+from colour import colour
 from curation import curation
 from engine import engine
 from explorer import explorer
@@ -23,7 +24,7 @@ from web import web
 if __name__ == "__main__":
     # The first five fork, so they go before decord loads.
     order = [loader, training, shards, web, engine, release, video, codecs, layouts, prepared, threads, spans, image]
-    order += [chat, qwen, cache, table, curation, explorer]
+    order += [colour, chat, qwen, cache, table, curation, explorer]
     parts = {part.__name__: part for part in order}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; all by default")

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 CACHE = Path(__file__).parents[1] / ".test_cache"
-ENCODERS = ("libx264", "libx265", "libvpx-vp9", "libaom-av1", "libtheora", "libmp3lame", "libopus")
+ENCODERS = ("libx264", "libx265", "libvpx-vp9", "libaom-av1", "libtheora", "libmp3lame", "libopus", "libxvid")
 
 
 def ffmpeg_says(*arguments):
@@ -23,7 +23,7 @@ def find_ffmpeg():
     """The system's ffmpeg writes the test files if it can; otherwise the one that pip installed does."""
     if shutil.which("ffmpeg") and "-fps_mode" in ffmpeg_says("-h", "long"):
         listed = ffmpeg_says("-encoders")
-        if all(name in listed for name in ENCODERS):
+        if all(name in listed for name in ENCODERS) and "zscale" in ffmpeg_says("-filters"):
             return
     from imageio_ffmpeg import get_ffmpeg_exe
 
@@ -37,6 +37,7 @@ def find_ffmpeg():
 @cache
 def corpus():
     """The corpus's folder and facts. It is rebuilt when its generator or ffmpeg changes."""
+    from declared import make_declared
     from make_corpus import make_corpus
     from more_traits import make_more
 
@@ -44,7 +45,7 @@ def corpus():
     root = CACHE / sha256(scripts + ffmpeg_says("-version").encode()).hexdigest()[:12]
     if not root.exists():
         draft = Path(tempfile.mkdtemp(dir=CACHE))
-        (draft / "expected.json").write_text(json.dumps(make_corpus(draft) | make_more(draft)))
+        (draft / "expected.json").write_text(json.dumps(make_corpus(draft) | make_more(draft) | make_declared(draft)))
         draft.rename(root)
     return root, json.loads((root / "expected.json").read_text())
 
@@ -60,9 +61,9 @@ def pytest_configure(config):
 
 
 def pytest_generate_tests(metafunc):
-    """A test with a parameter `video_case`, `image_case` or `audio_case` runs on each such file of the corpus."""
+    """A test with a parameter such as `video_case` or `colour_case` runs on each file of that kind in the corpus."""
     root, expected = corpus()
-    for kind in ("video", "image", "audio"):
+    for kind in ("video", "image", "audio", "colour", "made", "sound"):
         if f"{kind}_case" in metafunc.fixturenames:
             fitting = {name: facts for name, facts in expected.items() if facts["kind"] == kind or kind in facts}
             names = [name for name, facts in fitting.items() if not facts.get("error")]

@@ -76,10 +76,9 @@ def test_a_range_is_that_part_of_ffmpegs_own_decode(tmp_path, name):
     theirs = np.fromfile(ffmpeg(tmp_path / "raw", f"-i {path} -f f32le"), np.float32)
     whole = mk.read_audio(path).samples[0].numpy()
     assert len(whole) == len(theirs) and np.abs(whole - theirs).max() < 1e-3
-    slack = 48 if name.endswith(("mka", "webm")) else 0  # their clocks count milliseconds
     for start in (0.25, 7.0, 13.3, 19.0):
         part, at = mk.read_audio(path, start=start, end=start + 0.5).samples[0].numpy(), round(start * 48000)
-        assert min(np.abs(part - theirs[at + d : at + d + 24000]).max() for d in range(-slack, slack + 1)) < 0.02, start
+        assert np.abs(part - theirs[at : at + 24000]).max() < 0.02, start
     (sample,) = mk.from_items([{"audio": path}]).map(mk.Bucket(), mk.Decode(sample_rate=None))
     assert sample["audio"].duration == pytest.approx(len(theirs) / 48000, abs=0.002)
 

@@ -98,10 +98,11 @@ def test_a_colour_profile_is_applied():
     profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
     # Swap the red and blue primaries, so that stored red is true blue.
     swapped = profile.replace(b"rXYZ", b"????").replace(b"bXYZ", b"rXYZ").replace(b"????", b"bXYZ")
-    swapped = swapped.replace("sRGB".encode("utf-16-be"), "Swap".encode("utf-16-be"))
     stored = Image.new("RGB", (8, 8), (200, 90, 20))
-    for icc, expected in ((profile, (200, 90, 20)), (swapped, (20, 90, 200)), (b"broken", (200, 90, 20))):
+    for icc, expected in ((profile, (200, 90, 20)), (swapped, (20, 90, 200))):
         np.testing.assert_allclose(mk.read_image(saved(stored, "PNG", icc_profile=icc))[:, 0, 0], expected, atol=1)
+    with pytest.warns(UserWarning, match="profile is damaged"):
+        assert mk.read_image(saved(stored, "PNG", icc_profile=b"broken"))[:, 0, 0].tolist() == [200, 90, 20]
 
 
 def test_limits_are_ours_and_come_before_decoding(monkeypatch):
@@ -119,7 +120,6 @@ def test_limits_are_ours_and_come_before_decoding(monkeypatch):
 
 def test_other_content(files):
     assert reason(mk.read_image, files / "html.jpg") == reason(mk.read_image, saved(CARD, "EPS")) == "not_media"
-    assert reason(mk.read_image, b"\0\0\0\x18ftypheic" + bytes(60)) == "unsupported"
     with pytest.raises(mk.MediaError, match=r"mk\.Video"):
         mk.read_image(files / "vp9.webm")
 

@@ -17,11 +17,12 @@ from .scaling import filter_graph, layout
 def _whole(before: av.VideoFrame, frame: av.VideoFrame, after: av.VideoFrame) -> av.VideoFrame:
     if not frame.interlaced_frame:
         return frame
-    # Its first output is for `before`, and need not be worked out.
-    graph = filter_graph(layout(frame), [("bwdif", "mode=send_frame:enable=n-1")])
-    for own in (before, frame, after):
-        graph.push(own if layout(own) == layout(frame) else frame)
-    graph.pull()
+    graph = filter_graph(layout(frame), [("bwdif", "mode=send_frame")])
+    has_past = before is not frame and layout(before) == layout(frame)
+    for own in [before] * has_past + [frame, after if layout(after) == layout(frame) else frame]:
+        graph.push(own)
+    if has_past:
+        graph.pull()
     return cast(av.VideoFrame, graph.pull())
 
 

@@ -103,7 +103,21 @@ def _by_ffmpeg(file: IO[bytes], name: str, limits: Limits, rendering: Rendering)
     return ffmpeg_picture(file.read(), name, limits, rendering)
 
 
-def _opened(file: IO[bytes], name: str, limits: Limits, rendering: Rendering) -> Image.Image:
+def _is_hdr(image: Any) -> bool:
+    tags = image.info.get("cicp") or image.info.get("nclx_profile") or {}
+    return tags.get("transfer_characteristics") in (16, 18) and not image.is_animated
+
+
+def _deep(location: Location, file: IO[bytes], image: Image.Image, limits: Limits, rendering: Rendering) -> Image.Image:
+    from mediakit.decode.stills import deep_avif
+
+    limits.check_frame(image.height, image.width)
+    if image.format == "PNG":
+        return _by_ffmpeg(file, "PNG", limits, rendering)
+    return deep_avif(location, image, rendering) or image
+
+
+def _opened(location: Location, file: IO[bytes], name: str, limits: Limits, rendering: Rendering) -> Image.Image:
     if name in FFMPEG_PICTURES:
         return _by_ffmpeg(file, name, limits, rendering)
     try:
@@ -117,6 +131,8 @@ def _opened(file: IO[bytes], name: str, limits: Limits, rendering: Rendering) ->
         raise _unread("RAW")
     if name == "AVIF":
         image.info.update(_avif_tags(file))
+    if name in ("AVIF", "PNG") and _is_hdr(image):
+        return _deep(location, file, image, limits, rendering)
     if name in ("JPEG", "PNG", "GIF", "BMP", "PPM", "TIFF", "TGA", "PCX", "SUN"):  # the others do not read in pieces
         _refuse_truncation(image)
     return image
@@ -133,7 +149,7 @@ def open_picture(location: Location, limits: Limits, rendering: Rendering = USUA
         raise not_media(head, "image")
     with location.open() as file:
         try:
-            with _opened(file, name, limits, rendering) as image:
+            with _opened(location, file, name, limits, rendering) as image:
                 try:
                     limits.check_frame(image.height, image.width)
                     yield image

@@ -95,6 +95,8 @@ class PartReader(PyAVReader):
     def __init__(self, location: Location, limits: Limits, start: float, end: float) -> None:
         self.span = start, end
         super().__init__(location, limits)
+        if not self.index.table.key[0]:  # its transparency leans on frames before the part
+            raise _Doubt
 
     def _indexed(self, demuxer: Demuxer) -> tuple[FrameIndex, av.VideoFrame]:
         assert isinstance(demuxer, PartDemuxer)

@@ -35,7 +35,7 @@ _EXIF = {
 
 def _has_late_tags(image: Any) -> bool:
     "Whether a PNG that is not loaded yet has EXIF or text after its pixels."
-    if (file := image.fp) is None or not image.tile:
+    if (file := getattr(image, "fp", None)) is None or not image.tile:
         return False
     position, past = file.tell(), False
     try:
@@ -125,7 +125,7 @@ def jpeg_array(data: bytes, height: int, width: int) -> Pixels | None:
 
 
 def _rgbx_array(image: Any) -> Pixels:
-    if image.format == "JPEG" and image.fp is not None:
+    if image.format == "JPEG" and getattr(image, "fp", None) is not None:
         image.fp.seek(0)
         if (pixels := jpeg_array(image.fp.read(), image.height, image.width)) is not None:
             return pixels

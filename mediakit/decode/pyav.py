@@ -23,6 +23,7 @@ from ..core.geometry import Fit, Orientation, Pixels, Placement, in_pixels
 from ..core.held import held
 from ..core.limits import Limits
 from ..core.rendering import Rendering
+from .alpha import DECODERS, with_alpha
 from .aperture import aperture
 from .container import main_sound, refuse_encrypted
 from .decoder import DRAFT, FLUSHED, Decoder
@@ -56,15 +57,6 @@ def _declared(demuxer: Demuxer, first: av.VideoFrame) -> Declared:
     shown = aperture(opened.file, opened.size, opened.format, stream.id, place)
     return Declared(*opened.tags[stream.index], None if profile is None else bytes(profile), shown)
 
-
-def _alpha_decoder(demuxer: Demuxer, index: FrameIndex) -> str | None:
-    "For a WebM with transparency. Browsers set the flag on opaque recordings too, so a packet must bear it out."
-    name = {"vp8": "libvpx", "vp9": "libvpx-vp9"}.get(demuxer.stream.codec_context.name)
-    if name is None or not any(key.lower() == "alpha_mode" for key in demuxer.stream.metadata):
-        return None
-    (packet,) = demuxer.read(index.table, int(index.order[0]), int(index.order[0]))
-    return name if packet.has_sidedata("matroska_block_additional") else None
-
 # %% ../../nbs/decode/pyav.ipynb #2564b440
 _peeked = threading.local()  # The first frame of the video that was opened last, which a read often wants
 
@@ -84,7 +76,9 @@ class PyAVReader(Reader):
             self.format, self.codec = demuxer.format, codec.codec.canonical_name
             self.states_duration = demuxer.container.duration is not None
             self.may_sound = main_sound(demuxer.container) is not None
-            self.declared, self.alpha_decoder = _declared(demuxer, first), _alpha_decoder(demuxer, self.index)
+            self.declared, self.alpha_decoder = _declared(demuxer, first), None
+            if both := with_alpha(demuxer, self.index):
+                self.index, self.alpha_decoder = both, DECODERS[codec.name]
             self.cut_off = ends_early(demuxer, self._whole_table())
             # Profile 5 is the one with no ordinary picture under it.
             self.is_dolby = self.codec == "hevc" and first.color_trc == 2 and codec.codec_tag in ("dvh1", "dvhe")

@@ -42,7 +42,12 @@ def _picture(location: Location, limits: Limits) -> bool:
     with reading(location.name), open_picture(location, limits) as image:
         mode = "CMYK" if image.mode == "CMYK" else "L" if image.mode[0] in "1LIF" and image.mode != "LAB" else "RGB"
         was, now = _was_converted(image.info.get("icc_profile"), mode), conversion(image.info, mode) is not None
-        return was != now or (was and "cicp" in image.info) or getattr(image, "tag_v2", {}).get(258) == (12,)
+        return (
+            "converted" in image.info
+            or was != now
+            or (was and "cicp" in image.info)
+            or getattr(image, "tag_v2", {}).get(258) == (12,)
+        )
 
 
 def _video(video: Video) -> bool:

@@ -75,7 +75,7 @@ def _speakers(layout: av.AudioLayout) -> list[str]:
 
 def _runs(frames: Iterator[av.AudioFrame], limits: Limits, per_second: int = 0) -> list[_Run]:
     "`per_second` is how many bytes a second of them is to become."
-    runs, seconds, size, layout = list[_Run](), 0.0, 0, ""
+    runs, seconds, size, layout = list[_Run](), 0.0, -3 * per_second, ""  # a range has frames around it
     for frame in frames:
         size += max(4 * frame.samples * frame.layout.nb_channels, per_second * frame.samples // frame.rate)
         limits.check_bytes(size, _SHORTER)
@@ -153,7 +153,7 @@ class Track:
             with suppress(MediaError):  # the sound of a broken picture track can still be read
                 origin = indexed(location, limits).origin
         with closing(self._frames(-inf, inf)) as frames:
-            if not (runs := _runs(islice(frames, 64 if is_avi else 8), limits)):
+            if not (runs := _runs(islice(frames, 64 if is_avi else 8), Limits())):
                 raise MediaError("the sound track is empty", reason="no_audio")
         self.rate, self.channels = runs[0].rate, len(runs[0].speakers)
         self.begins = float(np.median(runs[0].starts[:8]))
@@ -230,16 +230,19 @@ class Track:
         ends = (run.start + run.seconds for run in self._read(float(last), inf))
         return max(ends, default=self.origin) - self.origin
 
+    def _unround(self, run: _Run) -> None:
+        "A clock that does not count samples rounds, but a frame begins a whole number of frames after any other."
+        step, slack = gcd(*(wave.shape[1] for wave in run.waves[1:-1])) / run.rate, min(2 * self.tick, 0.001)
+        if step > 2 * slack and run.rate == self.rate and self.tick != 1 / run.rate:
+            error = remainder(run.start + run.waves[0].shape[1] / run.rate - self.edge, step)
+            if abs(error) <= slack:
+                run.starts[:] = [run.start - error]
+
     def _read(self, start: float, end: float, per_second: int = 0) -> list[_Run]:
         with closing(self._frames(start, end)) as frames:
             runs = _runs(frames, self.limits, per_second)
         for run in runs:
-            # A clock of milliseconds rounds, but a frame begins a whole number of frames after any other.
-            step = gcd(*(wave.shape[1] for wave in run.waves[1:-1])) / run.rate
-            if step > 2 * self.tick > 2 / run.rate and run.rate == self.rate:
-                second = run.start + run.waves[0].shape[1] / run.rate
-                if abs(error := remainder(second - self.edge, step)) <= min(self.tick, 0.001):
-                    run.starts[:] = [run.start - error]
+            self._unround(run)
         if runs and abs(runs[0].start - self.begins) < _JITTER:  # so that every read agrees on the first sample
             runs[0].starts[:] = [self.begins]
         return runs
