@@ -21,7 +21,7 @@ from declared import (
     with_chunk,
 )
 from helpers import hwc, plain_decode, reason, run, run_script, write_files
-from make_corpus import encode, ffmpeg
+from make_corpus import encode, ffmpeg, with_matrix
 from PIL import Image, ImageCms
 
 import mediakit as mk
@@ -46,6 +46,12 @@ def test_the_colours_that_it_was_made_from(colour_case, size):
     *colours, white = patches(read(path, size=size))
     np.testing.assert_allclose(colours, PATCHES[:-1], atol=facts["slack"])
     assert facts["white"][0] <= white.min() <= white.max() <= facts["white"][1]
+
+
+def test_a_crop_of_a_turned_hdr_video_is_that_part_of_the_whole(files):
+    video = mk.Video(with_matrix((files / "hlg.mov").read_bytes(), 0, 1, -1, 0))
+    crop = video.read([0], size=mk.Placement((64, 16), (21, 9), corner=(5, 3))).frames
+    assert crop.equal(video.read([0], size=(64, 16)).frames[..., 5:26, 3:12])
 
 
 def test_raw_values_are_ffmpegs_own(files, tmp_path):

@@ -37,7 +37,7 @@ def test_pictures_that_only_ffmpeg_reads(tmp_path):
     for name, sample in zip(sorted(outputs), mk.from_folder(tmp_path).map(mk.Decode()), strict=True):
         assert sample["key"] == name and np.abs(hwc(sample["image"]) - CARD.astype(int)).max() <= 1
         assert reason(mk.read_image, tmp_path / name, max_pixels=9999) == "too_large"
-        assert reason(mk.read_image, (tmp_path / name).read_bytes()[:3000]) in ("truncated", "corrupt"), name
+        assert reason(mk.read_image, (tmp_path / name).read_bytes()[:-200]) in ("truncated", "corrupt"), name
 
 
 @pytest.mark.parametrize(

@@ -81,16 +81,39 @@ def _light(levels: Floats, curve: str | float) -> Floats:
 def _light_table(curve: str | float, white: int) -> Floats:
     return _light(np.arange(white + 1) / white, curve).astype(np.float32)
 
+# %% ../../nbs/decode/curves.ipynb #cf7b6c52
+_DROPPED, _KNEE = 14, 0.6
 
-_STEPS = 2**18  # So many that the first is as dark as level 1
+
+def _places(light: Floats) -> NDArray[Any]:
+    return light.view(np.int32) >> _DROPPED
+
+
+def _lights() -> Floats:
+    "The light in the middle of each place, up to 2 ** 20."
+    return ((np.arange(147 << 23 - _DROPPED, dtype=np.int32) << _DROPPED) + (1 << _DROPPED - 1)).view(np.float32)
 
 
 @lru_cache(2)
 def _level_table(is_video: bool) -> Pixels:
-    light = np.arange(_STEPS + 1, dtype=np.float32) / _STEPS
+    light = _lights().clip(1e-12, 1)
     power = light ** (1 / 2.4)
     levels = power if is_video else np.where(light <= 0.0031308, 12.92 * light, 1.055 * power - 0.055)
     return np.asarray((255 * levels).round(), np.uint8)
+
+
+@lru_cache(1)
+def _display_table() -> Floats:
+    "What HLG's display scales a pixel by, for its luminance."
+    return np.asarray(_PEAKS["hlg"] * _lights().clip(1e-12) ** 0.2)
+
+
+@lru_cache(2)
+def _shoulder_table(curve: str) -> Floats:
+    "What a pixel is scaled by, for its brightest channel: a hyperbola from the knee, with slope 1, to 1 at the peak."
+    light = _lights().clip(_KNEE)
+    over = light - _KNEE
+    return np.asarray((_KNEE + over / (1 + over * (1 / (1 - _KNEE) - 1 / (_PEAKS[curve] - _KNEE)))) / light)
 
 # %% ../../nbs/decode/curves.ipynb #f66629fb
 _BRADFORD = np.array([[0.8951, 0.2664, -0.1614], [-0.7502, 1.7135, 0.0367], [0.0389, -0.0685, 1.0296]])
@@ -110,18 +133,20 @@ def _matrix(gamut: Gamut) -> Floats:
     return np.vstack([np.linalg.solve(target, adapted), _to_xyz(gamut)[1]]).astype(np.float32)
 
 # %% ../../nbs/decode/curves.ipynb #86d78efa
-_KNEE, _STRIP = 0.6, 2**14  # The pixels of a strip stay in the processor's cache
+_STRIP = 21_000  # Pixels at a time: they stay in the processor's cache, and OpenBLAS starts no threads for so few
 
 
-def _gain(light: Floats, curve: str) -> Floats:
-    "What each pixel of HDR is scaled by. `light` has rows for red, green, blue and luminance."
-    room, brightest = 1 - _KNEE, light[:3].max(0).clip(1e-9)
-    display = _PEAKS[curve] * np.exp(0.2 * np.log(light[3] + 1e-12)) if curve == "hlg" else 1.0
-    shown = brightest * display
-    over = np.maximum(shown - _KNEE, 0)
-    # A hyperbola that leaves the knee with slope 1, and reaches 1 at the peak.
-    mapped = shown - over + over / (1 + over * (1 / room - 1 / (_PEAKS[curve] - _KNEE)))
-    return np.asarray(mapped / brightest)
+def _tone_map(light: Floats, curve: str) -> None:
+    "`light` has rows for red, green, blue and luminance."
+    gain, brightest = None, light[:3].max(0)
+    if curve == "hlg":
+        gain = _display_table().take(_places(light[3]), mode="clip")
+        brightest *= gain
+    if brightest.max() > _KNEE:
+        shoulder = _shoulder_table(curve).take(_places(brightest), mode="clip")
+        gain = shoulder if gain is None else gain * shoulder
+    if gain is not None:
+        light[:3] *= gain
 
 
 def to_srgb(planes: Sequence[NDArray[Any]] | NDArray[Any], white: int, space: Space) -> Pixels:
@@ -135,7 +160,8 @@ def to_srgb(planes: Sequence[NDArray[Any]] | NDArray[Any], white: int, space: Sp
         for plane, channel in zip(planes, own, strict=True):
             lights.take(plane[top : top + rows], out=channel, mode="clip")
         light = matrix @ own.reshape(3, -1)
-        light[:3] *= _STEPS * _gain(light, str(space.curve)) if is_hdr else _STEPS
-        for steps, channel in zip(light[:3].astype(np.intp), strip, strict=True):
-            levels.take(steps, out=channel.reshape(-1), mode="clip")
+        if is_hdr:
+            _tone_map(light, str(space.curve))
+        for own_light, channel in zip(light[:3], strip, strict=True):
+            levels.take(_places(own_light), out=channel.reshape(-1), mode="clip")
     return pixels

@@ -126,16 +126,11 @@ class PyAVReader(Reader):
         if self.is_dolby and not rendering.raw:
             message = "Dolby Vision profile 5 has colours that only Dolby's own player can work out"
             raise MediaError(f"{message}; mk.Rendering(raw=True) gives the stored values", reason="unsupported")
-        turn = self.orientation
+        turn, (top, left, high, wide), (height, width) = self.orientation, placement.cut, placement.scaled
+        kept = turn.stored((top / height, left / width, (top + high) / height, (left + wide) / width))
+        size, part = turn.turn(placement.scaled), turn.stored(placement.part)
         try:
-            pixels = to_rgb(
-                frame,
-                turn.turn(placement.scaled),
-                placement.filter,
-                turn.stored(placement.part),
-                self.declared,
-                rendering,
-            )
+            pixels = to_rgb(frame, size, placement.filter, part, self.declared, rendering, kept)
         except av.FFmpegError as error:
             message = f"FFmpeg cannot convert these {frame.format.name} frames to RGB of this size"
             raise MediaError(message, reason="unsupported") from error

@@ -144,14 +144,21 @@ def _from_ycgco(frame: av.VideoFrame, size: tuple[int, int], filter: str) -> NDA
     return np.array([luma - green + orange, luma + green, luma - green - orange]).clip(0, 4080).astype(np.uint16)
 
 
-def _converted(frame: av.VideoFrame, size: tuple[int, int], filter: str, colours: Colours) -> Pixels:
+def _converted(
+    frame: av.VideoFrame, size: tuple[int, int], filter: str, colours: Colours, kept: Part | None = None
+) -> Pixels:
     # When scaling, planar output is about twice as fast as rgb24, and keeps full colour resolution.
     if frame.colorspace == _YCGCO:
         deep = _from_ycgco(frame, size, filter)
         pixels = to_srgb(deep, 4080, colours.space) if colours.space else ((deep + 8) >> 4).astype(np.uint8)
     elif colours.space:
         green, blue, red = _planes(frame, size, filter, "gbrp12le")
-        pixels = to_srgb([red, green, blue], 4095 if frame.format.is_rgb else 255 << 4, colours.space)
+        top, left, bottom, right = in_pixels(kept or (0, 0, 1, 1), size)
+        planes = [plane[top:bottom, left:right] for plane in (red, green, blue)]
+        pixels = to_srgb(planes, 4095 if frame.format.is_rgb else 255 << 4, colours.space)
+        if pixels.shape[1:] != size:
+            pixels, inner = np.zeros((3, *size), np.uint8), pixels
+            pixels[:, top:bottom, left:right] = inner
     else:
         green, blue, red = _planes(frame, size, filter, "gbrp")
         pixels = np.array([red, green, blue])
@@ -181,6 +188,7 @@ def to_rgb(
     part: Part | None,
     declared: Declared,
     rendering: Rendering,
+    kept: Part | None = None,  # All that will be used of the result; the rest may be black
 ) -> Pixels:
     "The frame, or this `part` of its aperture, as `[3,H,W]` at `size`."
     colours, part = colours_of(frame, declared, rendering), within(declared.aperture, part)
@@ -197,7 +205,7 @@ def to_rgb(
             graph.push(frame)
             frame = graph.pull()
         if size != (frame.height, frame.width) or not _is_plain(frame, colours) or declared.aperture:
-            return _converted(frame, size, filter, colours)
+            return _converted(frame, size, filter, colours, kept)
         packed = _scaler(threading.get_ident(), layout(frame)).reformat(frame, format="rgb24", threads=1)
         return np.asarray(packed.to_ndarray(), np.uint8).transpose(2, 0, 1)
     finally:
