@@ -42,7 +42,7 @@ SUFFIXES = {"image": IMAGE_SUFFIXES, "video": VIDEO_SUFFIXES, "audio": AUDIO_SUF
 # %% ../../nbs/decode/formats.ipynb #b05ed6d1
 _COMMON = ("JPEG", "PNG", "GIF", "BMP", "PPM", "WEBP", "TIFF", "JPEG2000", "AVIF")
 # Not all of Pillow's: its EPS reader, for one, runs Ghostscript on the file.
-_RARE = _set("BLP DCX DDS FITS FTEX ICNS MCIDAS MSP PIXAR PSD QOI SUN XBM XPM XVTHUMB")
+_RARE = _set("BLP DCX DDS FITS FTEX ICNS MCIDAS MSP PIXAR PSD QOI SUN XPM XVTHUMB")
 FFMPEG_PICTURES = _set("DPX EXR HDR JPEGLS PAM PFM")
 # Those that Pillow does not know, or would also take other files for.
 _SIGNATURES = {
@@ -61,6 +61,7 @@ _SIGNATURES = {
     "CUR": rb"\0\0\x02\0[^\0]\0.{14}\0\0",
     "DIB": rb"[\x28\x6c\x7c]\0\0\0.{8}\x01\0[\x01\x04\x08\x10\x18\x20]\0",
     "GBR": rb".{4}\0\0\0\x02.{12}GIMP",
+    "XBM": rb"\s*#define \S*_width \d",
     "IM": rb"Image type: ",
     "PCX": rb"\x0a[\0\x02\x03\x05]\x01[\x01\x02\x04\x08]",
     "SGI": rb"\x01\xda[\0\x01][\x01\x02]",
@@ -78,7 +79,7 @@ def _accepted(head: bytes, names: Iterable[str]) -> str | None:
 
 def image_format(head: bytes) -> str | None:
     "The name of the image format that starts like this; Pillow's, if it has one."
-    if head[4:12] in (b"ftypisom", b"ftypmp42"):
+    if head[4:12] in (b"ftypisom", b"ftypmp42") or head.startswith(b"\x1aE\xdf\xa3"):  # the commonest videos
         return None
     Image.preinit()
     signed = _SIGNED.match(head)

@@ -193,13 +193,13 @@ def build_index(demuxer: Demuxer, limits: Limits) -> tuple[FrameIndex, av.VideoF
     start, tick = int(table.key[: table.whole].argmax()), demuxer.stream.time_base or 1
     table, order, first = _count(demuxer, table, limits, start)
     stamps, depth = _counted_stamps(table, order, demuxer.format != "avi"), reorder_depth(np.argsort(order))
-    stated, stamps = stamps, _undelayed(demuxer, table, order, stamps, depth)
+    slots, stamps = stamps, _undelayed(demuxer, table, order, stamps, depth)
     rank = np.full(len(table), -1)
     rank[order] = np.arange(len(order))
     if table.whole < len(table):  # the last frames out may have been waiting for ones that are lost
         order = order[: max(len(order) - depth, 1)]
     timeline = _timeline(demuxer, table, order, stamps[: len(order)])
-    origin, retimed = float(int(stamps[0]) * tick), not np.array_equal(stamps, stated)
+    origin, retimed = float(int(stamps[0]) * tick), not np.array_equal(stamps, slots)
     return FrameIndex(
         table, order, rank, timeline, depth, skip=False, counted=True, origin=origin, retimed=retimed
     ), first

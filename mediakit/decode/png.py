@@ -64,4 +64,5 @@ class Png(PngImageFile):
     "It puts our reader of chunks in the place of the one that Pillow makes."
 
     def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(name, _Stream(value.fp) if name == "png" and type(value) is PngStream else value)
+        is_pillows = name == "png" and type(value) is PngStream
+        super().__setattr__(name, _Stream(value.fp) if is_pillows else value)

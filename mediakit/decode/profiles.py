@@ -105,6 +105,6 @@ def conversion(info: Mapping[Any, Any], mode: str) -> Conversion | None:
     "To RGB or RGBA, for a picture with Pillow's `info`, in L, LA, RGB, RGBA or CMYK. None if it is sRGB."
     if isinstance(profile := info.get("icc_profile"), bytes) and profile and "cicp" not in info:
         transform = srgb_transform(profile, mode.removesuffix("A"))
-        return transform and partial(_keeping_alpha, transform.apply)
+        return partial(_keeping_alpha, transform.apply) if transform else None
     space = None if mode == "CMYK" else _space(info)
-    return space and partial(_keeping_alpha, partial(_from_space, space))
+    return partial(_keeping_alpha, partial(_from_space, space)) if space else None

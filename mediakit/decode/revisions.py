@@ -17,7 +17,7 @@ from .opening import open_picture
 from .profiles import conversion
 from .pyav import PyAVReader
 from .scaling import is_ordinary
-from .sequences import FramesReader
+from .sequences import AnimationReader, FramesReader
 from .track import open_track
 from .video import Video
 from ..io.location import Location, Still, locate, reading
@@ -54,7 +54,7 @@ def _video(video: Video) -> bool:
     if isinstance(reader := video._reader, FramesReader):
         return _picture(reader.files[0], video._limits)
     if not isinstance(reader, PyAVReader):
-        return reader.codec == "pictures" and _picture(locate(video._location, video._limits), video._limits)
+        return isinstance(reader, AnimationReader) and _picture(reader.location, video._limits)
     matrix, space, profile = reader.colours
     colour = space or profile or matrix not in (reader.own_matrix, 2, 5, 6) or not is_ordinary(reader.pixel_format)
     return bool(colour or reader.interlaced or reader.declared.aperture or reader.alpha_decoder or reader.index.retimed)

@@ -61,7 +61,7 @@ def rejoined(packets: Iterable[Any], is_mp3: bool) -> Iterator[Any]:
     "For files that were joined end to end: each restart of the clock is moved to follow what came before."
     shift, end = 0, None
     for packet in packets:
-        if is_mp3 and packet.size and memoryview(packet)[:3] in (b"ID3", b"TAG", b"APE"):  # tags, where two files meet
+        if is_mp3 and packet.size and bytes(packet)[:3] in (b"ID3", b"TAG", b"APE"):  # tags, where two files meet
             shift -= packet.duration or 0
             continue
         if packet.pts is not None:

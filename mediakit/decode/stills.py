@@ -32,7 +32,7 @@ def ffmpeg_picture(data: bytes, name: str, limits: Limits, rendering: Rendering)
     codec.thread_count, codec.options = 1, {"max_pixels": str(min(limits.max_pixels, 2**31 - 1))}
     codec.options["err_detect"] = "explode"
     try:
-        (frame,) = [*codec.decode(av.Packet(data)), *codec.decode(None)]
+        (frame,) = codec.decode(av.Packet(data)) + codec.decode(None)
         if name == "DPX" and frame.color_trc == _LINEAR:  # FFmpeg writes that in every file, whatever it holds
             frame.color_trc = 2
         declared = Declared(transfer=_LINEAR) if name in ("EXR", "HDR") else Declared()

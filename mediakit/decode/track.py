@@ -67,6 +67,10 @@ def _wave(frame: av.AudioFrame) -> Wave:
     return (levels / full - (levels.dtype.kind == "u")).astype(np.float32)
 
 
+def _end(frame: av.AudioFrame) -> float:
+    return (frame.time or 0) + frame.samples / frame.rate
+
+
 def _speakers(layout: av.AudioLayout) -> list[str]:
     if "channels" in layout.name and "(" not in layout.name and layout.nb_channels in _USUAL:  # a bare count
         layout = av.AudioLayout(_USUAL[layout.nb_channels])
@@ -216,7 +220,7 @@ class Track:
         counts = self.way == "count"
         with closing(self._decoded(-inf if counts else start)) as frames:
             for frame in _counted(frames) if counts else frames:
-                if not counts or frame.time + frame.samples / frame.rate >= start:
+                if not counts or _end(frame) >= start:
                     yield frame
                 if frame.time is not None and frame.time > end + _JITTER:
                     return
@@ -224,7 +228,7 @@ class Track:
     def duration(self) -> float:
         "When the sound ends. Headers often guess, so this walks the packets and decodes the last."
         if self.way == "count":
-            return float(max(own.time + own.samples / own.rate for own in self._frames(-inf, inf)) - self.origin)
+            return max(map(_end, self._frames(-inf, inf))) - self.origin
         with closing(self._packets(-inf)) as packets:
             last = max((p.pts * self.tick for p, _ in packets if p.pts is not None and not p.is_discard), default=-inf)
         ends = (run.start + run.seconds for run in self._read(float(last), inf))

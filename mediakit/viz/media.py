@@ -22,7 +22,7 @@ from ..clips.samplers import uniform
 from ..core.audio import Audio
 from ..core.clip import Clip
 from ..core.timeline import Frames, Timeline, select
-from ..decode.pillow import flatten
+from ..decode.profiles import flatten
 from ..decode.video import Video
 from .parts import Group, Part, Photo, Player, Text, column, tile
 from .plots import plotted, timeline_plot, waveform_plot
