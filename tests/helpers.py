@@ -32,7 +32,9 @@ def barcodes(frames):
 def plain_decode(source):
     """Every frame, with no seeking and no skipping."""
     with av.open(io.BytesIO(source) if isinstance(source, bytes) else str(source)) as file:
-        return np.stack([frame.to_ndarray(format="rgb24") for frame in file.decode(video=0)])
+        frames = list(file.decode(video=0))
+    format = "gbrp" if frames[0].format.components[0].bits > 8 else "rgb24"  # from 10 bits, rgb24's white is 253
+    return np.stack([frame.to_ndarray(format=format) for frame in frames])
 
 
 def reason(function, *arguments, **options):
