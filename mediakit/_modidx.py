@@ -1628,6 +1628,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                        'mediakit.decode.track._Run.seconds': ('decode/track.html#_run.seconds', 'mediakit/decode/track.py'),
                                        'mediakit.decode.track._Run.start': ('decode/track.html#_run.start', 'mediakit/decode/track.py'),
                                        'mediakit.decode.track._counted': ('decode/track.html#_counted', 'mediakit/decode/track.py'),
+                                       'mediakit.decode.track._end': ('decode/track.html#_end', 'mediakit/decode/track.py'),
                                        'mediakit.decode.track._is_slip': ('decode/track.html#_is_slip', 'mediakit/decode/track.py'),
                                        'mediakit.decode.track._reopened': ('decode/track.html#_reopened', 'mediakit/decode/track.py'),
                                        'mediakit.decode.track._runs': ('decode/track.html#_runs', 'mediakit/decode/track.py'),
