@@ -53,7 +53,7 @@ def write_colour_videos(c: Corpus) -> None:
         ("hlg_8bit.mp4", H264, "yuv420p", hlg, {}),
         ("wide.mp4", HEVC, "yuv420p10le", ("bt2020-10", "bt2020", "bt2020nc"), {}),
         ("display_p3.mkv", FFV1, "yuv444p12le", ("iec61966-2-1", "smpte432"), srgb),
-        ("ebu.mkv", FFV1, "yuv444p10le", ("bt709", "jedec-p22"), {}),
+        ("p3_8bit.mp4", H264, "yuv420p", ("bt709", "smpte432"), {}),
         ("linear.mkv", FFV1, "gbrp16le", ("linear", "bt709", "gbr"), srgb),
         ("gamma_28.mkv", FFV1, "yuv444p10le", ("bt470bg",), srgb),
         ("ycgco.mkv", FFV1, "yuv444p10le", ("bt709", "bt709", "ycgco"), {"levels": "pc"}),
@@ -63,7 +63,7 @@ def write_colour_videos(c: Corpus) -> None:
         ("chroma_411.mkv", FFV1, "yuv411p", (), {}),
     ):
         white = [230, 238] if tags in (hlg, pq) else [254, 255] if "levels" in more else [255, 255]
-        slack = 8 if name == "hlg_8bit.mp4" else 2  # converting magnifies the file's rounding
+        slack = 8 if "8bit" in name else 2  # converting magnifies the file's rounding
         path = c.add(name, "colour", f"{pix_fmt} {' '.join(tags)}", slack=slack, white=white)
         chart_video(path, codec, pix_fmt, *tags, **more)
     path = c.add("tags_outside.mkv", "colour", "only the container says HLG", slack=2, white=[230, 238])
