@@ -124,8 +124,11 @@ def _opened(location: Location, file: IO[bytes], name: str, limits: Limits, rend
         image: Image.Image = _reader(name)(file, "")
     except _PILLOW_ERRORS as error:
         if name in ("JPEG", "TIFF") and _is_unsupported(error):
-            with suppress(MediaError):
+            try:
                 return _by_ffmpeg(file, name, limits, rendering)
+            except MediaError as other:
+                if name == "JPEG" and other.reason in ("too_large", "truncated"):  # else Pillow's word is the better
+                    raise
         raise
     if name == "TIFF" and _is_preview(image):
         raise _unread("RAW")
