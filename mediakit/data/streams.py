@@ -18,7 +18,7 @@ from ..chain.job import Record
 from ..core.identity import digest
 from ..core.samples import weight
 from ..core.seeding import shuffled
-from ..core.stopping import PATIENCE, check_stop
+from ..core.stopping import PATIENCE, check_stop, stop_signal
 from .records import LeftOut, Mark, Marked, Relay, Share, Stream, listed, without
 
 # %% ../../nbs/data/streams.ipynb #37707acd
@@ -26,13 +26,15 @@ def read_ahead(source: Marked, most: int, most_bytes: int) -> Marked:
     "The same records, read by a thread that stays up to `most` records or `most_bytes` ahead."
     waiting: deque[tuple[tuple[Record, Mark], int]] = deque()
     errors: list[BaseException] = []
-    turn, held, stopped, ended = threading.Condition(), 0, False, False
+    stopping = threading.Event()
+    turn, held, ended = threading.Condition(), 0, False
 
     def may_go_on() -> bool:
-        return stopped or (len(waiting) < most and held < most_bytes)
+        return stopping.is_set() or (len(waiting) < most and held < most_bytes)
 
     def fill() -> None:
         nonlocal held, ended
+        stop_signal.set(stopping)
         try:
             with closing(source):
                 for item in source:
@@ -42,7 +44,7 @@ def read_ahead(source: Marked, most: int, most_bytes: int) -> Marked:
                         held += size
                         turn.notify()
                         turn.wait_for(may_go_on)
-                    if stopped:
+                    if stopping.is_set():
                         return
         except BaseException as error:
             errors.append(error)
@@ -68,7 +70,7 @@ def read_ahead(source: Marked, most: int, most_bytes: int) -> Marked:
             raise errors.pop()
     finally:
         with turn:
-            stopped = True
+            stopping.set()
             waiting.clear()
             turn.notify()
         if thread is not threading.current_thread():

@@ -122,7 +122,6 @@ def text_as_lines(path: str, owner: object, encoding: str | None = None) -> str:
                 while piece := text.read(2**20):
                     copy.write(piece.encode("utf-8" if encoding else "latin-1"))
                     if copy.tell() > most:
-                        copy.truncate(0)
                         problem = f"it unpacks to over {MAX_RATIO} times its size, and over {most // 2**20:,} MiB"
                         raise MediaError(f"{problem}; if that is right, unpack it first", reason="too_large")
             except UnicodeError as error:

@@ -11,13 +11,15 @@ import random
 import re
 import socket
 import threading
+from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Coroutine, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import asynccontextmanager
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Self, TypeVar
 from urllib.parse import quote, urljoin, urlsplit
+from urllib.request import getproxies_environment, proxy_bypass_environment  # type: ignore[attr-defined]
 from weakref import WeakValueDictionary
 
 import aiohttp
@@ -26,7 +28,9 @@ from yarl import URL
 
 from .. import __version__
 from ..core.errors import MediaError, check_count, check_positive
+from ..core.stopping import PATIENCE, check_stop
 from .guard import Guard, scheme_of
+from .patience import Host, Patience
 from .responses import is_web_page, network_error, opts_out, status_error
 
 # %% ../../nbs/io/http.ipynb #6bf73106
@@ -39,12 +43,13 @@ class FetchOptions:
     retries: int = 2  # More tries after a passing fault
     backoff: float = 0.25  # About how many seconds before the first of them; it doubles
     max_wait: float = 10  # The longest pause, whatever Retry-After says
+    patience: float = 0  # Go on trying for this many seconds, past `retries` and `max_wait`
     max_bytes: int = 2**28  # For one file, after decompression
     concurrency: int = 256  # Requests in flight
     per_host: int = 128
     user_agent: str = f"mediakit/{__version__}"
     headers: Mapping[str, str] = field(default_factory=dict, repr=False)  # Not sent on after a redirect to another site
-    proxy: str | None = field(default=None, repr=False)
+    proxy: str | None = field(default=None, repr=False)  # By default from `http_proxy`, `https_proxy` and `no_proxy`
     honor_robots: bool = True  # Refuse files whose `X-Robots-Tag` opts out
     allow_private: bool | Collection[str] = False  # True for all addresses, or networks such as ["10.1.0.0/16"]
     schemes: Collection[str] | None = ("http", "https")  # Others go to fsspec; None allows all
@@ -53,6 +58,8 @@ class FetchOptions:
     def __post_init__(self) -> None:
         for name in ("timeout", "connect_timeout", "backoff", "max_wait"):
             check_positive(name, getattr(self, name))
+        if self.patience != 0:
+            check_positive("patience", self.patience)
         for name, least in (("retries", 0), ("max_bytes", 1), ("concurrency", 1), ("per_host", 1)):
             check_count(name, getattr(self, name), least)
         if self.proxy is not None and scheme_of(self.proxy) not in ("http", "https"):
@@ -73,6 +80,9 @@ class FetchOptions:
         backoff = self.backoff * 2 ** (tries - 1) * random.SystemRandom().uniform(1, 1.5)
         return float(min(max(backoff, getattr(error, "wait", 0)), self.max_wait))
 
+    def _patience(self, url: str) -> Patience:
+        return Patience(url, self.patience, self.retries, self._pause)
+
     def _check_size(self, size: int) -> None:
         if size > self.max_bytes:
             raise MediaError(
@@ -80,10 +90,13 @@ class FetchOptions:
             )
 
 # %% ../../nbs/io/http.ipynb #3c6a8a30
-def trusted(storage_options: Mapping[str, Any] | None = None, max_bytes: int = 2**62) -> FetchOptions:
+def trusted(
+    storage_options: Mapping[str, Any] | None = None, max_bytes: int = 2**62, patience: float = 0
+) -> FetchOptions:
     "The options for a URL that was written in code."
     extra = dict(storage_options or {})
     options: dict[str, Any] = {"headers": extra.pop("headers", {}), "storage_options": extra, "max_bytes": max_bytes}
+    options["patience"] = patience
     return FetchOptions(allow_private=True, schemes=None, honor_robots=False, retries=4, connect_timeout=15, **options)
 
 # %% ../../nbs/io/http.ipynb #975d755b
@@ -120,6 +133,7 @@ def _parsed(url: str) -> URL:
 # %% ../../nbs/io/http.ipynb #d4eed131
 T = TypeVar("T")
 _REDIRECTS = (301, 302, 303, 307, 308)
+_HEADER_BYTES, _MOST_REFUSALS = 2**16, 20
 
 
 class Client:
@@ -128,7 +142,9 @@ class Client:
     def __init__(self, options: FetchOptions) -> None:
         self.options, ready = options, Future[None]()
         self._slots = asyncio.Semaphore(options.concurrency)
-        self._hosts: WeakValueDictionary[tuple[str, int | None], asyncio.Semaphore] = WeakValueDictionary()
+        self._hosts: WeakValueDictionary[tuple[str, int | None], Host] = WeakValueDictionary()
+        self._lately: deque[Host] = deque(maxlen=4096)  # So that a host's pace outlasts a pause in its requests
+        self._proxies = {} if options.proxy else getproxies_environment()
         self._tasks: set[asyncio.Task[Any]] = set()  # The loop holds them only weakly
         self._thread = threading.Thread(target=self._serve, args=(ready,), name="mediakit-fetch", daemon=True)
         self._thread.start()
@@ -147,21 +163,34 @@ class Client:
         # Name look-ups run in this pool, and dead domains hold a thread for seconds.
         self._loop.set_default_executor(ThreadPoolExecutor(options.concurrency, "mediakit-lookup"))
         self._resolver = _GuardedResolver(options.guard)
-        resolver = aiohttp.ThreadedResolver() if options.proxy else self._resolver  # a proxy may well be private
-        self._session = aiohttp.ClientSession(
-            # Idle connections close soon: a table can name millions of hosts.
-            connector=aiohttp.TCPConnector(limit=0, resolver=resolver, keepalive_timeout=2),
-            headers={"User-Agent": options.user_agent},
-            cookie_jar=aiohttp.DummyCookieJar(),
-            trust_env=options.schemes is None and options.guard.open,  # proxy variables and .netrc
-        )
-        async with self._session:
+        async with AsyncExitStack() as stack:
+            self._direct = await stack.enter_async_context(self._session(self._resolver))
+            if options.proxy or self._proxies:  # a proxy may well be private
+                self._proxied = await stack.enter_async_context(self._session(aiohttp.ThreadedResolver()))
             ready.set_result(None)
             await self._stop.wait()
             others = asyncio.all_tasks() - {asyncio.current_task()}
             for task in others:
                 task.cancel()
             await asyncio.gather(*others, return_exceptions=True)
+
+    def _session(self, resolver: aiohttp.ThreadedResolver) -> aiohttp.ClientSession:
+        return aiohttp.ClientSession(
+            # Idle connections close soon: a table can name millions of hosts.
+            connector=aiohttp.TCPConnector(limit=0, resolver=resolver, keepalive_timeout=2),
+            headers={"User-Agent": self.options.user_agent},
+            cookie_jar=aiohttp.DummyCookieJar(),
+            trust_env=self.options.schemes is None and self.options.guard.open,  # for .netrc
+            max_line_size=_HEADER_BYTES,
+            max_field_size=_HEADER_BYTES,
+        )
+
+    def result(self, work: Coroutine[Any, Any, T]) -> T:
+        "Wait for `work`, unless this thread is told to stop."
+        future = self.submit(work)
+        while not wait([future], PATIENCE).done:
+            check_stop()
+        return future.result()
 
     def submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
         return asyncio.run_coroutine_threadsafe(work, self._loop)
@@ -193,23 +222,31 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _turns(self, site: tuple[str, int | None]) -> asyncio.Semaphore:
+    def _host(self, site: tuple[str, int | None]) -> Host:
         "The queue of a host. An address that the guard refuses gets none."
-        if (turns := self._hosts.get(site)) is None:
+        if (host := self._hosts.get(site)) is None:
             self.options.guard.check_literal(site[0])
-            turns = self._hosts[site] = asyncio.Semaphore(self.options.per_host)
-        return turns
+            host = self._hosts[site] = Host(self.options.per_host, self.options.max_wait)
+            self._lately.append(host)
+        return host
 
-    async def _hop(self, url: URL, headers: Mapping[str, str], raw: bool) -> aiohttp.ClientResponse:
-        options, host = self.options, url.raw_host or ""
-        if options.proxy and not options.guard.open and not options.guard.check_literal(host):
+    def _proxy(self, url: URL) -> str | None:
+        if (proxy := self._proxies.get(url.scheme)) is None:
+            return self.options.proxy
+        if proxy_bypass_environment(f"{url.raw_host}:{url.port}", self._proxies):
+            return None
+        return proxy if "://" in proxy else f"http://{proxy}"
+
+    async def _hop(self, url: URL, headers: Mapping[str, str], raw: bool, cookies: Any) -> aiohttp.ClientResponse:
+        options, host, proxy = self.options, url.raw_host or "", self._proxy(url)
+        if proxy and not options.guard.open and not options.guard.check_literal(host):
             await self._resolver.resolve(host)
         # A whole file has a deadline, and needs no second timer for each read.
         idle = options.timeout if raw else None
         timeout = aiohttp.ClientTimeout(connect=options.connect_timeout, sock_read=idle, ceil_threshold=1e9)
-        return await self._session.get(
-            url, headers=headers, proxy=options.proxy, allow_redirects=False, auto_decompress=not raw, timeout=timeout
-        )
+        given = {"headers": headers, "proxy": proxy, "cookies": cookies, "timeout": timeout}
+        session = self._proxied if proxy else self._direct
+        return await session.get(url, allow_redirects=False, auto_decompress=not raw, **given)
 
     @asynccontextmanager
     async def request(
@@ -220,7 +257,7 @@ class Client:
         "One try. Network faults, also inside the block, become `MediaError`s."
         options, left = self.options, self.options.timeout
         own = {"Range": f"bytes={span}", "Accept-Encoding": "identity"} if span else {}
-        home = None
+        home, jar = None, None
         try:
             for _ in range(11):
                 options.guard.check_scheme(url)
@@ -229,27 +266,38 @@ class Client:
                 home = home or site
                 headers = {**options.headers, **own} if site == home else own
                 # The host's turn first, so that a slow host's queue holds none of the shared slots.
-                async with self._turns(site), self._slots:
+                async with (host := self._host(site)).turns, AsyncExitStack() as slot:
+                    paced, cookies = await host.pace(), None if jar is None else jar.filter_cookies(parsed)
+                    await slot.enter_async_context(self._slots)
                     began = self._loop.time()
                     async with (
                         asyncio.timeout(left) as deadline,
-                        await self._hop(parsed, headers, bool(span)) as response,
+                        await self._hop(parsed, headers, bool(span), cookies) as response,
                     ):
                         if response.status not in _REDIRECTS or "Location" not in response.headers:
-                            self._check(response, bool(span))
+                            self._check(response, bool(span), host, paced)
                             if span and options.schemes is None:  # a trusted transfer may take as long as it moves
                                 deadline.reschedule(None)
                             yield response
                             return
                         url = urljoin(url, response.headers["Location"])
+                        if response.cookies:  # for the rest of this request alone
+                            jar = aiohttp.CookieJar(unsafe=True) if jar is None else jar
+                            jar.update_cookies(response.cookies, parsed)
                     left -= self._loop.time() - began
         except (aiohttp.ClientError, OSError, ValueError) as error:
             raise network_error(error) from None
         raise MediaError("it redirects more than ten times", reason="redirects")
 
-    def _check(self, response: aiohttp.ClientResponse, ranged: bool) -> None:
+    def _check(self, response: aiohttp.ClientResponse, ranged: bool, host: Host, paced: float) -> None:
         if response.status not in ((200, 206, 416) if ranged else (200, 203)):
-            raise status_error(response.status, response.headers.get("Retry-After", ""))
+            asked = (response.headers.get(name, "") for name in ("Retry-After", "RateLimit"))
+            error = status_error(response.status, *asked)
+            if response.status == 429:
+                host.note_refused(paced, error.wait)
+                error.is_busy = host.is_alive
+            raise error
+        host.note_served()
         if self.options.honor_robots and opts_out(response.headers.getall("X-Robots-Tag", ()), self.options.user_agent):
             raise MediaError("the site asks that the file not be used (X-Robots-Tag)", reason="opted_out")
 
@@ -262,14 +310,16 @@ class Client:
             pieces.append(piece)
         return b"".join(pieces)
 
-    async def persist(self, attempt: Callable[[], Awaitable[T]]) -> T:
+    async def persist(self, attempt: Callable[[], Awaitable[T]], url: str) -> T:
         "Await `attempt()`, again after each passing fault."
-        tries = 0
+        patience, refusals = self.options._patience(url), 0
         while True:
             try:
                 return await attempt()
             except MediaError as error:
-                pause = self.options._pause(error, tries := tries + 1)
+                if getattr(error, "is_busy", False) and (refusals := refusals + 1) <= _MOST_REFUSALS:
+                    continue  # the host's queue does the waiting
+                pause = patience.pause(error)
             await asyncio.sleep(pause)
 
     async def get(self, url: str) -> bytes:
@@ -283,4 +333,4 @@ class Client:
                     raise MediaError("the server sent a web page in place of the file", reason="html")
                 return body
 
-        return await self.persist(attempt)
+        return await self.persist(attempt, url)

@@ -37,6 +37,16 @@ def _local(pattern: str, suffixes: tuple[str, ...]) -> Iterator[str]:
             yield path
 
 
+def _as_url(name: str, url: str, path: str) -> str:
+    "A name that was listed under `url`, which its file system knows as `path`."
+    scheme, _, rest = url.partition("://")
+    container, _, account = rest.partition("/")[0].partition("@")
+    if account and path.partition("/")[0] == container:  # Azure's abfs://container@account
+        return f"{scheme}://{container}@{account}{name.removeprefix(container)}"
+    # The file system has taken the scheme, and perhaps a host, off the front.
+    return (url[: url.rindex(path)] if path in url else f"{scheme_of(url)}://") + name
+
+
 def _stored(url: str, suffixes: tuple[str, ...], options: FetchOptions) -> Iterator[str]:
     with reading(redact(url)), file_system(url, options) as (store, path):
         store.invalidate_cache()
@@ -48,12 +58,10 @@ def _stored(url: str, suffixes: tuple[str, ...], options: FetchOptions) -> Itera
         else:
             found = [name for name in store.find(path) if name.lower().endswith(suffixes)]
             found = [name for name in found if not posixpath.basename(name).startswith(".")]
-        # The file system has taken the scheme, and perhaps a host, off the front.
-        front = url[: url.rindex(path)] if path in url else f"{scheme_of(url)}://"
-        yield from (front + name for name in found)
+        yield from (_as_url(name, url, path) for name in found)
 
 
-def _matches(pattern: str, suffixes: tuple[str, ...], options: FetchOptions) -> list[str]:
+def _matches(pattern: str, suffixes: tuple[str, ...], options: FetchOptions, may_lack: bool) -> list[str]:
     if is_http(pattern):
         if "*" in pattern.partition("?")[0]:
             raise ValueError(f"{redact(pattern)}: HTTP cannot list files; use braces, such as {{000..099}}")
@@ -64,6 +72,8 @@ def _matches(pattern: str, suffixes: tuple[str, ...], options: FetchOptions) -> 
         if error.reason != "not_found":
             raise
         found = []
+    if not found and may_lack and pattern.lower().endswith(suffixes) and not glob.has_magic(pattern):
+        return [pattern if scheme_of(pattern) else os.path.abspath(os.path.expanduser(pattern))]
     if not found:
         raise FileNotFoundError(f"{redact(pattern)}: no such file, and no {' or '.join(suffixes[:2])} file matches it")
     # `data/*` also matches the notes and statistics that lie beside the data.
@@ -71,14 +81,16 @@ def _matches(pattern: str, suffixes: tuple[str, ...], options: FetchOptions) -> 
     return sorted(data or found, key=natural_key)
 
 # %% ../../nbs/io/patterns.ipynb #7579b7a3
-def expand(patterns: Pattern | Iterable[Pattern], suffixes: tuple[str, ...], options: FetchOptions) -> list[str]:
+def expand(
+    patterns: Pattern | Iterable[Pattern], suffixes: tuple[str, ...], options: FetchOptions, may_lack: bool = False
+) -> list[str]:
     "The absolute paths and URLs that `patterns` name. A folder gives its files with `suffixes`, at any depth."
     files: list[str] = []
     for pattern in map(local_path, [patterns] if isinstance(patterns, str | os.PathLike) else patterns):
         choices = [pattern]
         with suppress(ValueError):  # a lone brace is part of the name
             choices = choices if os.path.exists(pattern) else list(braceexpand(pattern, escape=False))
-        files += (file for choice in choices for file in _matches(choice, suffixes, options))
+        files += (file for choice in choices for file in _matches(choice, suffixes, options, may_lack))
     if not files:
         raise ValueError("the list of files is empty")
     return list(dict.fromkeys(files))

@@ -7,6 +7,7 @@ __all__ = ['network_error', 'StatusError', 'status_error', 'opts_out', 'is_web_p
 
 # %% ../../nbs/io/responses.ipynb #6b135bf2
 import errno
+import re
 import socket
 from collections.abc import Iterable
 from contextlib import suppress
@@ -38,15 +39,20 @@ def network_error(error: BaseException) -> BaseException:
 class StatusError(MediaError):
     "An HTTP error status."
 
-    wait = 0.0  # Seconds, from Retry-After
+    wait = 0.0  # Seconds, from Retry-After or RateLimit
+    is_busy = False  # The host serves others, so this says nothing of the file
 
 
-def status_error(status: int, retry_after: str) -> MediaError:
+def status_error(status: int, retry_after: str, rate_limit: str = "") -> StatusError:
     passing = status in (408, 429) or status >= 500
     error = StatusError(f"the server answered {status}", reason=f"http_{status}", retryable=passing)
     with suppress(ValueError, TypeError, OverflowError):
         later = None if retry_after.isdigit() else parsedate_to_datetime(retry_after)
         error.wait = float(retry_after) if later is None else (later - datetime.now(UTC)).total_seconds()
+    # Each policy has its remaining requests and the seconds until they are renewed: "api";r=0;t=55
+    spent = (policy for policy in rate_limit.split(",") if re.search(r";\s*r=0\b", policy))
+    waits = [float(found[1]) for policy in spent if (found := re.search(r";\s*t=(\d{1,9})", policy))]
+    error.wait = max([error.wait, *waits])
     return error
 
 # %% ../../nbs/io/responses.ipynb #3bc6238a

@@ -7,6 +7,7 @@ __all__ = ['from_shards']
 
 # %% ../../nbs/sources/shards.ipynb #59646704
 import os
+import warnings
 from bisect import bisect_right
 from collections.abc import Generator, Iterable, Mapping
 from contextlib import closing, suppress
@@ -18,7 +19,7 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from ..chain.job import Record
-from ..core.errors import MediaError, check_positive, redact
+from ..core.errors import MediaError, check_choice, check_count, check_positive, redact
 from ..core.identity import digest
 from ..core.step import Steps
 from ..data.dataset import Dataset
@@ -29,10 +30,11 @@ from ..formats.text import decompressor
 from ..io.classes import stored_classes
 from ..io.guard import scheme_of
 from ..io.http import FetchOptions, trusted
+from ..io.kept import KeptFiles
 from ..io.location import reading
 from ..io.patterns import Pattern, expand, short_names
 from ..io.remote import stream as stream_url
-from ..io.storage import cache_folder
+from ..io.storage import cache_folder, pieces_of
 from .shard_bundles import Bundle, bundles
 from .shard_index import ShardIndex
 from .shard_layouts import ReadBuckets, ReadShard, stored_bucket
@@ -69,8 +71,7 @@ class _Indexed(Records):
 
 # %% ../../nbs/sources/shards.ipynb #f89dda8c
 def _pieces(path: str) -> Generator[bytes, None, None]:
-    with open(path, "rb") as file:
-        yield from iter(lambda: file.read(2**20), b"")
+    yield from pieces_of(open(path, "rb"))  # noqa: SIM115
 
 
 @dataclass
@@ -80,6 +81,9 @@ class _Streamed(Parts):
     options: FetchOptions
 
     reader: ReadShard
+    kept: KeptFiles | None = None
+    skips_missing: bool = False
+
     holds_media = True
 
     @property
@@ -90,14 +94,26 @@ class _Streamed(Parts):
     def parts(self) -> int:
         return len(self.files)
 
+    def _bytes(self, file: str) -> Generator[bytes, None, None]:
+        if not scheme_of(file):
+            return _pieces(file)
+        return self.kept.pieces(file) if self.kept else stream_url(file, self.options)
+
     def part(self, number: int) -> Generator[Record, None, None]:
-        file = self.files[number]
-        with (
-            reading(redact(file)),
-            closing(stream_url(file, self.options) if scheme_of(file) else _pieces(file)) as data,
-        ):
-            for bundle in bundles(members_of_stream(data), streaming=True):
-                yield _record(self.names[number], file, bundle)
+        file, name, count = self.files[number], self.names[number], 0
+        try:
+            with reading(redact(file)), closing(self._bytes(file)) as data:
+                for count, bundle in enumerate(bundles(members_of_stream(data), streaming=True), 1):  # noqa: B007
+                    yield _record(name, file, bundle)
+                for _ in data if self.kept else ():  # the padding after its last member
+                    pass
+        except MediaError as error:
+            if count or error.reason not in ("not_found", "http_404", "http_410"):
+                raise
+            if not self.skips_missing:
+                error.message += "; to go on without it, pass from_shards(missing='skip')"
+                raise
+            yield _record(name, file, Bundle("", {}, ("missing_shard", f"the shard is not there: {error.message}")))
 
     def fingerprint(self) -> str:
         return digest(["stream", *self.names])
@@ -106,8 +122,9 @@ class _Streamed(Parts):
 def _is_plain(file: str) -> bool:
     if scheme_of(file):
         return False
-    with open(file, "rb") as opened:
+    with suppress(FileNotFoundError), open(file, "rb") as opened:
         return decompressor(opened.read(10)) is None
+    return False
 
 
 def _has_buckets(source: _Indexed | _Streamed) -> bool:
@@ -131,15 +148,24 @@ def from_shards(
     buckets: bool = False,  # Batch by the buckets that were stored with latents; local shards tell that themselves
     index_folder: str | os.PathLike[str] | None = None,  # By default in the user's cache folder
     storage_options: Mapping[str, Any] | None = None,  # For fsspec; over HTTP, `{"headers": ...}`
+    cache: str | os.PathLike[str] | None = None,  # A local folder that keeps remote shards for later epochs and runs
+    cache_bytes: int = 100 * 2**30,  # The most that it holds
+    patience: float = 300,  # Seconds for which to wait out a server that is down or busy
+    missing: str = "raise",  # Or "skip" a shard that is not there, and report it as one failure
 ) -> Dataset:
     "A dataset of the samples in WebDataset shards."
     if source_fps is not None:
         check_positive("source_fps", source_fps)
-    options = trusted(storage_options)
-    files = expand(shards, (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz"), options)
+    check_count("cache_bytes", cache_bytes)
+    check_choice("missing", missing, ("raise", "skip"))
+    options = trusted(storage_options, patience=patience)
+    files = expand(shards, (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz"), options, missing == "skip")
+    if cache is not None and not any(map(scheme_of, files)):
+        warnings.warn("cache= keeps remote shards, and these are all local", stacklevel=2)
     source: _Indexed | _Streamed
     if stream or not all(map(_is_plain, files)):
-        source = _Streamed(files, short_names(files), options, ReadShard(source_fps))
+        kept = None if cache is None else KeptFiles(Path(cache).expanduser().absolute(), cache_bytes, files, options)
+        source = _Streamed(files, short_names(files), options, ReadShard(source_fps), kept, missing == "skip")
     else:
         folder = Path(index_folder or cache_folder() / "shards").expanduser().absolute()
         source = _Indexed(files, folder, ReadShard(source_fps))

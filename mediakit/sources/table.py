@@ -201,6 +201,7 @@ def from_table(
     split: str | None = None,
     stream: bool = False,
     storage_options: Mapping[str, Any] | None = None,  # For reading the table itself, as in `from_shards`
+    patience: float = 300,  # Seconds for which to wait out its server, once that has answered
 ) -> Dataset:
     "A dataset of a table's rows."
     if media is not None:
@@ -208,7 +209,9 @@ def from_table(
     check_encoding(encoding)
     roots = [root] if isinstance(root, str | os.PathLike) else root or []
     options = TableOptions(url, path, span, types or {}, labels, columns, delimiter)
-    opened = Opener(options.wanted, split, stream, trusted(storage_options), delimiter, columns, encoding).open(source)
+    opened = Opener(
+        options.wanted, split, stream, trusted(storage_options, patience=patience), delimiter, columns, encoding
+    ).open(source)
     used = [item for item in opened if item.rows.columns or len(opened) == 1]  # not the empty parts
     classes, tables, notices = options.classes(used), [], list[str]()
     for name, rows, home, repositories, base in used:

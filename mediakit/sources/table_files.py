@@ -11,7 +11,7 @@ import re
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from ..core.errors import extra, redact
@@ -150,9 +150,10 @@ class Opener:
             return Location(name, Remote(file, options) if remote else file)
 
         home, path, copies = () if remote else (os.path.dirname(file),), file, _Copies()
-        base = Base(file.partition("?")[0].rpartition("/")[0], options) if remote else None
+        base = Base(file.partition("?")[0].rpartition("/")[0], replace(options, patience=0)) if remote else None
         with reading(name):
-            if locate().head().startswith(b"PAR1"):
+            hasty = replace(options, patience=0)  # a mistyped host must not take minutes to fail
+            if Location(name, Remote(file, hasty) if remote else file).head().startswith(b"PAR1"):
                 return Opened(file, ParquetRows(file, locate, self.cache), home, (), base)
             if remote:
                 with temporary_file(copies) as copy:

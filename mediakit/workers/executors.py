@@ -20,7 +20,7 @@ from ..chain.running import Cost, run_jobs
 from ..core.errors import MediaError
 from ..decode.registry import user_backends
 from .channel import pack
-from .worker import Worker, WorkerLost
+from .worker import StartFailed, Worker, WorkerLost
 
 # %% ../../nbs/workers/executors.ipynb #e66ccccb
 class Threads:
@@ -92,6 +92,9 @@ class _Crew:
                 self.idle.popitem()[1].close()
 
 # %% ../../nbs/workers/executors.ipynb #79b8164f
+_STARTS = 3
+
+
 class Processes(Threads):
     "Runs the steps in worker processes."
 
@@ -108,6 +111,14 @@ class Processes(Threads):
         self.crew, self.timeout = _Crew(lambda: kind(setup)), timeout
 
     def _attempt(self, jobs: list[Job], leg: Leg) -> Cost:
+        for _ in range(_STARTS):
+            try:
+                return self._on_a_worker(jobs, leg)
+            except StartFailed as failed:
+                problem = failed
+        raise RuntimeError(f"a worker could not load the steps, {_STARTS} times: {problem}; try executor='thread'")
+
+    def _on_a_worker(self, jobs: list[Job], leg: Leg) -> Cost:
         (number, worker), healthy = self.crew.take(jobs[0].worker), False
         try:
             cost, healthy = worker.run(jobs, leg, self.timeout), True

@@ -16,7 +16,7 @@ from ..chain.job import Job
 from ..chain.running import Cost
 from ..core.errors import extra
 from .channel import unpack
-from .worker import WorkerLost, do_task, load_steps, pack_task, take_reply
+from .worker import StartFailed, WorkerLost, do_task, load_steps, pack_task, take_reply
 
 # %% ../../nbs/workers/ray_workers.ipynb #05e8fd87
 def running_ray() -> Any:
@@ -28,7 +28,8 @@ def running_ray() -> Any:
 
 
 def cluster_cores() -> int:
-    return max(int(running_ray().cluster_resources().get("CPU", 1)), 1)
+    "Those that are free: trainers and other actors hold theirs for good."
+    return max(int(running_ray().available_resources().get("CPU", 1)), 1)
 
 # %% ../../nbs/workers/ray_workers.ipynb #802261a2
 _PLACEMENT_SECONDS = 600
@@ -74,7 +75,8 @@ class RayWorker:
         except errors.GetTimeoutError:
             raise WorkerLost("timeout", f"the steps took more than {timeout:g} s", None) from None
         except (errors.RayActorError, errors.ObjectLostError, errors.OutOfMemoryError, errors.NodeDiedError) as error:
-            raise WorkerLost("crashed", f"the Ray worker died ({type(error).__name__})", None) from None
+            message = f"the Ray worker died ({type(error).__name__})"
+            raise (WorkerLost("crashed", message, None) if self.loading is None else StartFailed(message)) from None
 
     def kill(self) -> None:
         if self.ray.is_initialized():
