@@ -9,6 +9,7 @@ __all__ = ['Ledger']
 from collections import Counter
 from copy import deepcopy
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
 from .report import Drop
@@ -26,6 +27,7 @@ class Ledger(Family):
     drops: list[Drop] = field(default_factory=list)
     padding: Counter[str] = field(default_factory=Counter)
     start: tuple[int, Any] = (0, None)  # Of a stream: a position no later than any that is pending, and its mark
+    marks: dict[int, Any] = field(default_factory=dict)  # And those of later positions, to leap over what is settled
     group: list[tuple[int, ...]] = field(default_factory=list)  # The paths of the batch that was last planned
     # After a change in the number of ranks: how far the old ones got, also inside records, and what they settled.
     earlier: list[list[tuple[int, list[int]]]] = field(default_factory=list)
@@ -45,6 +47,14 @@ class Ledger(Family):
                 family.closed, family.pending = True, {n: inner for n, inner in family.pending.items() if n <= number}
             families.append(family)
         return families
+
+    def leaps(self) -> list[tuple[int, Any]]:
+        "The marks that follow a long settled stretch. Each costs opening a shard again, so there are few."
+        wanted, least = [*self.pending, self.cursor], max((self.cursor - self.start[0]) // 16, 32)
+        pairs = pairwise([self.start[0], *wanted])
+        return [
+            (later, self.marks[later]) for earlier, later in pairs if later - earlier >= least and later in self.marks
+        ]
 
     def note_read(self, place: Place) -> None:
         if isinstance(place, Child):

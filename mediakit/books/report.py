@@ -7,6 +7,7 @@ __all__ = ['Drop', 'Report']
 
 # %% ../../nbs/books/report.ipynb #8debec63
 import os
+import warnings
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -56,9 +57,20 @@ class Report(Visible):
     _shapes: Counter[tuple[str, Any]] = field(default_factory=Counter)  # Samples by bucket and by length
     _samples: tuple[dict[str, Any], ...] = ()
 
+    def _unlisted(self) -> list[str]:
+        "A notice, if it counts more than it can list."
+        counted = sum(count for (outcome, _), count in self._reasons.items() if outcome in ("failed", "filtered"))
+        if (lacking := counted - sum(drop.outcome in ("failed", "filtered") for drop in self._drops)) <= 0:
+            return []
+        return [
+            f"{lacking:,} of the report's {counted:,} failed and filtered samples are not listed: the state that was resumed had not kept their keys"
+        ]
+
     def _table(self, *outcomes: str) -> "DataFrame":
         from pandas import DataFrame
 
+        for notice in self._unlisted() if "failed" in outcomes else ():
+            warnings.warn(notice, stacklevel=3)
         rows = [drop for drop in self._drops if drop.outcome in outcomes]
         return DataFrame(rows, columns=list(Drop._fields)).astype({"retryable": bool})
 
@@ -130,6 +142,7 @@ class Report(Visible):
         names = ("delivered", "filtered", "failed", "left_over", "pending")
         counts = " + ".join(f"{getattr(self, name):,} {name.replace('_', ' ')}" for name in names)
         lines = [f"Epoch {self.epoch}: {self.read:,} read = {counts}", *self._top_reasons(), *self.notices]
+        lines += self._unlisted()
         lines += self._prepared()
         if any(self.padding_waste.values()):
             lines.append(

@@ -22,6 +22,17 @@ VERSION = 2
 State = Mapping[str, Any]
 
 # %% ../../nbs/books/state.ipynb #7c98f9b8
+_WHOLE, _MOST_KEYS = 100, 100_000
+
+
+def _older(drops: list[Drop]) -> list[Any]:
+    "The keys of each kind of drop."
+    kinds: dict[tuple[Any, ...], list[str]] = {}
+    for drop in drops:
+        kinds.setdefault((drop.stage, drop.reason, drop.retryable, drop.outcome), []).append(drop.key)
+    return [[*kind, keys] for kind, keys in kinds.items()]
+
+
 def _saved(ledger: Ledger) -> dict[str, Any]:
     waiting = set(ledger.waiting()) if ledger.group else set()
     return {
@@ -29,12 +40,14 @@ def _saved(ledger: Ledger) -> dict[str, Any]:
         "pending": list(ledger.pending),
         "children": {str(n): family_as_json(family) for n, family in ledger.pending.items() if family},
         "start": deepcopy(list(ledger.start)),
+        "marks": deepcopy(list(map(list, ledger.leaps()))),
         "group": [list(path) if path[1:] else path[0] for path in ledger.group if path in waiting],
         "batches": ledger.batches,
         "delivered": ledger.delivered,
         "padding": dict(ledger.padding),
         "reasons": [[*kind, count] for kind, count in ledger.reasons.items()],
-        "drops": [list(drop._replace(message=drop.message[:200])) for drop in ledger.drops[-100:]],
+        "drops": [list(drop._replace(message=drop.message[:200])) for drop in ledger.drops[-_WHOLE:]],
+        "older": _older(ledger.drops[-_MOST_KEYS:-_WHOLE]),
         "earlier": [[[cursor, list(pending)] for cursor, pending in ranks] for ranks in ledger.earlier],
         "handed": list(map(family_as_json, ledger.handed.values())),
         "inherited": [[*kind, count] for kind, count in ledger.inherited.items()],
@@ -58,7 +71,10 @@ def _loaded(saved: State) -> Ledger:
     ledger.reasons, ledger.inherited = _counts(saved["reasons"]), _counts(saved.get("inherited", ()))
     ledger.delivered = saved.get("delivered", ledger.cursor - len(ledger.pending) - ledger.reasons.total())
     ledger.batches, ledger.padding = saved.get("batches", 0), Counter(saved.get("padding", {}))
-    ledger.drops = [Drop(*row) for row in saved["drops"]]
+    for stage, reason, retryable, outcome, keys in saved.get("older", ()):
+        ledger.drops += (Drop(key, stage, reason, "from before the resume", None, retryable, outcome) for key in keys)
+    ledger.drops += (Drop(*row) for row in saved["drops"])
+    ledger.marks = {int(position): mark for position, mark in saved.get("marks", ())}
     ledger.group = [tuple(path) if isinstance(path, list) else (path,) for path in saved.get("group", ())]
     ledger.earlier = [[(int(n), list(map(int, p))) for n, p in ranks] for ranks in saved.get("earlier", ())]
     ledger.handed = {family.key: family for family in map(family_from_json, saved.get("handed", ()))}

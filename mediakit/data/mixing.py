@@ -10,6 +10,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from itertools import chain
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -22,6 +23,7 @@ from ..core.timeline import Indices
 from .dataset import Dataset
 from .records import Mark, Marked, Records, Share, Stream
 from .streams import Laps
+from .weighted import MixOrder
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -35,20 +37,18 @@ def _routed(record: Record, part: int, key: str, own_key: str) -> Record:
 class _Mixed(Records):
     names: list[str]
     parts: list[Records]
-    part: Indices  # For each record, its dataset
-    place: Indices  # And its place there, counting on past the end for copies
-    copies: bool
+    turns: MixOrder
 
     @property
     def depth(self) -> int:
-        return max(part.depth for part in self.parts) + self.copies
+        return max(part.depth for part in self.parts) + self.turns.interleaved
 
     def __len__(self) -> int:
-        return len(self.part)
+        return self.turns.total
 
     def _find(self, index: int) -> tuple[int, int, int]:
-        part = int(self.part[index])
-        return part, *divmod(int(self.place[index]), len(self.parts[part]))
+        part, place = self.turns.at(index)
+        return part, *divmod(place, len(self.parts[part]))
 
     def key(self, index: int) -> str:
         part, copy, place = self._find(index)
@@ -60,25 +60,26 @@ class _Mixed(Records):
         return _routed(record, part, self.parts[part].copy_key(f"{self.names[part]}/{record.key}", copy), record.key)
 
     def arrange(self, indices: Indices) -> Indices:
-        order, owners = np.arange(len(indices)), self.part[indices]
+        order, (owners, places) = np.arange(len(indices)), (own[indices] for own in self.turns.whole)
         for number, part in enumerate(self.parts):
             slots = np.flatnonzero(owners == number)
-            if len(slots) and (better := part.arrange(self.place[indices[slots]] % len(part))) is not None:
+            if len(slots) and (better := part.arrange(places[slots] % len(part))) is not None:
                 order[slots] = slots[better]
         return order
 
     def columns(self) -> "DataFrame | None":
         from pandas import concat
 
-        tables = []
+        tables, (owners, places) = [], self.turns.whole
         for number, part in enumerate(self.parts):
-            slots = np.flatnonzero(self.part == number)
+            slots = np.flatnonzero(owners == number)
             if len(slots) and (table := part.columns()) is not None:
-                tables.append(table.take(self.place[slots] % len(part)).set_axis(slots))
+                tables.append(table.take(places[slots] % len(part)).set_axis(slots))
         return concat(tables).reindex(range(len(self))) if tables else None
 
     def fingerprint(self) -> str:
-        return digest([*self.names, *(part.fingerprint() for part in self.parts), self.part, self.place])
+        head = [*self.names, *(part.fingerprint() for part in self.parts)]
+        return digest(chain(head, self.turns.pieces(0), self.turns.pieces(1)))
 
 # %% ../../nbs/data/mixing.ipynb #6c0c3083
 @dataclass(frozen=True)
@@ -163,8 +164,4 @@ def mix(
     counts = np.array(list(map(len, indexed)))
     if weights is not None:
         counts = np.round(np.multiply(weights, (counts / weights).max())).astype(np.int64)
-    part, place = np.repeat(np.arange(len(named)), counts), np.concatenate([np.arange(count) for count in counts])
-    if weights is not None:
-        order = np.argsort((place + 0.5) / counts[part], kind="stable")
-        part, place = part[order], place[order]
-    return Dataset(_Mixed(list(named), indexed, part, place, weights is not None), steps, *about)
+    return Dataset(_Mixed(list(named), indexed, MixOrder(counts, weights is not None)), steps, *about)

@@ -15,7 +15,7 @@ import numpy as np
 
 from ..chain.job import Record
 from ..core.identity import digest
-from ..core.seeding import shuffled
+from ..core.seeding import Shuffled, shuffled
 from ..core.step import Steps
 from ..core.timeline import Indices
 
@@ -63,6 +63,18 @@ class Stream(ABC):
     def read(self, share: Share, mark: Mark = None) -> Marked:
         "Each record after `mark`, with the mark that follows it."
 
+    def sources(self) -> list["Stream"]:
+        "The streams that it takes its records from."
+        found = list[Stream]()
+        for value in vars(self).values():
+            items = value if isinstance(value, list) and value else [value]
+            found += items if isinstance(items[0], Stream) else []
+        return found
+
+    def contents(self) -> list[str]:
+        "The [marks](contents.ipynb) of each source."
+        return [marks for source in self.sources() for marks in source.contents()]
+
     def copy_key(self, key: str, copy: int) -> str:
         "The key of a copy. A copy of copies gets `##`, so that no two keys meet."
         return f"{key}{'#' * (self.depth + 1)}{copy}" if copy else key
@@ -82,6 +94,9 @@ class Relay(Stream):
         return self.stream.endless
 
 
+_SHUFFLED_WHOLE = 2**20
+
+
 class Records(Stream):
     "A source with random access."
 
@@ -98,6 +113,11 @@ class Records(Stream):
         "How to reorder shuffled `indices` so that they are cheap to read; None if any order is."
         return None
 
+    @property
+    def needs_arranging(self) -> bool:
+        "False promises that `arrange` changes nothing, so that a long epoch need not be shuffled whole."
+        return any(isinstance(source, Records) and source.needs_arranging for source in self.sources())
+
     def fingerprint(self) -> str:
         return digest(map(self.key, range(len(self))))
 
@@ -109,13 +129,15 @@ class Records(Stream):
         "The whole epoch's indices, which all ranks share."
         if not share.shuffle:
             return range(len(self))
+        if len(self) > _SHUFFLED_WHOLE and not self.needs_arranging:
+            return Shuffled(len(self), *share.seeds)
         order = shuffled(len(self), *share.seeds)
         return order if (better := self.arrange(order)) is None else order[better]
 
     def read(self, share: Share, mark: Mark = None) -> Marked:
-        order = self.order(share)[share.rank :: share.world_size]
-        for position in range(mark or 0, len(order)):
-            yield self.record(int(order[position])), position + 1
+        order, own = self.order(share), range(share.rank, len(self), share.world_size)
+        for position in range(mark or 0, len(own)):
+            yield self.record(int(order[own[position]])), position + 1
 
 # %% ../../nbs/data/records.ipynb #82b1187d
 LeftOut = Mapping[str, frozenset[str]]  # By a record's key, those of its children that are excluded

@@ -21,7 +21,7 @@ from ..core.samples import Sample
 from ..core.seeding import derive_rng
 from .dataset import Dataset
 from .records import Share
-from ..workers.ranks import find_rank
+from ..workers.ranks import find_rank, later_place
 
 # %% ../../nbs/data/torch_dataset.ipynb #5daf8c8c
 _TRIES = 1000
@@ -83,9 +83,18 @@ class TorchStream(_Wrapped, data.IterableDataset[Sample]):
         self, ds: Dataset, seed: int, on_error: str, shuffle: bool, rank: int | None, world_size: int | None
     ) -> None:
         super().__init__(ds, seed, on_error)
-        self._shuffle, self._place = shuffle, find_rank(rank, world_size)
+        self._shuffle, self._place, self._follows = shuffle, find_rank(rank, world_size), rank is world_size is None
+
+    def _follow_group(self) -> None:
+        "It may have been made before its process group was."
+        self._place = (self._follows and later_place()) or self._place
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._follow_group()  # a spawned worker has no group
+        return super().__getstate__()
 
     def __iter__(self) -> Iterator[Sample]:
+        self._follow_group()
         (rank, ranks), leg, worker = self._place, self._leg(), data.get_worker_info()
         number, workers = (worker.id, worker.num_workers) if worker else (0, 1)
         share = Share(self._shuffle, (self._seed, leg.epoch), rank * workers + number, ranks * workers)

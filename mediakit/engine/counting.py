@@ -16,7 +16,6 @@ from ..data.records import Records
 from .epoch import entries_of
 from .indexed_order import orders_of
 from .pipeline import Flow, Pipeline
-from ..workers.ranks import are_voting
 
 # %% ../../nbs/engine/counting.ipynb #a53ab38d
 def has_plans(pipeline: Pipeline) -> bool:
@@ -54,6 +53,6 @@ def count_batches(pipeline: Pipeline, epoch: int) -> int:
     setup = pipeline.setup
     if setup.ds._records.endless:
         raise TypeError("this dataset has no end, so the number of batches needs steps=")
-    together = setup.together and are_voting(setup.share.world_size)
+    together = setup.together and setup.peers.can_vote
     ranks = range(setup.share.world_size) if together else [setup.share.rank]
     return min(_of_rank(pipeline, epoch, rank) for rank in ranks)

@@ -25,7 +25,7 @@ from .order import Order
 from .pipeline import Flow, Pipeline
 from .tickets import Tickets
 from ..stages.batcher import Batcher, Entry
-from ..workers.ranks import all_agree
+from ..workers.ranks import Peers
 
 # %% ../../nbs/engine/epoch.ipynb #7e433acf
 def entries_of(
@@ -150,12 +150,15 @@ class Epoch:
 
     def batches(self) -> Generator[Any, None, None]:
         books, steps = self.books, self.setup.steps or float("inf")
-        voters = self.setup.share.world_size if self.pipeline.votes else 1
+        voters = self.setup.peers if self.pipeline.votes else Peers(0, 1)
+        if voters.lack_a_group and not self.setup.steps:
+            problem = f"world_size={voters.size} is not that of the process group, so these ranks do not stop together"
+            warnings.warn(f"{problem}, and training may hang; pass their group=, or steps=", stacklevel=3)
         try:
             try:
                 while books.batches < steps:
                     entry = self._next()
-                    if not all_agree(entry is not None, voters) or entry is None:
+                    if not voters.all_agree(entry is not None) or entry is None:
                         break
                     try:
                         yield self._hand_over(entry)

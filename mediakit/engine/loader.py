@@ -6,6 +6,7 @@
 __all__ = ['Loader']
 
 # %% ../../nbs/engine/loader.ipynb #063fd23c
+import warnings
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from copy import copy, deepcopy
@@ -25,6 +26,7 @@ from ..books.resharding import load_states
 from ..books.state import State, load_state, save_state
 from ..core.errors import MediaError, check_choice, check_count
 from ..core.step import declared, every_step
+from ..data.contents import changes
 from ..data.dataset import Dataset
 from ..data.records import Records, Share
 from .counting import count_batches, has_plans
@@ -35,7 +37,7 @@ from .plan import Plan, plan_of
 from .setup import Setup, check_counts
 from .tickets import Tickets
 from ..stages.assembly import Assembly
-from ..workers.ranks import find_rank, gathered
+from ..workers.ranks import Peers, find_peers, later_place
 
 # %% ../../nbs/engine/loader.ipynb #fdb3b700
 class _Batches(Iterator[Any]):
@@ -85,6 +87,7 @@ class Loader:
         prefetch_bytes: int = 2**29,  # About how much downloaded data, and as much decoded, may wait
         rank: int | None = None,  # Both default to `torch.distributed`, then to the environment
         world_size: int | None = None,
+        group: Any = None,  # Or the process group, or mesh dimension, whose ranks get different data
         lanes: int
         | None = None,  # Fix this many streams of batches, for the same ones on any world size that divides it
         uneven: str = "stop",  # In a process group, all ranks "stop" with the first, or each may "keep" going
@@ -105,7 +108,14 @@ class Loader:
         check_count("seed", seed, 0)
         check_choice("uneven", uneven, ("stop", "keep"))
         check_choice("on_error", on_error, ("skip", "raise"))
-        rank, world_size = find_rank(rank, world_size)
+        peers, self._follows, self._workers = (
+            find_peers(rank, world_size, group),
+            rank is world_size is group is None,
+            workers,
+        )
+        rank, world_size = peers.rank, peers.size
+        if group is not None and not ordered and (rank, world_size) != later_place():
+            raise ValueError("with ordered=False, the processes that share a data rank would get different batches")
         collate, buckets = collate or Collate(), any(declared(step).buckets for step in every_step(ds._steps))
         budget = self._budget.of(limits, collate, buckets, bool(spread))
         groups = budget.batch_frames or (budget.batch_tokens and not budget.pack and (shuffle or group_window))
@@ -121,6 +131,7 @@ class Loader:
             drop_last=bool(drop_last),
             fill=bool(fill_batches),
             skip=on_error == "skip",
+            peers=peers,
             together=uneven == "stop",
         )
         self._pipeline = Pipeline(
@@ -140,6 +151,7 @@ class Loader:
 
     def __len__(self) -> int:
         "`steps`, or the most batches that the epoch can have; dropped samples may make it fewer."
+        self._follow_group()
         if (most := self._setup.most_batches()) is not None:
             return most
         if self._counts or has_plans(self._pipeline):
@@ -150,6 +162,7 @@ class Loader:
 
     def count(self) -> int:
         "The batches of the running or the coming epoch, counted from plans. `len` works from then on."
+        self._follow_group()
         if (most := self._setup.most_batches()) is not None:
             return most
         epoch = self._next.epoch if self._next else self._books.epoch + (not self._goes_on())
@@ -162,6 +175,7 @@ class Loader:
 
     def __iter__(self) -> Iterator[Any]:
         self._end_epoch()
+        self._follow_group()
         self._books, self._next = self._next or Books.fresh(self._books.epoch + 1, self._setup.own_lanes), None
         batches = _Batches(Epoch(self._pipeline, self._books, self._watch, self._tickets).batches())
         self._running = weakref.ref(batches)  # weak, so that a `break` ends the generator at once
@@ -188,22 +202,60 @@ class Loader:
 
     def report(self, *, gather: bool = False) -> Report:
         "The account of the current or last epoch. With `gather`, that of all ranks, which must all call it."
-        report = joined_report(gathered(self._books, self._setup.share.world_size)) if gather else self._books.report()
+        report = joined_report(self._setup.peers.gathered(self._books)) if gather else self._books.report()
         return replace(report, notices=(*self._setup.ds._notices, *self._pipeline.notices))
 
     def state_dict(self, *, gather: bool = False) -> Any:
         "Where the loader is, as of the last batch handed over: a JSON-safe dict, or with `gather` all ranks' list."
-        state = save_state(self._next or self._books, self._setup.settings)
-        return gathered(state, self._setup.share.world_size) if gather else state
+        self._follow_group()
+        state = self._state() | {"contents": list(self._setup.contents)}
+        return self._setup.peers.gathered(state) if gather else state
 
-    def load_state_dict(self, state: State | Sequence[State]) -> None:
+    def _state(self) -> dict[str, Any]:
+        return save_state(self._next or self._books, self._setup.settings)
+
+    def _check_contents(self, states: Sequence[State]) -> None:
+        then = states[0].get("contents")
+        found = list(changes(then, self._setup.contents)) if then else []
+        if any(found):
+            advice = "if the change moved no sample, pass check_contents=False"
+            raise ValueError(
+                f"this state is from other data: the keys are the same, and the contents are not; {advice}"
+            )
+        if found:
+            warnings.warn(
+                "some files have changed since this state was saved; it is resumed all the same", stacklevel=3
+            )
+
+    def _follow_group(self) -> None:
+        "A loader that was made before its process group takes its place in that."
+        setup, place = self._setup, later_place()
+        if not self._follows or place in (None, (setup.share.rank, setup.share.world_size)) or self._goes_on():
+            return
+        if self._next is not None and self._next.records:
+            raise RuntimeError("this state was loaded before init_process_group, for other ranks; load it afterwards")
+        assert place is not None
+        self._setup = replace(
+            setup, share=setup.share._replace(rank=place[0], world_size=place[1]), peers=Peers(*place)
+        )
+        self._pipeline.close()
+        self._pipeline.setup, self._tickets, self._counts = self._setup, Tickets(self._setup), {}
+        if self._workers is None:
+            self._pipeline.workers = default_workers(self._pipeline.executor, place[1])
+        epoch = self._next.epoch if self._next else self._books.epoch + 1
+        self._books = self._next = Books.fresh(epoch, self._setup.own_lanes)
+
+    def load_state_dict(self, state: State | Sequence[State], *, check_contents: bool = True) -> None:
         "Make the next `iter()` give the batches that were still to come. A list may be from another number of ranks."
+        self._follow_group()
         setup = self._setup
         records = len(setup.ds._records) if isinstance(setup.ds._records, Records) and not setup.steps else None
         if isinstance(state, list | tuple):
             books = load_states(state, setup.settings, records, indexed(setup.ds._records) is not None)
         else:
             books = load_state(cast(State, state), setup.settings, records)
+        if check_contents:
+            self._check_contents(state if isinstance(state, list | tuple) else [cast(State, state)])
         self._end_epoch()
         self._books, self._next = books, None if books.finished else books
 

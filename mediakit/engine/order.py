@@ -27,19 +27,29 @@ class Order:
     def __init__(self, stream: Stream, share: Share, ledger: Ledger) -> None:
         self.stream, self.share, self.ledger = stream, share, ledger
         self.begun = Ledger(ledger.cursor, deepcopy(ledger.pending), start=ledger.start, earlier=ledger.earlier)
-        self.given: deque[tuple[int, str, Mark]] = deque()  # Position, key, and the mark that follows
+        self.begun.marks = dict(ledger.marks)
+        self.given: deque[tuple[int, str, Mark, Mark]] = deque()  # Position, key, and the marks before and after
+        self.keys: dict[int, str] = {}  # Of pending records
         self.lap_length: int | None = None  # Of a source that repeats, once it is known
 
     def _records(self, ledger: Ledger) -> Found:
-        (first, start), pending, cursor = ledger.start, set(ledger.pending), ledger.cursor
-        position = first - 1
-        with closing(self.stream.read(self.share, start)) as records:
-            for position, (record, mark) in enumerate(records, first):
-                if self.lap_length is None and isinstance(self.stream, Laps) and mark[0]:
-                    self.lap_length = position
-                if position >= cursor or position in pending:
-                    self.given.append((position, record.key, mark))
-                    yield position, position, mark[0] if isinstance(self.stream, Laps) else 0, record
+        pending, cursor, position = set(ledger.pending), ledger.cursor, -1
+        stretches, wanted = [ledger.start, *ledger.leaps()], [*pending, cursor]
+        for (first, before), following in zip(stretches, [*stretches[1:], None], strict=True):
+            last = following and max((n for n in wanted if first <= n < following[0]), default=-1)
+            if last == -1:
+                continue
+            position = first - 1
+            with closing(self.stream.read(self.share, before)) as records:
+                for position, (record, mark) in enumerate(records, first):
+                    if self.lap_length is None and isinstance(self.stream, Laps) and mark[0]:
+                        self.lap_length = position
+                    if position >= cursor or position in pending:
+                        self.given.append((position, record.key, before, mark))
+                        yield position, position, mark[0] if isinstance(self.stream, Laps) else 0, record
+                    before = mark
+                    if position == last:
+                        break
         if position + 1 < cursor:
             raise ValueError("this state is from other data: the source ends before the saved position")
 
@@ -55,15 +65,22 @@ class Order:
                 yield job
 
     def advance(self) -> None:
-        "Move the state's mark up to the oldest record that is not settled."
-        oldest = next(iter(self.ledger.pending), self.ledger.cursor)
-        while self.given and self.given[0][0] < oldest:
-            position, _, mark = self.given.popleft()
-            self.ledger.start = position + 1, mark
+        "Move the state's mark up to the oldest record that is not settled, and keep those of the others."
+        ledger = self.ledger
+        while self.given and self.given[0][0] < ledger.cursor:
+            position, key, before, after = self.given.popleft()
+            ledger.marks[position + 1] = after
+            if position in ledger.pending:
+                ledger.marks[position], self.keys[position] = before, key
+        if (oldest := next(iter(ledger.pending), ledger.cursor)) in ledger.marks:
+            ledger.start = oldest, ledger.marks[oldest]
+        if len(ledger.marks) > 2 * len(ledger.pending) + 64:
+            ledger.marks = {n: mark for n, mark in ledger.marks.items() if n in ledger.pending or n == ledger.cursor}
+            self.keys = {n: key for n, key in self.keys.items() if n in ledger.pending}
 
     def unsettled(self, unread: bool) -> Iterator[tuple[int, str]]:
         "The position and key of each pending record, and with `unread` of all that follow."
-        pending, known = list(self.ledger.pending), {position: key for position, key, _ in self.given}
+        pending, known = list(self.ledger.pending), self.keys | {position: key for position, key, *_ in self.given}
         if not unread and known.keys() >= set(pending):
             yield from ((position, known[position]) for position in pending)
             return

@@ -7,7 +7,7 @@ __all__ = ['check_counts', 'Setup']
 
 # %% ../../nbs/engine/setup.ipynb #03f1d6af
 from collections.abc import Mapping
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -17,6 +17,7 @@ from ..core.identity import step_options
 from ..data.dataset import Dataset
 from ..data.records import Records, Share, Stream
 from ..data.streams import Laps
+from ..workers.ranks import Peers
 
 # %% ../../nbs/engine/setup.ipynb #50c6b408
 def check_counts(counts: Mapping[str, int | None], optional: bool = True) -> None:
@@ -38,6 +39,7 @@ class Setup:
     drop_last: bool = False
     fill: bool = False
     skip: bool = True  # False raises each `MediaError`
+    peers: Peers = field(default_factory=lambda: Peers(0, 1))
     together: bool = True  # All lanes end with the first
 
     def __post_init__(self) -> None:
@@ -81,6 +83,10 @@ class Setup:
         counts = [min(len(range(lane, total, self.all_lanes)), self.max_samples or total) for lane in lanes]
         batches = [count // size if self.drop_last else -(-count // size) for count in counts]
         return min(batches) * len(lanes) if self.together else sum(batches)
+
+    @cached_property
+    def contents(self) -> list[str]:
+        return self.ds._records.contents()
 
     @cached_property
     def settings(self) -> dict[str, Any]:

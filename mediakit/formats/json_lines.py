@@ -9,12 +9,12 @@ __all__ = ['Line', 'parse_json', 'JsonLines']
 import json
 import os
 import re
-from array import array
 from collections.abc import Iterator
 from typing import IO, Any, NamedTuple
 
 from ..core.errors import MediaError
 from ..core.limits import bounded_json, too_deep
+from .kept_indexes import kept_index
 from .line_index import BLANK, LineIndex
 from .text import decode_text, text_as_lines
 from ..io.location import reading
@@ -77,20 +77,13 @@ def _items(file: IO[bytes]) -> Iterator[tuple[int, int]]:
         at, first = end, False
 
 
-class _ItemIndex(LineIndex):
-    def __init__(self, path: str) -> None:
-        super().__init__(path)
-        self.ends = array("q")
-        with open(path, "rb") as file:
-            for start, end in _items(file):
-                self.edges.append(start)
-                self.ends.append(end)
-
-    def __len__(self) -> int:
-        return len(self.ends)
-
-    def __getitem__(self, record: int) -> Slice:
-        return Slice(self.path, self.version, self.edges[record], self.ends[record] - self.edges[record])
+def _item_index(path: str) -> LineIndex:
+    index = LineIndex(path)
+    with open(path, "rb") as file:
+        for start, end in _items(file):
+            index.edges.append(start)
+            index.ends.append(end)
+    return index
 
 # %% ../../nbs/formats/json_lines.ipynb #31a1e372
 def _index(path: str) -> LineIndex:
@@ -98,7 +91,7 @@ def _index(path: str) -> LineIndex:
         lines = file.read(2**16).lstrip(BLANK).split(b"\n")
     if lines[0].startswith(b"[") or lines[0].strip() == b"{":
         try:
-            return _ItemIndex(path)
+            return _item_index(path)
         except MediaError:
             # Perhaps only its first line is bad. In a broken array, inner lines are indented or end with a comma.
             if sum(line[:1] == b"{" and line.rstrip()[-1:] == b"}" for line in lines) < 2:
@@ -113,8 +106,9 @@ class JsonLines:
         os.stat(path)  # a missing file is the caller's mistake, not bad data
         self.name = name or path
         with reading(self.name):
-            self.index = _index(text_as_lines(os.path.abspath(path), self, encoding))
-        self.unit = "record" if isinstance(self.index, _ItemIndex) else "line"
+            path = text_as_lines(os.path.abspath(path), self, encoding)
+            self.index = kept_index(path, "json", lambda: _index(path))
+        self.unit = "record" if len(self.index.ends) else "line"
 
     def __len__(self) -> int:
         return len(self.index)

@@ -10,6 +10,7 @@ import zlib
 from array import array
 from bisect import bisect_right
 from collections.abc import Callable
+from functools import cached_property
 from typing import IO
 
 import numpy as np
@@ -52,6 +53,8 @@ class LineIndex:
         self.path, self.version = path, file_version(path)
         self.edges = array("q")  # Where each line starts, and where the last ends
         self.gaps = array("q")  # For each blank line, how many records come before it
+        self.ends = array("q")  # Only for the items of an array, which have something between them
+        self.notices: list[str] = []
 
     @classmethod
     def scan(cls, path: str, start: int = 0, blank: bytes = BLANK, row_end: RowEnd | None = None) -> "LineIndex":
@@ -73,19 +76,25 @@ class LineIndex:
         return index
 
     def __len__(self) -> int:
-        return len(self.edges) - 1 - len(self.gaps)
+        return len(self.ends) or max(len(self.edges) - 1 - len(self.gaps), 0)
 
     def line(self, record: int) -> int:
         "Its number among all lines, from 0."
         return int(record) + bisect_right(self.gaps, record)
 
+    def lines(self, records: Indices) -> Indices:
+        "`line`, for many."
+        return records + np.searchsorted(self.gaps, records, "right")
+
     def __getitem__(self, record: int) -> Slice:
-        start, end = self.edges[(line := self.line(record)) : line + 2]
+        start = int(self.edges[line := self.line(record)])
+        end = int(self.ends[line] if len(self.ends) else self.edges[line + 1])
         return Slice(self.path, self.version, start, end - start)
 
+    @cached_property
     def checksum(self) -> int:
         check = 0
-        with open(self.path, "rb") as file:
+        with Slice(self.path, self.version, 0, 0).whole_file() as file:
             while piece := file.read(_BLOCK):
                 check = zlib.crc32(piece, check)
         return check

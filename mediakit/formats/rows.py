@@ -19,6 +19,7 @@ from ..core.errors import MediaError
 from ..core.notices import listening
 from .headers import DELIMITERS, cells_of, find_header, given_header, strict_row, without_padding
 from .json_lines import JsonLines, parse_json
+from .kept_indexes import kept_index
 from .line_index import BLANK, LineIndex
 from .text import decode_text
 from ..io.location import reading
@@ -46,7 +47,7 @@ class JsonRows:
 
     def fingerprint(self) -> int:
         if self.lines.unit == "line":
-            return self.lines.index.checksum()
+            return self.lines.index.checksum
         check = 0  # saved states know an array by its records, as JSON lines
         for index in range(len(self)):
             with suppress(MediaError), listening({}):
@@ -83,7 +84,15 @@ class DelimitedRows:
         self.names = [n if n and n not in header[:at] else f"{n or 'column'}_{at + 1}" for at, n in enumerate(header)]
         self.columns = [name for name, written in zip(self.names, header, strict=True) if written]
         blank, row_end = BLANK + f'{self.delimiter}"'.encode(), None if self.delimiter == " " else self._row_end
-        self.index = LineIndex.scan(path, sum(map(len, head[:skip])), blank, row_end)
+        start = sum(map(len, head[:skip]))
+
+        def scan() -> LineIndex:
+            index = LineIndex.scan(path, start, blank, row_end)
+            index.notices = self.notices
+            return index
+
+        self.index = kept_index(path, (start, self.delimiter, len(header)), scan)
+        self.notices = self.index.notices
 
     def _looks_whole(self, line: bytes) -> bool:
         return line.count(self.delimiter.encode()) >= len(self.names) - 1 and b"://" in line
@@ -133,4 +142,4 @@ class DelimitedRows:
         return row | {name: cell for name, cell in zip(self.names, cells, strict=False) if cell}
 
     def fingerprint(self) -> int:
-        return self.index.checksum()
+        return self.index.checksum

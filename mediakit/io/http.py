@@ -257,7 +257,8 @@ class Client:
         "One try. Network faults, also inside the block, become `MediaError`s."
         options, left = self.options, self.options.timeout
         own = {"Range": f"bytes={span}", "Accept-Encoding": "identity"} if span else {}
-        home, jar = None, None
+        home = None
+        jar: aiohttp.CookieJar | None = None
         try:
             for _ in range(11):
                 options.guard.check_scheme(url)

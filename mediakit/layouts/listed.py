@@ -22,6 +22,7 @@ from ..core.identity import built_in
 from ..core.notices import notify
 from ..core.samples import Sample
 from ..core.step import Step, Steps
+from ..data.contents import file_marks, spaced
 from ..data.dataset import Dataset
 from ..data.records import Chosen, Records
 from ..decode.formats import SUFFIXES
@@ -140,6 +141,9 @@ class _Listed(Records):
 
     def key(self, index: int) -> str:
         return str(self.items[index]["key"])
+
+    def contents(self) -> list[str]:
+        return [file_marks(self.items[n]["url"] for n in spaced(len(self), 32))]
 
     def record(self, index: int) -> Record:
         return Record.of(dict(self.items[index]))

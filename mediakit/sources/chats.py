@@ -9,15 +9,17 @@ __all__ = ['ReadChat', 'from_chats']
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from ..chain.job import Record
 from ..core.errors import MediaError, check_choice, check_positive
-from ..core.identity import built_in
+from ..core.identity import built_in, digest
 from ..core.samples import Sample
 from ..core.step import Step, Steps
 from ..core.timeline import Indices
+from ..data.contents import EXACT
 from ..data.dataset import Dataset
 from ..data.records import Records
 from ..data.selection import choose
@@ -29,6 +31,9 @@ from ..tokens.pairs import is_pair
 from ..tokens.records import Turns, read_turns
 
 # %% ../../nbs/sources/chats.ipynb #960f46f5
+_MANY = 2**18
+
+
 @dataclass(frozen=True)
 class _Chats(Records):
     reader: "ReadChat"
@@ -49,6 +54,28 @@ class _Chats(Records):
     def key(self, index: int) -> str:
         key, reply = f"{os.path.basename(self.lines.name)}:{self.lines.number(self.rows[index])}", self._reply(index)
         return key if reply is None else f"{key}#{reply}"
+
+    def fingerprint(self) -> str:
+        "That of its keys, which for a long file are made in bulk."
+        if self.replies is not None or len(self) < _MANY:
+            return super().fingerprint()
+        import pyarrow as pa
+        from pyarrow import compute
+
+        start, end = ascii(f"{os.path.basename(self.lines.name)}:\0").split("\\x00")
+
+        def keys(first: int) -> Any:
+            rows = self.rows[first : first + _MANY]
+            numbers = self.lines.index.lines(
+                np.arange(rows.start, rows.stop) if isinstance(rows, range) else np.asarray(rows)
+            )
+            texts = compute.binary_join_element_wise(start, pa.array(numbers + 1).cast(pa.string()), end, "")
+            return np.frombuffer(texts.buffers()[2], np.uint8, np.frombuffer(texts.buffers()[1], np.int32)[len(texts)])
+
+        return digest(map(keys, range(0, len(self), _MANY)))
+
+    def contents(self) -> list[str]:
+        return [f"{EXACT} {self.lines.index.checksum:x}"]
 
     def record(self, index: int) -> Record:
         return Record.of({"key": self.key(index), "_line": self.lines[self.rows[index]], "_reply": self._reply(index)})

@@ -17,6 +17,7 @@ from pathlib import PurePath
 from ..chain.job import Record
 from ..core.errors import check_choice
 from ..core.step import Steps
+from ..data.contents import file_marks, spaced
 from ..data.dataset import Dataset
 from ..data.records import Records
 from ..decode.formats import SIDE_SUFFIXES, SUFFIXES
@@ -67,6 +68,9 @@ class _Folder(Records):
 
     def key(self, index: int) -> str:
         return self.files[index][0]
+
+    def contents(self) -> list[str]:
+        return [file_marks(os.path.join(self.root, self.key(n)) for n in spaced(len(self), 32))]
 
     @cached_property
     def _namesakes(self) -> set[str]:

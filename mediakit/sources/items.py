@@ -21,6 +21,7 @@ from ..core.limits import Limits
 from ..core.samples import Sample
 from ..core.span import holds_spans
 from ..core.step import Steps
+from ..data.contents import EXACT, brief, spaced
 from ..data.dataset import Dataset
 from ..data.records import Records
 from ..io.location import locate
@@ -44,6 +45,9 @@ class _Items(Records):
 
     def key(self, index: int) -> str:
         return str(self.items[index]["key"])
+
+    def contents(self) -> list[str]:
+        return [f"{EXACT} {digest(brief(self.items[n]) for n in spaced(len(self), 4096))}"]
 
     def record(self, index: int) -> Record:
         # A step that changes a list in place must not change the next epoch, as it could not from a process.

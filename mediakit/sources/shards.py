@@ -8,6 +8,7 @@ __all__ = ['from_shards']
 # %% ../../nbs/sources/shards.ipynb #59646704
 import os
 import warnings
+import zlib
 from bisect import bisect_right
 from collections.abc import Generator, Iterable, Mapping
 from contextlib import closing, suppress
@@ -22,6 +23,7 @@ from ..chain.job import Record
 from ..core.errors import MediaError, check_choice, check_count, check_positive, redact
 from ..core.identity import digest
 from ..core.step import Steps
+from ..data.contents import EXACT, UNKNOWN, spaced
 from ..data.dataset import Dataset
 from ..data.records import Records
 from ..data.streams import Parts
@@ -31,8 +33,9 @@ from ..io.classes import stored_classes
 from ..io.guard import scheme_of
 from ..io.http import FetchOptions, trusted
 from ..io.kept import KeptFiles
-from ..io.location import reading
+from ..io.location import Location, reading
 from ..io.patterns import Pattern, expand, short_names
+from ..io.remote import Remote
 from ..io.remote import stream as stream_url
 from ..io.storage import cache_folder, pieces_of
 from .shard_bundles import Bundle, bundles
@@ -43,6 +46,16 @@ from .shard_layouts import ReadBuckets, ReadShard, stored_bucket
 def _record(name: str, file: str, bundle: Bundle) -> Record:
     where = {"key": f"{name}/{bundle.key}" if bundle.key else name, "__key__": bundle.key, "__url__": redact(file)}
     return Record.of(where | {"_members": bundle.members, "_problem": bundle.problem})
+
+
+def _contents(files: list[str], options: FetchOptions) -> list[str]:
+    def mark(file: str) -> str:
+        source = Remote(file, replace(options, patience=0, retries=1)) if scheme_of(file) else file
+        with suppress(MediaError), reading(file), Location(file, source).open() as opened:
+            return f"{zlib.crc32(opened.read(2**15)):x}"
+        return UNKNOWN
+
+    return [" ".join([EXACT, *(mark(files[n]) for n in spaced(len(files), 4))])]
 
 
 class _Indexed(Records):
@@ -68,6 +81,9 @@ class _Indexed(Records):
 
     def fingerprint(self) -> str:
         return digest([*self.names, *(index.digest for index in self.indexes)])
+
+    def contents(self) -> list[str]:
+        return _contents([index.path for index in self.indexes], trusted())
 
 # %% ../../nbs/sources/shards.ipynb #f89dda8c
 def _pieces(path: str) -> Generator[bytes, None, None]:
@@ -117,6 +133,9 @@ class _Streamed(Parts):
 
     def fingerprint(self) -> str:
         return digest(["stream", *self.names])
+
+    def contents(self) -> list[str]:
+        return _contents(self.files, self.options)
 
 # %% ../../nbs/sources/shards.ipynb #24ae83ca
 def _is_plain(file: str) -> bool:

@@ -113,12 +113,16 @@ class _Indexed(Records):
         table, row = self._find(index)
         return table.record(row)
 
+    @property
+    def needs_arranging(self) -> bool:
+        return sum(sum(t.rows.sizes) for t in self.tables if isinstance(t.rows, ParquetRows)) > MIXED_BYTES
+
     def arrange(self, indices: Indices) -> Indices | None:
+        if not self.needs_arranging:
+            return None
         blocks = [
             (at + start, size) for t, at in zip(self.tables, self.starts, strict=False) for start, _, size in t.blocks()
         ]
-        if sum(size for _, size in blocks) <= MIXED_BYTES:
-            return None
         block = np.searchsorted([start for start, _ in blocks], indices, "right") - 1
         first = np.full(len(blocks), len(indices))
         np.minimum.at(first, block, np.arange(len(indices)))

@@ -38,7 +38,7 @@ class Window:
     "The samples that wait, oldest first, in their buckets. Without `Bucket` there is just one."
 
     def __init__(self, budget: Budget) -> None:
-        self.budget, self.count, self.nbytes = budget, 0, 0
+        self.budget, self.count, self.nbytes, self.lap = budget, 0, 0, 0
         self.buckets: dict[object, list[Waiting]] = {}
         self.budgets: dict[object, Budget] = {}  # Of each bucket
         self.full: dict[object, None] = {}  # An ordered set
@@ -48,8 +48,8 @@ class Window:
             self.full[name] = None
 
     def admits(self, job: Job) -> bool:
-        "False makes the job, and all behind it, wait until more has gone out."
-        return True
+        "One pass over the data goes out before the next comes in, or samples would meet their own copies."
+        return not self.count or job.lap <= self.lap
 
     def bucket_of(self, sample: Sample) -> object:
         notes = Notes.of(sample)
@@ -60,7 +60,7 @@ class Window:
         self.buckets.setdefault(name := self.bucket_of(sample), []).append(item)
         if name not in self.budgets:
             self.budgets[name] = self.budget.of_bucket(sample)
-        self.count, self.nbytes = self.count + 1, self.nbytes + item.nbytes
+        self.count, self.nbytes, self.lap = self.count + 1, self.nbytes + item.nbytes, job.lap
         self._note_if_full(name)
 
     def choose(self) -> tuple[object, list[int]]:
@@ -125,9 +125,9 @@ def grouped(
             if not window.count:
                 return
             group, begun = window.take(begun), ()
-            following = None if window.count or budget.is_strict else next(filter(None, source), None)
+            following = None if window.count or refused or budget.is_strict else next(filter(None, source), None)
             source = source if following is None else chain([following], source)
-            last = not (window.count or following or budget.is_strict)
+            last = not (window.count or following or refused or budget.is_strict)
             yield Planned([path_of(job.place) for job in group], read, last)
             read = []
             while group:

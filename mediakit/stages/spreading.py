@@ -32,17 +32,13 @@ class SpreadWindow(Window):
 
     def __init__(self, budget: Budget, seeds: tuple[int, ...] | None) -> None:  # None takes the oldest first
         super().__init__(budget)
-        self.seeds, self.files, self.lap = seeds, dict[object, Counter[str]](), 0
+        self.seeds, self.files = seeds, dict[object, Counter[str]]()
 
     def _note_if_full(self, name: object) -> None:
         "A bucket does not go out when it could fill a batch: the window is there to mix."
 
-    def admits(self, job: Job) -> bool:
-        "One pass over the data goes out before the next comes in, or some clips would repeat before others were seen."
-        return not self.count or job.lap <= self.lap
-
     def add(self, job: Job, sample: Sample) -> None:
-        job.file, self.lap = _file(job), job.lap
+        job.file = _file(job)
         super().add(job, sample)
         self.files.setdefault(self.bucket_of(sample), Counter())[job.file] += 1
 

@@ -67,7 +67,8 @@ class Round(ExitStack):
             os.fsync(self.file.fileno())
             self.draft.close()
         drops = self.ledger.drops
-        self.journal.commit(self.number, self.loader.state_dict(), drops[self.noted :], self.rows)
+        state = self.loader._state() | {"older": []}  # the journal has the drops, and its own stamps of the content
+        self.journal.commit(self.number, state, drops[self.noted :], self.rows)
         self.noted, self.rows, self.names, self.size = len(drops), [], set(), 0
 
     def run(self, show: bool, may_be_empty: bool) -> dict[str, float]:
