@@ -1183,8 +1183,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                          'mediakit.decode.endings._lacks_frames': ( 'decode/endings.html#_lacks_frames',
                                                                                     'mediakit/decode/endings.py'),
                                          'mediakit.decode.endings.ends_early': ( 'decode/endings.html#ends_early',
-                                                                                 'mediakit/decode/endings.py'),
-                                         'mediakit.decode.endings.is_cut_off': ( 'decode/endings.html#is_cut_off',
                                                                                  'mediakit/decode/endings.py')},
             'mediakit.decode.fields': { 'mediakit.decode.fields._whole': ('decode/fields.html#_whole', 'mediakit/decode/fields.py'),
                                         'mediakit.decode.fields.deinterlaced': ( 'decode/fields.html#deinterlaced',

@@ -210,3 +210,11 @@ def test_controls_are_made_again_for_just_those_files(tmp_path):
     for _ in range(2):
         mk.controls.generate(mk.from_folder(folder / "files"), folder / "controls", maker, workers=0, progress=False)
         assert sizes == [(128, 32)] * 2
+
+
+def test_raw_values_hold_for_frames_of_another_size(tmp_path):
+    colour = (40, 200, 90)
+    files = {f"{n}.png": png(Image.new("RGB", (16 + 8 * n,) * 2, colour), icc_profile=ADOBE) for n in range(2)}
+    write_files(tmp_path, files)
+    frames = mk.Video(tmp_path).read([0, 1], rendering=mk.Rendering(raw=True)).frames
+    assert frames[:, :, 8, 8].tolist() == [list(colour)] * 2

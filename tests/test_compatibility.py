@@ -150,6 +150,20 @@ def test_a_cache_of_children_is_served_as_it_is(tmp_path, monkeypatch):
     assert found == [(f"{n}@{half}", half, 10 * n) for n in range(2) for half in (0, 1)]
 
 
+def with_live_captions(folder, load):
+    tagged = squares().take(2).map(mk.Decode(), mk.Captions(trigger="ohwx", dropout=0.5))
+    encoders = {"latents": mk.Encoder(load, version=1, unconditional="noise", pool=2)}
+    return mk.cache(tagged, folder, encoders=encoders, workers=0, progress=False)
+
+
+def test_a_cache_with_live_captions_and_a_pool(tmp_path):
+    folder = shutil.copytree(STORED / "cache_v1_captions", tmp_path / "cache")
+    loader = mk.Loader(with_live_captions(folder, lambda: pytest.fail("it was loaded")), collate=list, workers=0)
+    served = [sample for _ in range(12) for (sample,) in loader]
+    assert [round(float(s["latents"] + 1) * 127.5) for s in served] == [0, 10] * 12
+    assert len({s["caption"] for s in served[::2]}) == len({float(s["latents_unconditional"]) for s in served}) == 2
+
+
 def test_a_shard_folder_that_was_cut_short_is_finished(tmp_path):
     folder = shutil.copytree(STORED / "shards_v1", tmp_path / "out")
     manifest = pd.read_parquet(folder / "manifest.parquet")

@@ -117,3 +117,16 @@ def test_an_intact_file_is_not_called_damaged(files, tmp_path):
     ffmpeg("-i", files / "audio_first.mp4", encrypt, locked := tmp_path / "a.mp4")
     unknown = (files / "mpeg4.avi").read_bytes().replace(b"XVID", b"ZZZZ")
     assert reason(mk.Video, locked) == reason(mk.read_audio, locked) == reason(mk.Video, unknown) == "unsupported"
+
+
+@pytest.mark.parametrize("how", ["shards", "folder"])
+def test_a_float_picture_is_written_and_read_back(tmp_path, how):
+    (folder := tmp_path / "in").mkdir()
+    ffmpeg("-i - -pix_fmt gbrpf32le", folder / "a.exr", stdin=saved("PNG"))
+    ds, out = mk.from_folder(folder), tmp_path / "out"
+    getattr(mk, f"write_{how}")(ds, out, workers=0, progress=False)
+    back = getattr(mk, f"from_{how}")(out)
+    mk.write_shards(back, tmp_path / "again", workers=0, progress=False)
+    for own in (back, mk.from_shards(tmp_path / "again")):
+        (sample,) = own.map(mk.Decode())
+        assert sample["image"].equal(mk.read_image(folder / "a.exr")) and ".exr.exr" not in sample["key"]

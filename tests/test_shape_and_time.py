@@ -193,3 +193,14 @@ def test_a_sound_that_is_too_long_is_refused_before_it_is_read(tmp_path, monkeyp
 def test_the_limit_holds_for_compressed_sound(sound_case):
     assert reason(mk.read_audio, sound_case[0], sample_rate=44100, max_bytes=4 * 44100 * 5) == "too_large"
     assert mk.read_audio(sound_case[0], start=2, end=6, sample_rate=44100, max_bytes=4 * 44100 * 5).duration == 4
+
+
+def test_a_span_keeps_its_transparency_in_a_shard(tmp_path):
+    frames = np.zeros((12, 32, 32, 4), np.uint8)
+    frames[..., 3], frames[5, ..., 3] = 255, 0
+    options = "-f rawvideo -pix_fmt rgba -s 32x32 -i - -c:v libvpx-vp9 -lossless 1 -g 3 -pix_fmt yuva420p"
+    ffmpeg(options, path := tmp_path / "a.webm", stdin=frames.tobytes())
+    ds = mk.from_items([{"video": str(path), "span": mk.Span(0.16, 0.28)}])
+    mk.write_shards(ds, tmp_path / "out", workers=0, progress=False)
+    (sample,) = mk.from_shards(tmp_path / "out").map(mk.Decode(clips=[0, 1, 2]))
+    np.testing.assert_allclose(sample["video"].frames[:, 0, 4, 4], [0, 255, 0], atol=4)

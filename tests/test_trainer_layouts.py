@@ -515,7 +515,8 @@ def test_a_control_at_another_rate_is_named(tmp_path):
 @pytest.mark.parametrize("how", ["files", "encoded", "decoded", "latents", "folder"])
 def test_a_musubi_set_with_controls_is_published_whole(tmp_path, how):
     files = {"v/a.mp4": movie(range(0, 100, 10), 16), "v/a.txt": "x", "c/a.mp4": movie(range(100, 200, 10), 16)}
-    keys = "video_directory = 'v'\ncontrol_directory = 'c'\ntarget_frames = [5]\nframe_extraction = 'chunk'\nbatch_size = 2"
+    keys = "video_directory = 'v'\ncontrol_directory = 'c'\n"
+    keys += "target_frames = [5]\nframe_extraction = 'chunk'\nbatch_size = 2"
     ds, out = opened(tmp_path / "in", MUSUBI.replace("160, 96", "32, 32") + keys, files), tmp_path / "out"
     quiet = {"workers": 0, "progress": False}
     encoders = {"latents": mk.Encoder(lambda: lambda batch: batch["pixels"], version=1)}

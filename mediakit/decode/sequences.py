@@ -18,6 +18,7 @@ from PIL import Image
 from ..core.errors import MediaError
 from ..core.geometry import Fit, Pixels
 from ..core.limits import Limits
+from ..core.rendering import USUAL, Rendering
 from ..core.timeline import Timeline
 from .formats import IMAGE_SUFFIXES, image_format, looks_like_video
 from .jpeg import plain_jpeg
@@ -66,7 +67,7 @@ class AnimationReader(Reader):
         self.timeline = Timeline([0, *ends[:-1]], duration=ends[-1])
 
     def frames(self, wanted: Sequence[int], fit: Fit, draft: bool) -> Iterator[tuple[int, Pixels]]:
-        with open_picture(self.location, self.limits) as image:
+        with open_picture(self.location, self.limits, fit.rendering) as image:
             for number in wanted:
                 image.seek(self.first + number)
                 yield number, _fitted(image, self.size, fit, self.limits)
@@ -74,15 +75,14 @@ class AnimationReader(Reader):
 # %% ../../nbs/decode/sequences.ipynb #eb7c2e1a
 def _fitted(image: Image.Image, first: tuple[int, int], fit: Fit, limits: Limits) -> Pixels:
     if displayed_size(image) != first:
+        looks = fit.fill, fit.filter, fit.rendering
         if fit.fixed and fit.fixed.part:
-            padded = render(image, Fit(first, "pad", fit.fill, fit.filter), limits)
+            padded = render(image, Fit(first, "pad", *looks), limits)
             return render(Image.fromarray(padded.transpose(1, 2, 0)), fit, limits)
         if fit.fixed:
-            return fit.plan(*first, limits).place(
-                render(image, Fit(fit.fixed.scaled, "pad", fit.fill, fit.filter), limits)
-            )
+            return fit.plan(*first, limits).place(render(image, Fit(fit.fixed.scaled, "pad", *looks), limits))
         rule = fit.fit if fit.size and fit.fit in ("crop", "stretch") else "pad"
-        fit = Fit(fit.plan(*first, limits).size, rule, fit.fill, fit.filter)
+        fit = Fit(fit.plan(*first, limits).size, rule, *looks)
     return render(image, fit, limits)
 
 
@@ -116,11 +116,11 @@ class TimedFrames(FrameFiles):
         return Timeline(times, keyframes=range(len(times)), duration=self.duration, fps=self.fps)
 
 
-def _opened(frame: Location, limits: Limits) -> AbstractContextManager[Image.Image]:
+def _opened(frame: Location, limits: Limits, rendering: Rendering = USUAL) -> AbstractContextManager[Image.Image]:
     if isinstance(frame.content, Still):
         limits.check_frame(*frame.content.pixels.shape[:2])
         return nullcontext(Image.fromarray(frame.content.pixels))
-    return open_picture(frame, limits)
+    return open_picture(frame, limits, rendering)
 
 
 class FramesReader(Reader):
@@ -144,5 +144,5 @@ class FramesReader(Reader):
                 same = (plain.height, plain.width) == self.size
                 if same and (pixels := plain.render(fit, self.limits)) is not None:
                     return pixels
-            with _opened(file, self.limits) as image:
+            with _opened(file, self.limits, fit.rendering) as image:
                 return _fitted(image, self.size, fit, self.limits)

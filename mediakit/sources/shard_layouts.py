@@ -22,7 +22,7 @@ from ..core.notices import notify
 from ..core.samples import MADE_BY_COLLATE, Sample
 from ..core.span import spans_from_json
 from ..core.step import Step
-from ..decode.formats import AUDIO_SUFFIXES, IMAGE_SUFFIXES, VIDEO_SUFFIXES
+from ..decode.formats import AUDIO_SUFFIXES, IMAGE_SUFFIXES, RAW_SUFFIXES, SIDE_SUFFIXES, VIDEO_SUFFIXES
 from ..decode.sequences import TimedFrames, media_kind
 from ..formats.json_lines import parse_json
 from ..formats.text import decode_text
@@ -65,6 +65,8 @@ def _take_media(members: dict[str, Location], name: str) -> Sample:
     image = _take_one(members, IMAGE_SUFFIXES) if not images and (plain or not (frames or video)) else None
     if image and not (video or frames) and not image.name.endswith(("jpg", "jpeg")) and media_kind(image) == "video":
         image, video = None, image
+    if not (image or images or video or frames or audio):  # with nothing beside it, an EXR is no depth map
+        image = _take_one(dict(members), SIDE_SUFFIXES - RAW_SUFFIXES - {".svg"})  # and it stays a field too
     media = {
         "image": image.read() if image else [item.read() for item in images] or None,
         "video": video or (FrameFiles(name, tuple(frames)) if frames else None),

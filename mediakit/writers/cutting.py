@@ -91,7 +91,7 @@ def _is_same(video: Video, data: bytes, span: Span) -> bool:
 def cut_file(video: Video) -> tuple[bytes, Span] | None:
     "A file that holds just enough for the frames of `video`, and where they lie in it. None if that cannot be made."
     reader = video._reader
-    if not isinstance(reader, PyAVReader) or reader.index.counted:
+    if not isinstance(reader, PyAVReader) or reader.index.counted or reader.alpha_decoder:  # packets are copied bare
         return None
     with reading(video._name):
         for format in ("matroska",) if reader.format == "matroska" else ("mp4", "mov", "matroska"):

@@ -28,7 +28,6 @@ from ..core.notes import Notes
 from ..core.notices import notify
 from ..core.samples import Sample
 from ..core.saving import write_clip
-from ..decode.endings import is_cut_off
 from ..decode.pyav import PyAVReader
 from ..decode.track import open_track
 from ..decode.video import Video
@@ -146,7 +145,7 @@ class Encoding:
         when = timing(video.times, video.duration, self.encode.fps)
         seconds = float(int(when.stamps[-1]) * when.tick)
         with reading(video._name):
-            if not video._is_cut and is_cut_off(video):
+            if not video._is_cut and video.cut_off:
                 notify("a cut-off video is encoded as if it were whole; mk.measure finds such files")
             placement, quality = self._placement(notes, size), self.encode.quality
             frames, sound = _frames(video, when, placement), _sound(video, seconds) if self.encode.audio else None

@@ -21,14 +21,14 @@ from ..core.errors import redact
 from ..core.later import is_array
 from ..core.notes import Notes, stored_notes
 from ..core.samples import SIDES, Sample
-from ..decode.formats import AUDIO_SUFFIXES, IMAGE_SUFFIXES, VIDEO_SUFFIXES
+from ..decode.formats import AUDIO_SUFFIXES, IMAGE_SUFFIXES, SIDE_SUFFIXES, VIDEO_SUFFIXES
 from ..io.guard import scheme_of
 from ..io.location import local_path
 from ..io.own_paths import relative
 from ..steps.sample_media import is_decoded, media_in
 
 # %% ../../nbs/writers/fields.ipynb #565effab
-_MEDIA = IMAGE_SUFFIXES | VIDEO_SUFFIXES | AUDIO_SUFFIXES
+_MEDIA = IMAGE_SUFFIXES | SIDE_SUFFIXES | VIDEO_SUFFIXES | AUDIO_SUFFIXES
 _TEXT = {"key", "caption", "messages", "conversations", "chosen", "rejected", "tools"}
 _SECRET = re.compile(r"^\w+://[^/]*@|^\w+://\S*[?&][\w-]*(sig|token|key|credential|auth|secret|pass)[\w-]*=", re.I)
 
@@ -135,6 +135,9 @@ def take_members(fields: Sample, members: dict[str, bytes]) -> None:
             extension = suffix if name == suffix else f"{safe}.{suffix}"
             kind = "array" if isinstance(value, np.ndarray) else "tensor"
         else:
+            continue
+        if kind == "bytes" and name == extension and members.get(extension) == data:  # a shard's EXR is both
+            del fields[name]
             continue
         if extension in members or extension == "json":
             raise ValueError(f"the field {name!r} and another would both be stored as {extension}; rename it")

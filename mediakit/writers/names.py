@@ -13,13 +13,13 @@ from pathlib import Path
 from typing import Any
 
 from ..core.identity import differences, digest
-from ..decode.formats import AUDIO_SUFFIXES, IMAGE_SUFFIXES, VIDEO_SUFFIXES
+from ..decode.formats import AUDIO_SUFFIXES, IMAGE_SUFFIXES, SIDE_SUFFIXES, VIDEO_SUFFIXES
 from ..io.storage import locked, replacing
 
 # %% ../../nbs/writers/names.ipynb #f804f8df
 VERSION = 2
 COMPANIONS = ".companions"  # Hidden, or readers of the folder would take them for samples
-_MEDIA = IMAGE_SUFFIXES | VIDEO_SUFFIXES | AUDIO_SUFFIXES
+_MEDIA = IMAGE_SUFFIXES | SIDE_SUFFIXES | VIDEO_SUFFIXES | AUDIO_SUFFIXES
 
 
 def stem_of(key: str) -> str:
