@@ -62,9 +62,8 @@ class Report(Visible):
         counted = sum(count for (outcome, _), count in self._reasons.items() if outcome in ("failed", "filtered"))
         if (lacking := counted - sum(drop.outcome in ("failed", "filtered") for drop in self._drops)) <= 0:
             return []
-        return [
-            f"{lacking:,} of the report's {counted:,} failed and filtered samples are not listed: the state that was resumed had not kept their keys"
-        ]
+        cause = "the state that was resumed had not kept their keys"
+        return [f"{lacking:,} of the report's {counted:,} failed and filtered samples are not listed: {cause}"]
 
     def _table(self, *outcomes: str) -> "DataFrame":
         from pandas import DataFrame

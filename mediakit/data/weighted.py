@@ -26,7 +26,7 @@ class MixOrder:
     def _reached(self, index: int) -> Indices:
         "How many of each set come before a point that lies within half a record of each of `index`."
         if not self.interleaved:
-            return np.clip(index - (self.counts.cumsum() - self.counts), 0, self.counts)
+            return np.asarray(np.clip(index - (self.counts.cumsum() - self.counts), 0, self.counts))
         point = index / self.total
         near = np.floor(point * self.counts - 0.5).astype(np.int64)
         found = near + ((near + 0.5) / self.counts < point) + ((near + 1.5) / self.counts < point)

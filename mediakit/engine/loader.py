@@ -108,11 +108,8 @@ class Loader:
         check_count("seed", seed, 0)
         check_choice("uneven", uneven, ("stop", "keep"))
         check_choice("on_error", on_error, ("skip", "raise"))
-        peers, self._follows, self._workers = (
-            find_peers(rank, world_size, group),
-            rank is world_size is group is None,
-            workers,
-        )
+        peers = find_peers(rank, world_size, group)
+        self._follows, self._workers = rank is world_size is group is None, workers
         rank, world_size = peers.rank, peers.size
         if group is not None and not ordered and (rank, world_size) != later_place():
             raise ValueError("with ordered=False, the processes that share a data rank would get different batches")

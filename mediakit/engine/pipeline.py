@@ -23,7 +23,7 @@ from ..core.stopping import PATIENCE, check_stop
 from .setup import Setup
 from ..stages.assembly import Assembly
 from ..stages.fetching import Clients, Reorder, fetch_ahead
-from ..stages.grouping import grouped
+from ..stages.grouping import Window, grouped
 from ..stages.legs import Stage, stages_of
 from ..stages.prefetch import Pace, add_cost, inline_map, parallel_map
 from ..stages.splitting import with_children
@@ -161,6 +161,9 @@ class Flow(ExitStack):
         resumed: dict[str, Any] = {"pending": list(ledger.waiting()), "begun": set(ledger.group)}
         if setup.budget.spread:
             resumed["window"] = SpreadWindow(setup.budget, (setup.seed, self.epoch) if setup.share.shuffle else None)
+        elif setup.budget.buckets:  # under drop_last, a rare bucket waits for the next pass: it would never be seen
+            endless = bool(setup.steps) or setup.ds._records.endless
+            resumed["window"] = Window(setup.budget, by_pass=endless and not setup.drop_last)
         return self._own(grouped(items, setup.budget, most=setup.window[0], most_bytes=setup.window[1], **resumed))
 
     def run(self, jobs: Generator[Job, None, None], ledger: Ledger | None) -> Iterator[Any]:

@@ -37,8 +37,8 @@ class Waiting(NamedTuple):
 class Window:
     "The samples that wait, oldest first, in their buckets. Without `Bucket` there is just one."
 
-    def __init__(self, budget: Budget) -> None:
-        self.budget, self.count, self.nbytes, self.lap = budget, 0, 0, 0
+    def __init__(self, budget: Budget, by_pass: bool = True) -> None:
+        self.budget, self.by_pass, self.count, self.nbytes, self.lap = budget, by_pass, 0, 0, 0
         self.buckets: dict[object, list[Waiting]] = {}
         self.budgets: dict[object, Budget] = {}  # Of each bucket
         self.full: dict[object, None] = {}  # An ordered set
@@ -49,7 +49,7 @@ class Window:
 
     def admits(self, job: Job) -> bool:
         "One pass over the data goes out before the next comes in, or samples would meet their own copies."
-        return not self.count or job.lap <= self.lap
+        return not (self.by_pass and self.count) or job.lap <= self.lap
 
     def bucket_of(self, sample: Sample) -> object:
         notes = Notes.of(sample)

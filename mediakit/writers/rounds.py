@@ -67,7 +67,7 @@ class Round(ExitStack):
             os.fsync(self.file.fileno())
             self.draft.close()
         drops = self.ledger.drops
-        state = self.loader._state() | {"older": []}  # the journal has the drops, and its own stamps of the content
+        state: dict[str, Any] = self.loader._state() | {"older": []}  # the journal has the drops
         self.journal.commit(self.number, state, drops[self.noted :], self.rows)
         self.noted, self.rows, self.names, self.size = len(drops), [], set(), 0
 
