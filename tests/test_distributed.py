@@ -1,10 +1,14 @@
 """Real ranks and a real Ray cluster, each inside a network namespace."""
 
 import json
+import os
 import sys
 from pathlib import Path
 
+import pytest
 from helpers import isolated, torchrun
+
+from mediakit.workers.ranks import spare_cores
 
 PROGRAMS = Path(__file__).with_name("programs")
 
@@ -34,6 +38,38 @@ def test_ddp_on_two_ranks_and_then_three(tmp_path):
             assert ranks[0]["whole"] == 60
         earlier = [key for rank in ranks for key in rank["half"]]
         (tmp_path / "states.json").write_text(json.dumps(ranks[0]["states"]))
+
+
+def test_subgroups_and_loaders_made_before_their_group(tmp_path):
+    isolated([sys.executable, PROGRAMS / "groups.py"], tmp_path)
+    ranks = results(tmp_path, 4)
+    for given in (sum((sum(rank["early"], []) for rank in ranks), []), sum((rank["stream"] for rank in ranks), [])):
+        assert sorted(map(int, given)) == list(range(32))
+    assert {(rank["length"], rank["workers"]) for rank in ranks} == {(4, max(spare_cores() // 4, 1))}
+    for name in ("mesh", "group"):
+        first, _, second, _ = found = [rank[name] for rank in ranks]
+        assert found == [first, first, second, second]
+        assert [int(key) for batch in first["keys"] for key in batch] == list(range(0, 24, 2))
+        assert [int(key) for batch in second["keys"] for key in batch] == list(range(9, 32, 2))
+        assert all(own["rest"] == own["keys"][3:] and own["counts"] == [24, 4, 2] for own in found)
+
+
+@pytest.mark.parametrize(
+    "variables, cores",
+    [
+        ({}, 32),
+        ({"LOCAL_WORLD_SIZE": "4", "WORLD_SIZE": "16"}, 8),
+        ({"WORLD_SIZE": "4", "MASTER_ADDR": "127.0.0.1"}, 8),
+        ({"OMPI_COMM_WORLD_LOCAL_SIZE": "2"}, 16),
+        ({"SLURM_STEP_TASKS_PER_NODE": "4(x2)", "SLURM_CPUS_ON_NODE": "32"}, 8),
+        ({"SLURM_STEP_TASKS_PER_NODE": "4(x2)", "SLURM_CPUS_ON_NODE": "128"}, 32),  # each task is bound to its share
+    ],
+)
+def test_a_machines_ranks_share_its_cores(monkeypatch, variables, cores):
+    monkeypatch.setattr(os, "environ", variables)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(32))
+    monkeypatch.setattr(Path, "read_text", lambda _: "max 100000")
+    assert spare_cores() == cores
 
 
 def test_the_trainer_examples_give_each_sample_once_an_epoch(tmp_path):

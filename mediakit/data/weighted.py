@@ -29,7 +29,8 @@ class MixOrder:
             return np.asarray(np.clip(index - (self.counts.cumsum() - self.counts), 0, self.counts))
         point = index / self.total
         near = np.floor(point * self.counts - 0.5).astype(np.int64)
-        found = near + ((near + 0.5) / self.counts < point) + ((near + 1.5) / self.counts < point)
+        counts = np.maximum(self.counts, 1)
+        found = near + ((near + 0.5) / counts < point) + ((near + 1.5) / counts < point)
         return np.asarray(np.clip(found, 0, self.counts))
 
     def between(self, start: int, stop: int) -> tuple[Indices, Indices]:

@@ -47,8 +47,8 @@ def kept_index(path: str, how: object, build: Callable[[], LineIndex]) -> LineIn
     "What `build` gives for the file at `path`, when it is read as `how` says."
     if (status := os.stat(path)).st_size < LEAST_BYTES or is_copy(path) or os.name != "posix":
         return build()
-    folder, name = cache_folder() / "lines", digest([os.path.realpath(path), how])
-    file = folder / f"{name}-{digest([status.st_size, status.st_mtime_ns, status.st_ctime_ns])}.v{VERSION}"
+    folder, name = cache_folder() / "lines", digest([os.path.realpath(path)])
+    file = folder / f"{name}-{digest([how, status.st_size, status.st_mtime_ns, status.st_ctime_ns])}.v{VERSION}"
     with ExitStack() as stack:
         with suppress(OSError):
             folder.mkdir(parents=True, exist_ok=True)
