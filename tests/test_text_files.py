@@ -19,6 +19,7 @@ from helpers import levels, movie, picture, reason, reasons, run, write_files
 from PIL import Image
 
 import mediakit as mk
+from mediakit.cli.commands import main
 from mediakit.formats import json_lines, line_index
 from mediakit.formats.text import decode_text
 from mediakit.testing.server import serve
@@ -296,3 +297,54 @@ def test_names_in_a_table_on_a_server_start_at_its_folder(tmp_path, s3):
             assert report.failures.reason.tolist() in (
                 [gone, *["outside_root"] * 2] for gone in ("http_404", "not_found")
             )
+
+
+def test_each_json_row_gives_its_own_caption(tmp_path):
+    rows = [{"caption": "a"}, {"text": "b"}, {}, {"caption": "", "text": "other"}]
+    late, listed = [{}] * 120 + [{"text": "b"}], [{"captions": ["a", "b"]}]
+    for own, expected in [(rows, ["a", "b", "", ""]), (late, [""] * 120 + ["b"]), (listed, [["a", "b"]])]:
+        lines = "\n".join(json.dumps({"url": "http://a.test/a.jpg"} | row) for row in own)
+        assert captions(path := write_files(tmp_path, {"a.jsonl": lines}) / "a.jsonl") == expected
+        assert set(captions(path, caption=False)) == {""}
+
+
+@pytest.mark.parametrize(
+    "text, warning, options",
+    [
+        ("file_name,name,prompt\na.jpg,IMG_1,a dog", "caption='prompt'", {"caption": "name"}),
+        ("file_name,url,text\na.jpg,http://a.test/,a dog", "url='file_name'", {"url": "url"}),
+        ("audio_filepath,offset,duration,text\na.wav,3,2,a dog", r"span=\('offset', 'duration'\)", {"span": False}),
+    ],
+)
+def test_a_doubtful_choice_of_columns_is_named(tmp_path, text, warning, options):
+    path = write_files(tmp_path, {"a.csv": text}) / "a.csv"
+    with pytest.warns(UserWarning, match=warning):
+        mk.from_table(path)
+    with warnings.catch_warnings(action="error"):
+        mk.from_table(path, **options)
+
+
+def test_a_table_from_windows(tmp_path):
+    write_files(tmp_path, {"in/s/b.jpg": picture(50), "b.jpg": picture(0), "in/a.csv": "filename\ns\\b.jpg\n..\\b.jpg"})
+    samples, report = run(mk.from_table(tmp_path / "in/a.csv").map(mk.Decode()))
+    assert levels([sample["image"] for sample in samples]) == [50] and reasons(report) == {"1": "outside_root"}
+
+
+def test_a_folder_names_what_it_passes_over(tmp_path):
+    files = {"train/a.jpg": picture(0), "train/metadata.csv": "file_name,text\na.jpg,a cat\ngone.jpg,a dog"}
+    with pytest.warns(UserWarning, match=r"train/metadata\.csv is not read"):
+        mk.from_folder(write_files(tmp_path / "set", files))
+    assert main(["check", str(tmp_path / "set"), "--workers", "0"]) == 1
+    with pytest.warns(UserWarning, match="media='audio'"):
+        mk.from_folder(album := write_files(tmp_path / "album", {"cover.jpg": picture(0), "a.wav": b""}))
+    with warnings.catch_warnings(action="error"):
+        mk.from_folder(album, media="image"), mk.from_folder(write_files(album, {"a.jpg": picture(0)}))
+
+
+def test_the_commands_take_an_encoding_and_columns(tmp_path, capsys):
+    write_files(tmp_path, {"a.jpg": picture(0), "a.csv": f"a.jpg;{FOREIGN['cp1251']}\n".encode("cp1251") * 3})
+    flags = ["--encoding", "cp1251", "--columns", "path,text", "--delimiter", ";", "--workers", "0"]
+    assert main(["check", str(tmp_path / "a.csv"), *flags]) == 0
+    assert main(["prepare", str(tmp_path / "a.csv"), str(tmp_path / "out"), *flags]) == 0
+    assert [sample["caption"] for sample in mk.from_shards(tmp_path / "out")] == [FOREIGN["cp1251"]] * 3
+    assert main(["check", str(tmp_path / "out"), "--encoding", "gbk"]) == 2 and "not for" in capsys.readouterr().err

@@ -17,6 +17,8 @@ import mediakit as mk
 
 # %% ../../nbs/cli/checking.ipynb #2f895002
 _KINDS = ("folder", "file", "shards", "table", "chats", "mixture")
+_OF_TABLES = ("url", "caption", "root", "split", "columns", "delimiter", "encoding", "media")
+_TAKEN = {"table": _OF_TABLES, "folder": ("encoding", "media"), "chats": ("root", "encoding"), "mixture": ("root",)}
 _SHARDS = r"\.(tar|tar\.\w+|tgz)$"
 
 
@@ -40,6 +42,8 @@ def kind_of(path: str) -> str:
         if any(re.search(_SHARDS, entry) for entry in names):
             return "shards"
         tables = r"metadata\.(csv|jsonl|parquet)|dataset_(info|dict)\.json|.*\.parquet"
+        in_splits = (Path(path, split).glob("metadata.*") for split in ("train", "validation", "test"))
+        names += [file.name for files in in_splits for file in files]
         return "table" if any(re.fullmatch(tables, entry) for entry in names) else "folder"
     if re.search(r"\.jsonl?(\.\w+)?$", name) and os.path.isfile(path) and _holds_chats(path):
         return "chats"
@@ -50,6 +54,10 @@ def kind_of(path: str) -> str:
 def add_layout_options(add: Callable[..., object]) -> None:
     add("--path", dest="template", metavar="TEMPLATE", help="make each row's path, as in 'videos/{videoID}.mp4'")
     add("--span", nargs="+", metavar="COLUMN", help="those of the start and the end, one that has both, or none")
+    add("--columns", type=lambda text: text.split(","), metavar="A,B", help="the names, for a table with no header")
+    add("--delimiter", metavar="CHARACTER", help="between a table's cells, if the file does not tell")
+    add("--encoding", metavar="NAME", help="of text that is not Unicode, such as cp1251")
+    add("--media", choices=("image", "video", "audio"), help="what a table's or a folder's files are")
 
 
 def span_option(words: list[str] | None) -> Any:
@@ -72,8 +80,11 @@ def add_source_options(command: argparse.ArgumentParser) -> None:
 
 def source_of(options: argparse.Namespace) -> mk.Dataset:
     path, kind = options.path, options.kind or kind_of(options.path)
+    given = {name: value for name in _OF_TABLES if (value := getattr(options, name)) is not None}
+    for name in given.keys() & {"columns", "delimiter", "encoding", "media"} - set(_TAKEN.get(kind, ())):
+        raise ValueError(f"--{name} is not for this kind of source ({kind}); see --kind")
+    given = {name: value for name, value in given.items() if name in _TAKEN.get(kind, ())}
     if kind == "table":
-        given = {name: getattr(options, name) for name in ("url", "caption", "root", "split")}
         ds = mk.from_table(path, path=options.template, span=span_option(options.span), **given)
         return ds.map(mk.Fetch(allow_private=options.allow_private))
     if kind == "file":
@@ -81,7 +92,7 @@ def source_of(options: argparse.Namespace) -> mk.Dataset:
             os.stat(path)
         return mk.from_items([path])
     source: Callable[..., mk.Dataset] = getattr(mk, f"from_{kind}")
-    return source(path, **{"root": options.root} if kind in ("chats", "mixture") else {})
+    return source(path, **given)
 
 
 def add_check_options(command: argparse.ArgumentParser) -> None:

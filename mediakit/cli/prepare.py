@@ -36,7 +36,6 @@ def add_options(command: argparse.ArgumentParser) -> None:
     add("--kind", choices=("folder", "shards", "table"), help="what the input is, if that cannot be told")
     add_layout_options(add)
     add("--labels", action="store_true", help="number the class folders, or the values of the column `label`")
-    add("--media", choices=("image", "video"))
     add("--root", metavar="FOLDER", help="where local paths start, and must stay")
     add("--split")
     add("--stream", action="store_true")
@@ -79,7 +78,7 @@ def add_options(command: argparse.ArgumentParser) -> None:
     add("--ray", metavar="ADDRESS", help="write on this Ray cluster, such as auto; every node must see the folder")
 
 # %% ../../nbs/cli/prepare.ipynb #49b4d25d
-_FOR_TABLES = ("url", "caption", "root", "split", "path", "span")
+_FOR_TABLES = ("url", "caption", "root", "split", "path", "span", "columns", "delimiter")
 _FOR_SHARDS = ("size", "fit", "fill", "quality", "max_count", "max_bytes", "retry_failed", "max_failure_rate")
 
 
@@ -100,7 +99,7 @@ def _source(paths: list[str], kind: str | None, options: dict[str, Any]) -> mk.D
         kind = "table" if options.keys() & _FOR_TABLES or _holds_only_tables(paths[0]) else kind
     if kind not in ("folder", "shards"):
         return mk.from_table(paths, **options)
-    own = {"folder": ("media", "labels"), "shards": ("stream",)}[kind]
+    own = {"folder": ("media", "labels", "encoding"), "shards": ("stream",)}[kind]
     _refuse({name: value for name, value in options.items() if name not in own}, f"for a table, not for a {kind}")
     given = {name: options[name] for name in own if options.get(name)}
     if kind == "shards":
@@ -134,7 +133,11 @@ def prepare(options: argparse.Namespace) -> None:
         advice = f"Pass --keep start for its first {count} frames at {fps:g} fps, or --keep whole if that is meant"
         print(f"mediakit: warning: {problem}. {advice}", file=sys.stderr)
     layout = {"path": options.template, "span": span_option(options.span), "labels": options.labels or None}
-    ds = _source(options.table, options.kind, given(*_FOR_TABLES[:4], "media", "stream", **layout))
+    ds = _source(
+        options.table,
+        options.kind,
+        given(*_FOR_TABLES[:4], "columns", "delimiter", "encoding", "media", "stream", **layout),
+    )
     ds = ds.map(fetch, *[mk.Quality()] if options.filter else [])
     encoding = given(size=options.video_size, fps=options.video_fps, quality=options.video_quality)
     encoding |= {"audio": False} if options.no_audio else {}

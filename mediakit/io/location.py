@@ -193,6 +193,8 @@ def under_root(cell: str, roots: tuple[str, ...]) -> str:
         raise MediaError("this is no URL, and a local path needs from_table(root=)", reason="outside_root")
     if "\0" in (path := os.path.join(roots[0], local_path(cell))):
         raise MediaError("no such file", reason="not_found")
+    if "\\" in cell and not os.path.lexists(path):  # written on Windows
+        path = os.path.join(roots[0], local_path(cell.replace("\\", "/")))
     if not any(Path(os.path.realpath(path)).is_relative_to(os.path.realpath(root)) for root in roots):
         raise MediaError("the path leads out of the table's folder; see from_table(root=)", reason="outside_root")
     return os.path.normpath(path) if ".." not in cell else os.path.realpath(path)

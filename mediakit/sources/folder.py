@@ -26,14 +26,20 @@ from .files import Identify, file_record
 from .labels import Labels, classes_of
 
 # %% ../../nbs/sources/folder.ipynb #676c86d4
-def _media_files(root: str, kinds: Collection[str], skip: tuple[str, ...]) -> Iterator[tuple[str, str | None]]:
-    "The path of each media file and of its caption file, from `root`."
+_TABLES = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
+
+
+def _media_files(
+    root: str, kinds: Collection[str], skip: tuple[str, ...], others: list[str]
+) -> Iterator[tuple[str, str | None]]:
+    "The path of each media file and of its caption file, from `root`. Sounds and tables are added to `others`."
     suffixes = {suffix for kind in kinds for suffix in SUFFIXES[kind]}
     for folder, names in walk(root):
         if os.path.join(folder, "").startswith(skip):
             continue
         prefix = "".join(f"{part}/" for part in PurePath(folder).relative_to(root).parts)
         parts = [(prefix + name, *os.path.splitext(name)) for name in names]
+        others += (path for path, stem, end in parts if end.lower() in SUFFIXES["audio"] or stem + end in _TABLES)
         texts = {stem: path for path, stem, suffix in parts if suffix.lower() == ".txt"}
         media = [(path, stem) for path, stem, suffix in parts if suffix.lower() in suffixes]
         if "image" in kinds and (sides := [own for own in parts if own[2].lower() in SIDE_SUFFIXES]):
@@ -44,6 +50,18 @@ def _media_files(root: str, kinds: Collection[str], skip: tuple[str, ...]) -> It
         owned = {stem for _, stem in media}
         spare = {stem.casefold(): path for stem, path in texts.items() if stem not in owned}
         yield from ((path, texts.get(stem) or spare.get(stem.casefold())) for path, stem in media)
+
+
+def _passed_over(files: list[tuple[str, str | None]], others: list[str], sounds_matter: bool) -> Iterator[str]:
+    "Notices of what the folder seems to be about, and is not read."
+    tables = [path for path in others if path.endswith(_TABLES)]
+    if tables and not any(caption for _, caption in files):
+        yield f"The folder's {tables[0]} is not read, so captions are empty; mk.from_table(folder) reads it"
+    if sounds_matter and len(others) - len(tables) >= len(files):
+        stems = {_folder_and_stem(path)[1] for path, _ in files}
+        sounds = [path for path in others if not path.endswith(_TABLES) and _folder_and_stem(path)[1] not in stems]
+        if len(sounds) >= len(files):
+            yield f"The folder's sounds, such as {sounds[0]}, are left out for its pictures; see media='audio'"
 
 
 def _folder_and_stem(key: str) -> tuple[str, str]:
@@ -124,11 +142,14 @@ def from_folder(
     inner = (os.path.abspath(os.path.expanduser(path)) for path in skip)
     skipped = tuple(os.path.join(path, "") for path in inner if path.startswith(os.path.join(root, "")))
     for kinds in [media] if media else [("image", "video"), ("audio",)]:
-        if files := list(_media_files(root, kinds, skipped)):
+        if files := list(_media_files(root, kinds, skipped, others := list[str]())):
+            notices = tuple(_passed_over(files, others, not media and "audio" not in kinds))
+            for notice in notices:
+                warnings.warn(notice, stacklevel=2)
             if labels is False:
-                return Dataset._of(_Folder(root, files, None, encoding))
+                return replace(Dataset._of(_Folder(root, files, None, encoding)), _notices=notices)
             classes = _classes(root, [key for key, _ in files], labels, skipped)
             numbers = {name: number for number, name in enumerate(classes)}
-            return replace(Dataset._of(_Folder(root, files, numbers, encoding)), _classes=classes)
+            return replace(Dataset._of(_Folder(root, files, numbers, encoding)), _classes=classes, _notices=notices)
     wanted = " or ".join(f"{kind} files" for kind in media) if media else "images or videos, and no sound files,"
     raise FileNotFoundError(f"{os.fspath(folder)}: no {wanted} in this folder or under it")

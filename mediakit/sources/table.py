@@ -222,6 +222,7 @@ def from_table(
         found = replace(found, roots=(*own, *given), repositories=repositories, base=base)
         tables.append(_Table(f"{name}:" if len(opened) > 1 else "", rows, found, cells))
         notices += getattr(rows, "notices", [])
+        notices += found.rivals(rows.columns, own_url, caption) if len(tables) == 1 else []
         if len(tables) == 1 and caption is None:
             others = [*cells.path_columns.values(), *cells.types, *(cells.spans.names if cells.spans else ())]
             notices += found.unused_text(rows.texts() if isinstance(rows, ParquetRows) else first, others)

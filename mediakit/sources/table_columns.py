@@ -43,7 +43,7 @@ PATH_NAMES: tuple[str, ...] = (
     "file_path",
     "filepath",
 )
-PATH_NAMES += ("audio", "audio_path", "audio_filepath", "images", "videos")
+PATH_NAMES += ("audio", "audio_path", "audio_filepath", "images", "videos", "filename")
 _CAPTION_NAMES = ("caption", "text", "txt", "name")
 _OTHER_CAPTIONS = ("prompt", "description", "transcription", "transcript", "sentence", "alt", "alt_text", "captions")
 _FILES = (*IMAGE_SUFFIXES, *VIDEO_SUFFIXES, *AUDIO_SUFFIXES, ".srt", ".vtt")
@@ -120,6 +120,7 @@ class Columns:
     repositories: tuple[str, ...] = ()  # How the URLs of its own files on the hub start
     base: Base | None = None
     spare_caption: str | None = None  # With no `caption`, a column that gives it and also stays a field
+    any_caption: bool = False  # No column was asked for, so each JSON row may have its own
 
     @classmethod
     def find(
@@ -142,13 +143,28 @@ class Columns:
             else named or link or lone or find_column(columns, PATH_NAMES)
         )
         if media is None:
-            raise ValueError(f"{table} has no URL column: pass url= with one of {', '.join(columns)}")
+            advice = f"pass url= with one of {', '.join(columns)}; if that is a row and no header, pass columns="
+            raise ValueError(f"{table} has no URL column: {advice}")
         text = find_column(columns, _CAPTION_NAMES) if caption is None or caption == "" else None
         text = named_column(columns, "caption", caption, table) if caption and isinstance(caption, str) else text
         known = [name for name in columns if name.casefold() in _OTHER_CAPTIONS and name != media]
-        known = [name for name in known if isinstance(first.get(name), str | None)]
+        known = [name for name in known if isinstance(_texts(first.get(name))[0], str | None)]
         spare = known[0] if text is None and caption is not False and len(known) == 1 else None
-        return cls(media, link if media in embedded else None, text, spare_caption=spare, **rest)
+        return cls(
+            media, link if media in embedded else None, text, spare_caption=spare, any_caption=caption is None, **rest
+        )
+
+    def rivals(self, columns: Sequence[str], url: str | None, caption: str | bool | None) -> list[str]:
+        "A notice for each column that was chosen over one that is as likely."
+        found = []
+        if not url and self.media.casefold() == "url" and "file_name" in columns:
+            found.append(("url", self.media, "file_name"))
+        if not caption and (self.caption or "").casefold() == "name":
+            found += [("caption", str(self.caption), name) for name in columns if name.casefold() in _OTHER_CAPTIONS]
+        return [
+            f"The table's {used!r} is read, and not its {other!r}; pass {option}={other!r} or {option}={used!r}"
+            for option, used, other in found
+        ]
 
     def unused_text(self, first: Sample, used: Collection[str]) -> list[str]:
         "A notice, if there is no caption and some column looks like one."
@@ -165,6 +181,8 @@ class Columns:
         value, link, text = (
             row.get(name) if name else None for name in (self.media, self.link, self.caption or self.spare_caption)
         )
+        if self.any_caption and (self.caption or self.spare_caption) not in row:
+            text = next((row[name] for name in ("caption", "text", "txt") if name in row), None)
         record = {
             field_name(name): _guarded(cell)
             for name, cell in row.items()

@@ -66,6 +66,8 @@ def likely_span(columns: Sequence[str], first: Sample) -> str | tuple[str, str] 
 
     if (start := find(_STARTS)) and (end := find(_ENDS) or find(_LENGTHS)):
         return start, end
+    if {"offset", "duration"} <= set(columns):  # NeMo's manifests
+        return "offset", "duration"
     return next((c for c in columns if c.strip().lower() in _PAIRS and as_items(first.get(c))), None)
 
 # %% ../../nbs/sources/table_spans.ipynb #af0e34d7
