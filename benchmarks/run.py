@@ -15,6 +15,7 @@ from loader import loader
 from prepared import prepared, threads
 from qwen import qwen
 from release import release
+from scale import scale
 from shards import shards
 from spans import spans
 from training import training
@@ -24,7 +25,7 @@ from web import web
 if __name__ == "__main__":
     # The first five fork, so they go before decord loads.
     order = [loader, training, shards, web, engine, release, video, codecs, layouts, prepared, threads, spans, image]
-    order += [colour, chat, qwen, cache, table, curation, explorer]
+    order += [colour, chat, qwen, cache, table, scale, curation, explorer]
     parts = {part.__name__: part for part in order}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; all by default")

@@ -2763,6 +2763,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                         'mediakit.sources.chats._Chats': ('sources/chats.html#_chats', 'mediakit/sources/chats.py'),
                                         'mediakit.sources.chats._Chats.__len__': ( 'sources/chats.html#_chats.__len__',
                                                                                    'mediakit/sources/chats.py'),
+                                        'mediakit.sources.chats._Chats._keys_from': ( 'sources/chats.html#_chats._keys_from',
+                                                                                      'mediakit/sources/chats.py'),
                                         'mediakit.sources.chats._Chats._reply': ( 'sources/chats.html#_chats._reply',
                                                                                   'mediakit/sources/chats.py'),
                                         'mediakit.sources.chats._Chats.contents': ( 'sources/chats.html#_chats.contents',

@@ -7,11 +7,11 @@ __all__ = ['ReadChat', 'from_chats']
 
 # %% ../../nbs/sources/chats.ipynb #cbe1fb4f
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..chain.job import Record
 from ..core.errors import MediaError, check_choice, check_positive
@@ -31,7 +31,7 @@ from ..tokens.pairs import is_pair
 from ..tokens.records import Turns, read_turns
 
 # %% ../../nbs/sources/chats.ipynb #960f46f5
-_MANY = 2**18
+_MANY = 2**15
 
 
 @dataclass(frozen=True)
@@ -59,20 +59,20 @@ class _Chats(Records):
         "That of its keys, which for a long file are made in bulk."
         if self.replies is not None or len(self) < _MANY:
             return super().fingerprint()
-        import pyarrow as pa
-        from pyarrow import compute
+        return digest(text for first in range(0, len(self), _MANY) for text in self._keys_from(first))
 
-        start, end = ascii(f"{os.path.basename(self.lines.name)}:\0").split("\\x00")
-
-        def keys(first: int) -> Any:
-            rows = self.rows[first : first + _MANY]
-            numbers = self.lines.index.lines(
-                np.arange(rows.start, rows.stop) if isinstance(rows, range) else np.asarray(rows)
-            )
-            texts = compute.binary_join_element_wise(start, pa.array(numbers + 1).cast(pa.string()), end, "")
-            return np.frombuffer(texts.buffers()[2], np.uint8, np.frombuffer(texts.buffers()[1], np.int32)[len(texts)])
-
-        return digest(map(keys, range(0, len(self), _MANY)))
+    def _keys_from(self, first: int) -> Iterator[NDArray[np.uint8]]:
+        "The next keys as `digest` spells them, in one array for each number of digits."
+        start, _, end = ascii(f"{os.path.basename(self.lines.name)}:\0").encode().rpartition(b"\\x00")
+        rows = self.rows[first : first + _MANY]
+        rows = np.arange(rows.start, rows.stop) if isinstance(rows, range) else np.asarray(rows)
+        numbers = self.lines.index.lines(rows) + 1
+        for digits, own in enumerate(np.split(numbers, np.searchsorted(numbers, 10 ** np.arange(1, 12))), 1):
+            text = np.tile(np.frombuffer(start + b"0" * digits + end, np.uint8), (len(own), 1))
+            for column in reversed(range(len(start), len(start) + digits)):
+                rest = own // 10
+                text[:, column], own = own - 10 * rest + ord("0"), rest
+            yield text
 
     def contents(self) -> list[str]:
         return [f"{EXACT} {self.lines.index.checksum:x}"]
