@@ -43,8 +43,8 @@ def test_ddp_on_two_ranks_and_then_three(tmp_path):
 def test_subgroups_and_loaders_made_before_their_group(tmp_path):
     isolated([sys.executable, PROGRAMS / "groups.py"], tmp_path)
     ranks = results(tmp_path, 4)
-    for given in (sum((sum(rank["early"], []) for rank in ranks), []), sum((rank["stream"] for rank in ranks), [])):
-        assert sorted(map(int, given)) == list(range(32))
+    for name in ("early", "stream"):
+        assert sorted(int(key) for rank in ranks for key in rank[name]) == list(range(32))
     assert {(rank["length"], rank["workers"]) for rank in ranks} == {(4, max(spare_cores() // 4, 1))}
     for name in ("mesh", "group"):
         first, _, second, _ = found = [rank[name] for rank in ranks]

@@ -36,9 +36,13 @@ def main(rank):
     next(iter(too_early))
     (loaded := uneven()).load_state_dict(too_early.state_dict())
     dist.init_process_group("gloo", f"file://{Path.cwd()}/store", timedelta(hours=3), 4, rank)
-    found = {"length": len(early), "workers": early._pipeline.workers, "stream": [s["key"].partition("@")[0] for s in stream]}
+    found = {
+        "length": len(early),
+        "workers": early._pipeline.workers,
+        "stream": [s["key"].partition("@")[0] for s in stream],
+    }
     early._pipeline.workers = 0
-    found["early"] = keys(early)
+    found["early"] = [key for batch in keys(early) for key in batch]
     with pytest.raises(RuntimeError, match="before init_process_group"):
         iter(loaded)
     assert ranks._timeout(ranks._private[dist.group.WORLD]) == timedelta(hours=3)
