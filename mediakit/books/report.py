@@ -9,6 +9,7 @@ __all__ = ['Drop', 'Report']
 import os
 import warnings
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -37,6 +38,19 @@ class Drop(NamedTuple):
         return f"{self.key}: {self.message}" + f" ({self.source})" * (not named)
 
 # %% ../../nbs/books/report.ipynb #60bbc5de
+def _frame(rows: Any, columns: list[str] | None = None) -> "DataFrame":
+    from pandas import DataFrame
+
+    try:
+        return DataFrame(rows, columns=columns)
+    except UnicodeEncodeError:  # pandas' own strings cannot hold a file name that is not UTF-8
+        table = DataFrame(rows, columns=columns, dtype=object)
+        for name in table:
+            with suppress(UnicodeEncodeError):
+                table[name] = table[name].infer_objects()
+        return table
+
+
 @dataclass(frozen=True, repr=False, kw_only=True)
 class Report(Visible):
     "One rank's account of one epoch, as of the last batch handed over."
@@ -66,12 +80,10 @@ class Report(Visible):
         return [f"{lacking:,} of the report's {counted:,} failed and filtered samples are not listed: {cause}"]
 
     def _table(self, *outcomes: str) -> "DataFrame":
-        from pandas import DataFrame
-
         for notice in self._unlisted() if "failed" in outcomes else ():
             warnings.warn(notice, stacklevel=3)
         rows = [drop for drop in self._drops if drop.outcome in outcomes]
-        return DataFrame(rows, columns=list(Drop._fields)).astype({"retryable": bool})
+        return _frame(rows, list(Drop._fields)).astype({"retryable": bool})
 
     @property
     def failures(self) -> "DataFrame":
@@ -86,9 +98,7 @@ class Report(Visible):
     @property
     def samples(self) -> "DataFrame":
         "From `mk.check`, a row for each good sample: its codec, size, rate, duration, tokens and supervised share."
-        from pandas import DataFrame
-
-        table = DataFrame(list(self._samples) or {"key": []})
+        table = _frame(list(self._samples) or {"key": []})
         order = ["key", "kind", "codec", "width", "height", "frames", "fps", "duration"]
         table = table[
             sorted(table, key=lambda name: order.index(name) if name in order else len(order) + (name == "caption"))

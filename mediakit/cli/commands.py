@@ -10,13 +10,13 @@ import argparse
 import sys
 import warnings
 from collections.abc import Sequence
-from importlib import import_module
 from pathlib import Path
 from time import perf_counter
 
 import mediakit as mk
 from .checking import add_check_options, check
 from .measuring import add_measure_options, measure
+from .messages import say
 from .prepare import add_options, prepare
 
 # %% ../../nbs/cli/commands.ipynb #02718e4e
@@ -51,6 +51,25 @@ def demo(folder: Path | None, sheet: Path, workers: int | None) -> None:
     print(f"Contact sheet: {sheet}")
 
 # %% ../../nbs/cli/commands.ipynb #2a701684
+def _run(options: argparse.Namespace) -> int:
+    if options.command == "check":
+        return check(options)
+    if options.command == "measure":
+        return measure(options)
+    if options.command == "cache":
+        from mediakit.cli.upkeep import info, prune
+
+        if options.action == "info":
+            info(options.folder)
+        else:
+            prune(options.folder, options.dry_run)
+    elif options.command == "prepare":
+        prepare(options)
+    else:
+        demo(options.folder, options.sheet, options.workers)
+    return 0
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     "Run a command, and give its exit status."
     parser = argparse.ArgumentParser(prog="mediakit", description="Media to PyTorch training batches.")
@@ -66,8 +85,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     add_check_options(commands.add_parser("check", help="read a dataset, and say what is there and what fails"))
     add_measure_options(commands.add_parser("measure", help="store each file's size, cuts, motion and more"))
     upkeep = commands.add_parser("cache", help="show or shrink a folder that mk.cache filled")
-    upkeep.add_argument("action", choices=("info", "prune"))
-    upkeep.add_argument("folder", type=Path)
+    upkeep.add_argument("action", choices=("info", "prune"), help="show what it holds, or delete what is not in use")
+    upkeep.add_argument("folder", type=Path, help="the cache's")
+    upkeep.add_argument("--dry-run", action="store_true", help="say what prune would delete, and delete nothing")
     options = parser.parse_args(arguments)
     sheet = getattr(options, "sheet", None)
     if sheet and (sheet.suffix.lower() not in (".jpg", ".jpeg", ".png") or not sheet.parent.is_dir()):
@@ -75,19 +95,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if (getattr(options, "workers", None) or 0) < 0:
         command.error("--workers must be 0 or more")
     try:
-        if options.command == "check":
-            return check(options)
-        if options.command == "measure":
-            return measure(options)
-        if options.command == "cache":
-            getattr(import_module("mediakit.cli.upkeep"), options.action)(options.folder)
-        elif options.command == "prepare":
-            prepare(options)
-        else:
-            demo(options.folder, options.sheet, options.workers)
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_: say(f"mediakit: warning: {message}", options, sys.stderr)  # type: ignore[misc]
+            return _run(options)
     except (mk.MediaError, OSError, ValueError, ImportError) as error:
-        print(f"mediakit: {error}", file=sys.stderr)
+        say(f"mediakit: {error}", options, sys.stderr)
         return 2 if options.command == "check" else 1
     except KeyboardInterrupt:
         return 130
-    return 0

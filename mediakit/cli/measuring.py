@@ -11,26 +11,28 @@ import warnings
 from pathlib import Path
 
 import mediakit as mk
-from .checking import add_source_options, source_of
+from .checking import add_source_options, kind_of, name_passed_over, source_of
+from .messages import say
 
 # %% ../../nbs/cli/measuring.ipynb #1c050be5
 def add_measure_options(command: argparse.ArgumentParser) -> None:
     add_source_options(command)
     add, every = command.add_argument, "cuts,motion,sharpness,brightness,bars,fingerprint"
     add("out", type=Path, help="the folder for the results")
-    add("--measures", default=every, metavar="NAMES", help="default: %(default)s")
+    add("--measures", default=every, metavar="NAMES", help="what to measure (%(default)s)")
     add("--ray", action="store_true", help="decode on a Ray cluster")
 
 
 def measure(options: argparse.Namespace) -> int:
     "Run the command, and give its exit status."
     ds = source_of(options) if options.limit is None else source_of(options).take(options.limit)
+    name_passed_over(options.path, options.kind or kind_of(options.path))
     names, executor = options.measures.replace(",", " ").split(), "ray" if options.ray else "process"
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "measure: ")  # the report says it better
         facts = mk.measure(ds, options.out, measures=names, workers=options.workers, executor=executor)
     facts.report.save(options.out / "failures.csv")
-    print(facts.report)
+    say(facts.report, options)
     if len(facts):
         numbers = facts.select_dtypes("number").dropna(axis=1, how="all")
         print(numbers.agg(["min", "median", "max"]).round(3).to_string())

@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import Any
 
 import mediakit as mk
-from .checking import add_layout_options, kind_of, span_option
+from .checking import add_layout_options, kind_of, name_passed_over, span_option
+from .messages import say
 from ..core.errors import extra
 
 # %% ../../nbs/cli/prepare.ipynb #a26b8584
@@ -32,24 +33,24 @@ def add_options(command: argparse.ArgumentParser) -> None:
     command.add_argument("out", help="the folder for the shards")
     add = command.add_argument_group("table").add_argument
     add("--url", metavar="COLUMN", help="the column of URLs, paths or bytes")
-    add("--caption", metavar="COLUMN")
+    add("--caption", metavar="COLUMN", help="the column of captions")
     add("--kind", choices=("folder", "shards", "table"), help="what the input is, if that cannot be told")
     add_layout_options(add)
     add("--labels", action="store_true", help="number the class folders, or the values of the column `label`")
     add("--root", metavar="FOLDER", help="where local paths start, and must stay")
-    add("--split")
-    add("--stream", action="store_true")
+    add("--split", help="of a hub name or a folder of splits")
+    add("--stream", action="store_true", help="read the input in order, with no index")
     add = command.add_argument_group("downloads").add_argument
     add("--timeout", type=float, metavar="SECONDS", help="for one try (30)")
-    add("--retries", type=int, help="(2)")
+    add("--retries", type=int, help="more tries for a link (2)")
     add("--concurrency", type=int, help="requests in flight (256)")
-    add("--per-host", type=int, help="(128)")
-    add("--max-file-bytes", type=int, help="(256 MiB)")
-    add("--header", type=_header, action="append", metavar="'NAME: VALUE'")
-    add("--user-agent")
-    add("--proxy", metavar="URL")
+    add("--per-host", type=int, help="requests in flight to one host (128)")
+    add("--max-file-bytes", type=int, help="the largest download (256 MiB)")
+    add("--header", type=_header, action="append", metavar="'NAME: VALUE'", help="to send; may be repeated")
+    add("--user-agent", help="the name that requests give")
+    add("--proxy", metavar="URL", help="to download through")
     add("--allow-private", action="store_true", help="fetch from addresses that are not public too")
-    add("--schemes", type=lambda text: text.split(","), help="(http,https)")
+    add("--schemes", type=lambda text: text.split(","), help="that links may have (http,https)")
     add = command.add_argument_group("output").add_argument
     add("--filter", action="store_true", help="drop pictures that are small, narrow or blank")
     add("--encode", action="store_true", help="encode videos again, so that they are fast to read")
@@ -62,7 +63,7 @@ def add_options(command: argparse.ArgumentParser) -> None:
     add("--fit", help="longer, shorter, crop, pad or stretch (longer)")
     add("--fill", metavar="COLOUR", help="of padding (black)")
     add("--fps", type=float, help="store videos as JPEG frames at this rate")
-    add("--max-frames", type=int, help="with --fps")
+    add("--max-frames", type=int, help="the most frames of a video, with --fps")
     add(
         "--keep",
         choices=("start", "whole"),
@@ -71,10 +72,10 @@ def add_options(command: argparse.ArgumentParser) -> None:
     add("--quality", type=int, help="of the JPEGs (90)")
     add("--max-count", type=int, help="samples in a shard (10,000)")
     add("--max-bytes", type=int, help="bytes in a shard (1 GiB)")
-    add("--retry-failed", action="store_true")
+    add("--retry-failed", action="store_true", help="try again the failures that might pass, such as time-outs")
     add("--update", action="store_true", help="if the data has changed, make the shards match it")
     add("--max-failure-rate", type=float, help="give up past this share (0.8)")
-    add("--workers", type=int, help="(one for each core)")
+    add("--workers", type=int, help="processes (one for each core)")
     add("--ray", metavar="ADDRESS", help="write on this Ray cluster, such as auto; every node must see the folder")
 
 # %% ../../nbs/cli/prepare.ipynb #49b4d25d
@@ -99,6 +100,8 @@ def _source(paths: list[str], kind: str | None, options: dict[str, Any]) -> mk.D
         kind = "table" if options.keys() & _FOR_TABLES or _holds_only_tables(paths[0]) else kind
     if kind not in ("folder", "shards"):
         return mk.from_table(paths, **options)
+    for path in paths:
+        name_passed_over(path, kind)
     own = {"folder": ("media", "labels", "encoding"), "shards": ("stream",)}[kind]
     _refuse({name: value for name, value in options.items() if name not in own}, f"for a table, not for a {kind}")
     given = {name: options[name] for name in own if options.get(name)}
@@ -157,6 +160,6 @@ def prepare(options: argparse.Namespace) -> None:
         else:
             output |= given("update", *_FOR_SHARDS)
             report = mk.write_shards(ds, options.out, frames=frames, ordered=False, **output)
-    print(report)
+    say(report, options)
     if again := int(report.failures["retryable"].sum()):
         print(f"{again:,} of the failures might pass: run this again{'' if options.files else ' with --retry-failed'}")

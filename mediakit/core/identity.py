@@ -135,6 +135,8 @@ def chosen_options(steps: Steps) -> list[Any]:
 def differences(then: Any, now: Any, name: str = "") -> Iterator[str]:
     "Each way in which two descriptions differ, in words."
     if isinstance(then, dict) and isinstance(now, dict):
+        if "type" in then and "type" in now and then["type"] != now["type"]:  # their options cannot be compared
+            then = {"type": then["type"]}
         # An option that a later version added to a step is no difference.
         for inner in then if "type" in then and "type" in now else {**now, **then}:
             yield from differences(then.get(inner), now.get(inner), f"{name}.{inner}".lstrip("."))

@@ -20,6 +20,8 @@ def public_key(key: str) -> str:
 
 def real_keys(keys: list[str], known: Iterable[str]) -> list[str]:
     "Undoes `public_key`, for keys in the same folders as those `known`."
+    # A file cannot hold a name that is not UTF-8, so that was spelled out.
+    keys = [re.sub(r"\\u(dc[89a-f][0-9a-f])", lambda found: chr(int(found[1], 16)), key) for key in keys]
     if not any(re.match(r"[0-9a-f]{16}/", key) for key in keys):
         return keys
     folders = {digest([folder]): folder for folder in set(map(os.path.dirname, filter(os.path.isabs, known)))}

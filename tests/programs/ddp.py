@@ -55,7 +55,8 @@ loader = mk.Loader(photos, **options)
 results["half"] = keys(batch for _, batch in zip(range(4), loader, strict=False))
 results["states"] = loader.state_dict(gather=True)
 if len(sys.argv) > 1:
-    (loader := mk.Loader(photos, uneven="keep", **options)).load_state_dict(json.loads(Path(sys.argv[1]).read_text()))
+    loader, states = mk.Loader(photos, uneven="keep", **options), json.loads(Path(sys.argv[1]).read_text())
+    loader.load_state_dict(states, check_contents=False)  # which pictures are bad depends on the number of ranks
     results["rest"], results["whole"] = keys(loader), loader.report(gather=True).delivered
 
 before = psutil.Process().num_fds(), psutil.Process().num_threads()

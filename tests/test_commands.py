@@ -1,0 +1,75 @@
+"""The commands pass over nothing in silence, and speak of their own flags."""
+
+import os
+import re
+
+import pytest
+from helpers import picture, write_files, write_tar
+
+import mediakit as mk
+from mediakit.cli.commands import main
+
+
+@pytest.fixture
+def run(capsys):
+    def run(*words):
+        status = main([*map(str, words), "--workers", "0"])
+        return status, "".join(capsys.readouterr())
+
+    return run
+
+
+def test_pictures_beside_a_tar_are_not_passed_as_clear(tmp_path, run):
+    write_files(tmp_path, {"a.jpg": b"broken", "b.jpg": picture(0), "c.zip": b"", "b.txt": "a cat"})
+    write_tar(tmp_path / "0.tar", {"x.jpg": picture(0)})
+    status, said = run("check", tmp_path)
+    assert status == 1 and "2 .jpg, 1 .zip; --kind folder" in said
+    assert run("check", tmp_path, "--kind", "shards")[0] == 0
+    said = run("check", tmp_path, "--kind", "folder")[1]
+    assert "1 failed" in said and "1 .tar" in said and ".txt" not in said
+
+
+def test_a_report_in_the_folder_changes_no_later_check(tmp_path, run):
+    write_files(tmp_path, {"a.jpg": picture(0), "b.jpg": picture(9)})
+    for name in ("report.parquet", "report.csv", "report.parquet"):
+        status, said = run("check", tmp_path, "--save", tmp_path / name, "--html", tmp_path / "report.html")
+        assert status == 0 and "2 read = 2 delivered" in said and "warning" not in said
+
+
+def test_a_name_that_is_not_utf8_loses_no_report(tmp_path, run):
+    good, bad = os.fsdecode(b"caf\xe9.jpg"), os.fsdecode(b"b\xe9.jpg")
+    ds = mk.from_folder(folder := write_files(tmp_path / "in", {good: picture(0), bad: b"broken"}))
+    for name in ("a.csv", "a.parquet"):
+        status, said = run("check", folder, "--save", tmp_path / name, "--html", tmp_path / "a.html")
+        assert status == 1 and "1 delivered + 0 filtered + 1 failed" in said
+        assert [sample["key"] for sample in ds.exclude(tmp_path / name)] == [good]
+    report = mk.check(ds, workers=0)
+    assert report.samples.key.tolist() == [good] == [sample["key"] for sample in ds.exclude(report)]
+    assert run("measure", folder, tmp_path / "facts")[0] == run("prepare", folder, tmp_path / "shards")[0] == 0
+
+
+def test_messages_name_flags(tmp_path, run):
+    write_files(tmp_path, {"a.csv": "url,start,end\nhttp://127.0.0.1:9/a.mp4,0,1", "in/a.jpg": picture(0)})
+    said = run("check", tmp_path / "a.csv")[1]
+    assert "see --allow-private" in said and "--span 'start' 'end'" in said and "=" not in said.replace(" = ", "")
+    assert run("prepare", tmp_path / "in", tmp_path / "out", "--size", 8)[0] == 0
+    assert "--size was 8 and is 4" in run("prepare", tmp_path / "in", tmp_path / "out", "--size", 4)[1]
+
+
+@pytest.mark.parametrize("command", ["prepare", "demo", "check", "measure", "cache"])
+def test_every_flag_has_help(command, capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "300")
+    with pytest.raises(SystemExit):
+        main([command, "--help"])
+    entries = re.findall(r"^  \S.*(?:\n {6,}.*)*", capsys.readouterr().out, re.MULTILINE)
+    assert len(entries) > 2 and [entry for entry in entries if not re.search(r"\S\s{2,}[^\s(]", entry)] == []
+
+
+def test_a_dry_run_of_prune_deletes_nothing(tmp_path, capsys):
+    encoders = {"latents": mk.Encoder(lambda: lambda batch: batch["pixels"], version=1)}
+    ds = mk.from_folder(write_files(tmp_path / "in", {"a.jpg": picture(0), "b.jpg": picture(99)})).map(mk.Decode())
+    mk.cache(ds, tmp_path / "cache", encoders=encoders, workers=0, progress=False)
+    (tmp_path / "in/b.jpg").unlink()
+    for flags, words, left in [(["--dry-run"], "would delete: 1 entries", 2), ([], "deleted: 1 entries", 1)]:
+        assert main(["cache", "prune", str(tmp_path / "cache"), *flags]) == 0 and words in capsys.readouterr().out
+        assert len(list(tmp_path.rglob("*.safetensors"))) == left
