@@ -5,6 +5,7 @@ import re
 
 import pytest
 from helpers import picture, write_files, write_tar
+from make_corpus import ffmpeg
 
 import mediakit as mk
 from mediakit.cli.commands import main
@@ -73,3 +74,23 @@ def test_a_dry_run_of_prune_deletes_nothing(tmp_path, capsys):
     for flags, words, left in [(["--dry-run"], "would delete: 1 entries", 2), ([], "deleted: 1 entries", 1)]:
         assert main(["cache", "prune", str(tmp_path / "cache"), *flags]) == 0 and words in capsys.readouterr().out
         assert len(list(tmp_path.rglob("*.safetensors"))) == left
+
+
+def test_the_page_speaks_of_files(tmp_path, run):
+    source = "-f lavfi -i testsrc2=s=96x64:r=25:d=4 -c:v libx264 -g 25"
+    ffmpeg(source, whole := tmp_path / "whole.mp4")
+    ffmpeg(source, short := tmp_path / "short.mkv")
+    damaged = bytearray(whole.read_bytes())
+    at = len(damaged) // 3
+    damaged[at : 2 * at] = b"\xff" * at  # the first frame still decodes
+    files = {"a.jpg": picture(0), "a.txt": "<b>long " * 40, "b.jpg": picture(9), "whole.mp4": whole.read_bytes()}
+    folder = write_files(tmp_path / "<in>", files | {"short.mkv": short.read_bytes()[: short.stat().st_size // 2]})
+    status, said = run("check", folder)
+    assert status == 1 and re.search(
+        r"Checked: 4 read.*\n  2 images, 2 videos \(\d s\), 3 with no caption, 1 cut off", said
+    )
+    run("check", write_files(folder, {"bad.mp4": bytes(damaged)}), "--html", tmp_path / "a.html")
+    page = (tmp_path / "a.html").read_text()
+    assert "failed in decode: corrupt" in page and "Get a new copy" in page and "<b>long" not in page
+    assert page.rindex("as far as they go") < page.rindex("short.mkv") < page.rindex("good: 3")
+    assert "&lt;in&gt;</title>" in page and "viewport" in page and page.count("<details>") == 1

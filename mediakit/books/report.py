@@ -70,6 +70,7 @@ class Report(Visible):
     _drops: tuple[Drop, ...] = ()
     _shapes: Counter[tuple[str, Any]] = field(default_factory=Counter)  # Samples by bucket and by length
     _samples: tuple[dict[str, Any], ...] = ()
+    _is_check: bool = False
 
     def _unlisted(self) -> list[str]:
         "A notice, if it counts more than it can list."
@@ -127,6 +128,21 @@ class Report(Visible):
             concat([drops.astype({"retryable": "boolean"}), good], ignore_index=True) if len(good) else drops, path
         )
 
+    def _contents(self) -> list[str]:
+        "What `mk.check` found in the samples that it could read."
+        lines = []
+        for kind, count in Counter(row["kind"] for row in self._samples if "kind" in row).most_common():
+            seconds = sum(row.get("duration", 0) for row in self._samples if row.get("kind") == kind)
+            length = f"{seconds / 3600:,.1f} h" if seconds >= 3600 else f"{seconds:,.0f} s"
+            name = kind.replace("audio", "sound") + "s" * (count > 1)
+            lines.append(f"{count:,} {name}" + f" ({length})" * (kind != "image"))
+        for words, count in {
+            "with no caption": sum(row.get("caption") == "" for row in self._samples),
+            "cut off": sum(row.get("cut_off", False) for row in self._samples),
+        }.items():
+            lines += [f"{count:,} {words}"] if count else []
+        return [", ".join(lines)] if lines else []
+
     def _top_reasons(self) -> list[str]:
         "The commonest reasons, each with an example."
         lines = []
@@ -150,7 +166,8 @@ class Report(Visible):
     def __repr__(self) -> str:
         names = ("delivered", "filtered", "failed", "left_over", "pending")
         counts = " + ".join(f"{getattr(self, name):,} {name.replace('_', ' ')}" for name in names)
-        lines = [f"Epoch {self.epoch}: {self.read:,} read = {counts}", *self._top_reasons(), *self.notices]
+        title = "Checked" if self._is_check else f"Epoch {self.epoch}"
+        lines = [f"{title}: {self.read:,} read = {counts}", *self._contents(), *self._top_reasons(), *self.notices]
         lines += self._unlisted()
         lines += self._prepared()
         if any(self.padding_waste.values()):

@@ -157,8 +157,9 @@ def _page(ds: mk.Dataset, report: mk.Report, title: str, path: Path) -> None:
     from mediakit.viz.texts import brief
     from mediakit.viz.thumbnails import dataset_view
 
-    first = dataset_view(ds, min(report.read, 30), 20) if report.read else Text("")
-    Picture(column(Text(brief(title), "title"), mk.show(report).part, first, report_tables(report), gap=16)).save(path)
+    first = dataset_view(ds, min(report.read, 30), 20, report._drops) if report.read else Text("")
+    parts = Text(brief(title), "title"), mk.show(report).part, first, report_tables(report)
+    Picture(column(*parts, gap=16), f"mediakit check {title}").save(path)
 
 # %% ../../nbs/cli/checking.ipynb #d5cd516a
 def check(options: argparse.Namespace) -> int:
@@ -178,4 +179,5 @@ def check(options: argparse.Namespace) -> int:
         report.save(options.save)
     if options.html:
         _page(ds, report, options.path, options.html)
-    return int(bool(report.failed or not report.read or unread))
+    is_cut = any(row.get("cut_off") for row in report._samples)
+    return int(bool(report.failed or not report.read or unread or is_cut))

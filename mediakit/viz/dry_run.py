@@ -101,8 +101,10 @@ def check(
     report = survey(ds, lambda sample: rows.append(sample["row"]), "checking", progress, **options)
     ours = ("read_headers", "summarise", "collate", "waiting")
     shapes = Counter[tuple[str, Any]](
-        (name, row[name]) for row in rows for name in ("codec", "bucket", "frames", "tokens") if name in row
+        (name, row[name]) for row in rows for name in ("kind", "codec", "bucket", "frames", "tokens") if name in row
     )
     shapes.update(("size", f"{row['width']}x{row['height']}") for row in rows if "width" in row)
+    shapes.update(("aspect", f"{row['width'] / row['height']:.1f}") for row in rows if "width" in row)
+    shapes.update(("seconds", round(row["duration"])) for row in rows if row.get("duration"))
     timings = {name: seconds for name, seconds in report.timings.items() if name not in ours}
-    return replace(report, timings=timings, _samples=tuple(rows), _shapes=shapes)
+    return replace(report, timings=timings, _samples=tuple(rows), _shapes=shapes, _is_check=True)

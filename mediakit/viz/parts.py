@@ -143,7 +143,8 @@ class Picture:
     def save(self, path: str | os.PathLike[str]) -> None:
         "Write it as a web page that needs no other file, or in the picture format that the extension names."
         if Path(path).suffix.lower() in (".html", ".htm"):
-            Path(path).write_text(render("parts", "page", render("parts", "picture", self.part)), encoding="utf-8")
+            page = render("parts", "page", render("parts", "picture", self.part), self.text.partition("\n")[0][:100])
+            Path(path).write_text(page, encoding="utf-8")
         else:
             self.image.save(path, quality=90)
 

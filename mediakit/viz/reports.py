@@ -9,6 +9,7 @@ __all__ = ['report_bars', 'report_view', 'report_tables', 'plan_view']
 from collections import Counter
 from typing import Any
 
+from ..books.reasons import explained
 from ..books.report import Report
 from ..engine.plan import Plan
 from .parts import Card, Group, Part, Table, Text, column
@@ -27,7 +28,8 @@ def report_bars(report: Report) -> dict[str, Bars]:
         }
         charts["dropped, by reason"] = Bars(commonest(reasons))
     for kind, counts in shapes.items():
-        charts[f"samples by {kind}"] = Bars(in_ranges(counts) if kind in ("frames", "tokens") else commonest(counts))
+        ranged = kind in ("frames", "tokens", "seconds")
+        charts[f"samples by {kind}"] = Bars(in_ranges(counts) if ranged else commonest(counts))
     if report.padding_waste:
         charts["padding"] = Bars(report.padding_waste, "{:.1%}", full=1)
     if report.timings:
@@ -37,7 +39,7 @@ def report_bars(report: Report) -> dict[str, Bars]:
 
 def report_view(report: Report) -> Part:
     charts = [column(Text(title, "title"), bars.part()) for title, bars in report_bars(report).items()]
-    lines = [Text(line, lines=2) for line in [*report._top_reasons(), *report.notices]]
+    lines = [Text(line, lines=2) for line in [*report._contents(), *report._top_reasons(), *report.notices]]
     return column(Text(repr(report).partition("\n")[0], "title"), *lines, Group(charts, gap=16), gap=6)
 
 # %% ../../nbs/viz/reports.ipynb #fd1b1c5a
@@ -45,9 +47,20 @@ _MOST_ROWS = 2000
 
 
 def report_tables(report: Report) -> Part:
-    "The dropped samples and the good ones, for a page of its own."
-    parts = []
-    for title, table in {"dropped": report.failures.drop(columns="retryable"), "good": report.samples}.items():
+    "What to do about each reason, the dropped samples and the good ones, for a page of its own."
+    from pandas import DataFrame
+
+    parts, counts = [], report._reasons.most_common()
+    known = [(reason, count, *texts) for (_, reason), count in counts if (texts := explained(reason))]
+    remedies = DataFrame(known, columns=["reason", "samples", "meaning", "what to do"])
+    samples = report.samples
+    cut = samples["cut_off"].eq(True) if "cut_off" in samples else samples["key"].isna()
+    for title, table in {
+        "reasons": remedies,
+        "dropped": report.failures.drop(columns="retryable"),
+        "cut off, and read as far as they go": samples[cut],
+        "good": samples[~cut].drop(columns="cut_off", errors="ignore"),
+    }.items():
         count = f"{title}: {len(table):,}" + (f", of which the first {_MOST_ROWS:,}" if len(table) > _MOST_ROWS else "")
         if len(rows := table.head(_MOST_ROWS).astype(object)):
             parts.append(column(Text(count, "title"), Table(rows.where(rows.notna(), ""))))

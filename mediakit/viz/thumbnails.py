@@ -6,9 +6,11 @@
 __all__ = ['SIDE', 'problem', 'face', 'blurb', 'dataset_view']
 
 # %% ../../nbs/viz/thumbnails.ipynb #a4d13a69
+from collections.abc import Iterable
 from contextlib import closing
 from time import monotonic
 
+from ..books.report import Drop
 from ..chain.chain import Leg
 from ..core.errors import Filtered, MediaError
 from ..core.notes import Notes
@@ -68,10 +70,14 @@ def blurb(trace: Trace) -> str:
     return ""
 
 # %% ../../nbs/viz/thumbnails.ipynb #0dad8a0c
-def dataset_view(ds: Dataset, most: int = 10, seconds: float = 3) -> Part:
+def dataset_view(ds: Dataset, most: int = 10, seconds: float = 3, drops: Iterable[Drop] = ()) -> Part:
+    "`drops` are from a full read, which finds faults that a first frame does not show."
+    failed = {drop.key: drop for drop in drops if drop.outcome == "failed"}
     tiles, began, chain = [], monotonic(), Traced(ds._steps)
     with closing(ds._records.read(Share(buffer_bytes=2**24))) as records:
         for trace in (trace for record, _ in records for trace in traces(chain, record, Leg())):
+            if trace.job.error is None and (drop := failed.get(trace.job.key)):
+                trace.job.fail(MediaError(drop.message, reason=drop.reason), drop.stage)
             tiles.append(column(face(trace), Key(trace.job.key, SIDE), Text(blurb(trace), width=SIDE, lines=2), gap=1))
             if len(tiles) == most or monotonic() - began > seconds:
                 break
