@@ -1,18 +1,22 @@
 website:
   sidebar:
     contents:
-      - index.ipynb
+      - section: Start
+        contents:
+          - index.ipynb
+          - guides/commands.ipynb
+          - books/reasons.ipynb
       - section: Tutorials
         contents:
-          - recipes/curation.ipynb
-          - recipes/chats.ipynb
           - recipes/classification.ipynb
-          - recipes/masked.ipynb
-          - recipes/timed_captions.ipynb
+          - recipes/chats.ipynb
+          - recipes/diffusion.ipynb
+          - recipes/curation.ipynb
           - recipes/shards.ipynb
           - recipes/web.ipynb
           - recipes/latents.ipynb
-          - recipes/diffusion.ipynb
+          - recipes/timed_captions.ipynb
+          - recipes/masked.ipynb
       - section: Guides
         contents:
           - guides/models.ipynb
@@ -24,90 +28,402 @@ website:
           - guides/from_ai_toolkit.ipynb
           - guides/from_kohya.ipynb
           - guides/limits.ipynb
-          - performance.ipynb
+      - section: Reference
+        contents:
+          - section: Loading
+            contents:
+              - engine/loader.ipynb
+              - data/dataset.ipynb
+              - data/mixing.ipynb
+              - batching/collate.ipynb
+              - core/batch.ipynb
+              - books/report.ipynb
+              - training/trainer.ipynb
+              - training/checks.ipynb
+          - section: Sources
+            contents:
+              - sources/folder.ipynb
+              - sources/table.ipynb
+              - sources/shards.ipynb
+              - sources/chats.ipynb
+              - sources/mixture.ipynb
+              - sources/items.ipynb
+              - sources/sequence.ipynb
+              - layouts/kohya.ipynb
+              - layouts/config.ipynb
+          - section: Media steps
+            contents:
+              - steps/decode.ipynb
+              - steps/fetch.ipynb
+              - steps/bucket.ipynb
+              - steps/random_crop.ipynb
+              - steps/augment.ipynb
+              - steps/companions.ipynb
+              - steps/chunks.ipynb
+              - steps/shots.ipynb
+              - steps/crop_bars.ipynb
+              - steps/quality.ipynb
+              - steps/masks.ipynb
+              - clips/samplers.ipynb
+              - clips/views.ipynb
+          - section: Text steps
+            contents:
+              - steps/chat.ipynb
+              - steps/tokenize.ipynb
+              - steps/preference.ipynb
+              - steps/pixels.ipynb
+              - steps/captions.ipynb
+              - steps/subtitles.ipynb
+              - tokens/encode.ipynb
+              - tokens/byte_level.ipynb
+          - section: Reading one file
+            contents:
+              - decode/video.ipynb
+              - decode/image.ipynb
+              - decode/audio.ipynb
+              - decode/probing.ipynb
+              - core/rendering.ipynb
+              - core/span.ipynb
+              - core/clip.ipynb
+              - core/audio.ipynb
+              - core/facts.ipynb
+              - core/timeline.ipynb
+              - core/geometry.ipynb
+          - section: Show and explore
+            contents:
+              - viz/views.ipynb
+              - viz/explorers.ipynb
+              - viz/dataset_explorer.ipynb
+              - viz/marks.ipynb
+              - viz/video_explorer.ipynb
+              - viz/loader_explorer.ipynb
+              - viz/report_explorer.ipynb
+              - viz/charts.ipynb
+              - viz/dry_run.ipynb
+          - section: Measure, cache and write
+            contents:
+              - measures/measuring.ipynb
+              - data/copies.ipynb
+              - encoders/encoder.ipynb
+              - caching/cache.ipynb
+              - controls/stored.ipynb
+              - writers/shards.ipynb
+              - writers/folder.ipynb
+              - core/movie.ipynb
+          - section: Extending
+            contents:
+              - core/step.ipynb
+              - core/notes.ipynb
+              - core/errors.ipynb
+              - decode/registry.ipynb
+      - performance.ipynb
+      - section: Internals
+        contents:
           - guides/architecture.ipynb
-      - section: Show and explore
-        contents:
-          - viz/views.ipynb
-          - viz/explorers.ipynb
-          - viz/dataset_explorer.ipynb
-          - viz/marks.ipynb
-          - viz/video_explorer.ipynb
-          - viz/loader_explorer.ipynb
-          - viz/report_explorer.ipynb
-          - viz/charts.ipynb
-          - viz/dry_run.ipynb
-      - section: Sources
-        contents: sources/*.ipynb
-      - section: Other trainers' layouts
-        contents: layouts/*.ipynb
-      - section: Steps
-        contents: steps/*.ipynb
-      - section: Measuring
-        contents: measures/*.ipynb
-      - section: Cuts, bars and copies
-        contents: signals/*.ipynb
-      - section: Samplers
-        contents: clips/*.ipynb
-      - section: Decoding
-        contents: decode/*.ipynb
-      - section: Tokens
-        contents: tokens/*.ipynb
-      - section: Training
-        contents: training/*.ipynb
-      - section: Encoders
-        contents: encoders/*.ipynb
-      - section: Datasets
-        contents: data/*.ipynb
-      - section: The loader
-        contents: engine/*.ipynb
-      - section: Reports and states
-        contents: books/*.ipynb
-      - section: Batching
-        contents: batching/*.ipynb
-      - section: Stages
-        contents: stages/*.ipynb
-      - section: Running steps
-        contents: chain/*.ipynb
-      - section: Workers
-        contents: workers/*.ipynb
-      - section: Writing shards
-        contents: writers/*.ipynb
-      - section: Caching
-        contents: caching/*.ipynb
-      - section: Controls
-        contents: controls/*.ipynb
-      - section: Files and downloads
-        contents: io/*.ipynb
-      - section: File formats
-        contents: formats/*.ipynb
-      - section: Commands
-        contents: cli/*.ipynb
-      - section: Inside the views
-        contents:
-          - viz/media.ipynb
-          - viz/samples.ipynb
-          - viz/thumbnails.ipynb
-          - viz/batches.ipynb
-          - viz/transcript.ipynb
-          - viz/reports.ipynb
-          - viz/detail.ipynb
-          - viz/players.ipynb
-          - viz/texts.ipynb
-          - viz/tracing.ipynb
-          - viz/parts.ipynb
-          - viz/templates.ipynb
-          - viz/canvas.ipynb
-          - viz/plots.ipynb
-          - viz/spreads.ipynb
-          - viz/widgets.ipynb
-          - viz/choosing.ipynb
-          - viz/browsing.ipynb
-          - viz/pager.ipynb
-          - viz/ranges.ipynb
-          - viz/tiles.ipynb
-          - viz/buckets.ipynb
-      - section: Core
-        contents: core/*.ipynb
-      - section: Sample data
-        contents: testing/*.ipynb
+          - section: Sources
+            contents:
+              - sources/chat_formats.ipynb
+              - sources/files.ipynb
+              - sources/labels.ipynb
+              - sources/shard_bundles.ipynb
+              - sources/shard_fields.ipynb
+              - sources/shard_index.ipynb
+              - sources/shard_layouts.ipynb
+              - sources/table_cells.ipynb
+              - sources/table_columns.ipynb
+              - sources/table_files.ipynb
+              - sources/table_options.ipynb
+              - sources/table_rows.ipynb
+              - sources/table_spans.ipynb
+          - section: Other trainers' layouts
+            contents:
+              - layouts/kohya_file.ipynb
+              - layouts/listed.ipynb
+              - layouts/musubi_file.ipynb
+              - layouts/pipe_file.ipynb
+              - layouts/rules.ipynb
+              - layouts/sections.ipynb
+          - section: File formats
+            contents:
+              - formats/clock.ipynb
+              - formats/cues.ipynb
+              - formats/headers.ipynb
+              - formats/json_lines.ipynb
+              - formats/kept_indexes.ipynb
+              - formats/line_index.ipynb
+              - formats/rows.ipynb
+              - formats/tar.ipynb
+              - formats/text.ipynb
+          - section: Files and downloads
+            contents:
+              - io/classes.ipynb
+              - io/dependencies.ipynb
+              - io/guard.ipynb
+              - io/http.ipynb
+              - io/hub.ipynb
+              - io/kept.ipynb
+              - io/listing.ipynb
+              - io/location.ipynb
+              - io/own_paths.ipynb
+              - io/patience.ipynb
+              - io/patterns.ipynb
+              - io/remote.ipynb
+              - io/responses.ipynb
+              - io/shelf.ipynb
+              - io/storage.ipynb
+              - io/windows.ipynb
+          - section: Datasets
+            contents:
+              - data/added_columns.ipynb
+              - data/columns.ipynb
+              - data/contents.ipynb
+              - data/deduping.ipynb
+              - data/exclusion.ipynb
+              - data/joining.ipynb
+              - data/opened.ipynb
+              - data/records.ipynb
+              - data/selection.ipynb
+              - data/splits.ipynb
+              - data/streams.ipynb
+              - data/torch_dataset.ipynb
+              - data/weighted.ipynb
+              - data/wrappers.ipynb
+          - section: Steps
+            contents:
+              - steps/bucket_lengths.ipynb
+              - steps/cameras.ipynb
+              - steps/caption_sources.ipynb
+              - steps/chat_media.ipynb
+              - steps/companion_files.ipynb
+              - steps/companion_pixels.ipynb
+              - steps/framing.ipynb
+              - steps/measured.ipynb
+              - steps/per_view.ipynb
+              - steps/plain_tokens.ipynb
+              - steps/sample_media.ipynb
+              - steps/sample_objects.ipynb
+              - steps/sounds.ipynb
+          - section: Samplers
+            contents:
+              - clips/timing.ipynb
+          - section: Decoding
+            contents:
+              - decode/alpha.ipynb
+              - decode/aperture.ipynb
+              - decode/av1.ipynb
+              - decode/container.ipynb
+              - decode/curves.ipynb
+              - decode/decoder.ipynb
+              - decode/decord.ipynb
+              - decode/endings.ipynb
+              - decode/fields.ipynb
+              - decode/formats.ipynb
+              - decode/frame_lists.ipynb
+              - decode/index.ipynb
+              - decode/jpeg.ipynb
+              - decode/mp4.ipynb
+              - decode/opening.ipynb
+              - decode/packets.ipynb
+              - decode/partial.ipynb
+              - decode/pillow.ipynb
+              - decode/png.ipynb
+              - decode/profiles.ipynb
+              - decode/pyav.ipynb
+              - decode/reader.ipynb
+              - decode/resizing.ipynb
+              - decode/reuse.ipynb
+              - decode/revisions.ipynb
+              - decode/scaling.ipynb
+              - decode/seeking.ipynb
+              - decode/sequences.ipynb
+              - decode/sharing.ipynb
+              - decode/slices.ipynb
+              - decode/slots.ipynb
+              - decode/sound_clocks.ipynb
+              - decode/stamps.ipynb
+              - decode/stills.ipynb
+              - decode/threads.ipynb
+              - decode/track.ipynb
+              - decode/waves.ipynb
+          - section: Tokens
+            contents:
+              - tokens/call_styles.ipynb
+              - tokens/calls.ipynb
+              - tokens/grounding.ipynb
+              - tokens/labelling.ipynb
+              - tokens/layout.ipynb
+              - tokens/messages.ipynb
+              - tokens/options.ipynb
+              - tokens/pairs.ipynb
+              - tokens/pictures.ipynb
+              - tokens/records.ipynb
+              - tokens/senses.ipynb
+              - tokens/spans.ipynb
+              - tokens/template.ipynb
+              - tokens/transcript.ipynb
+              - tokens/turns.ipynb
+              - tokens/video_times.ipynb
+              - tokens/vocabulary.ipynb
+          - section: The loader
+            contents:
+              - engine/accounts.ipynb
+              - engine/counting.ipynb
+              - engine/driver.ipynb
+              - engine/epoch.ipynb
+              - engine/indexed_order.ipynb
+              - engine/lanes.ipynb
+              - engine/order.ipynb
+              - engine/pipeline.ipynb
+              - engine/plan.ipynb
+              - engine/setup.ipynb
+              - engine/survey.ipynb
+              - engine/tickets.ipynb
+          - section: Stages
+            contents:
+              - stages/assembly.ipynb
+              - stages/batcher.ipynb
+              - stages/fetching.ipynb
+              - stages/grouping.ipynb
+              - stages/legs.ipynb
+              - stages/prefetch.ipynb
+              - stages/splitting.ipynb
+              - stages/spreading.ipynb
+          - section: Running steps
+            contents:
+              - chain/chain.ipynb
+              - chain/children.ipynb
+              - chain/family.ipynb
+              - chain/job.ipynb
+              - chain/links.ipynb
+              - chain/running.ipynb
+              - chain/together.ipynb
+          - section: Workers
+            contents:
+              - workers/channel.ipynb
+              - workers/executors.ipynb
+              - workers/ranks.ipynb
+              - workers/ray_workers.ipynb
+              - workers/worker.ipynb
+          - section: Batching
+            contents:
+              - batching/budget.ipynb
+              - batching/device.ipynb
+              - batching/media_fields.ipynb
+              - batching/packing.ipynb
+              - batching/similar.ipynb
+              - batching/token_batches.ipynb
+          - section: Reports and states
+            contents:
+              - books/books.ipynb
+              - books/failures.ipynb
+              - books/ledger.ipynb
+              - books/report_files.ipynb
+              - books/resharding.ipynb
+              - books/state.ipynb
+          - section: Measuring
+            contents:
+              - measures/asked.ipynb
+              - measures/encoding.ipynb
+              - measures/results.ipynb
+              - measures/rounds.ipynb
+              - measures/scanning.ipynb
+              - measures/store.ipynb
+              - measures/subjects.ipynb
+              - measures/taking.ipynb
+          - section: Cuts, bars and copies
+            contents:
+              - signals/bars.ipynb
+              - signals/cuts.ipynb
+              - signals/fingerprints.ipynb
+              - signals/focus.ipynb
+              - signals/neighbours.ipynb
+              - signals/transitions.ipynb
+          - section: Encoders
+            contents:
+              - encoders/frozen_models.ipynb
+          - section: Caching
+            contents:
+              - caching/books.ipynb
+              - caching/entries.ipynb
+              - caching/filling.ipynb
+              - caching/planning.ipynb
+              - caching/plans.ipynb
+              - caching/served.ipynb
+              - caching/slots.ipynb
+          - section: Controls
+            contents:
+              - controls/makers.ipynb
+          - section: Writers
+            contents:
+              - writers/columns.ipynb
+              - writers/companions.ipynb
+              - writers/cutting.ipynb
+              - writers/encoding.ipynb
+              - writers/fields.ipynb
+              - writers/frames.ipynb
+              - writers/journal.ipynb
+              - writers/keys.ipynb
+              - writers/members.ipynb
+              - writers/names.ipynb
+              - writers/ray_rounds.ipynb
+              - writers/rounds.ipynb
+              - writers/spans.ipynb
+              - writers/stamps.ipynb
+              - writers/updating.ipynb
+          - section: Views
+            contents:
+              - viz/batches.ipynb
+              - viz/browsing.ipynb
+              - viz/buckets.ipynb
+              - viz/canvas.ipynb
+              - viz/choosing.ipynb
+              - viz/detail.ipynb
+              - viz/media.ipynb
+              - viz/pager.ipynb
+              - viz/parts.ipynb
+              - viz/players.ipynb
+              - viz/plots.ipynb
+              - viz/ranges.ipynb
+              - viz/reports.ipynb
+              - viz/samples.ipynb
+              - viz/spreads.ipynb
+              - viz/templates.ipynb
+              - viz/texts.ipynb
+              - viz/thumbnails.ipynb
+              - viz/tiles.ipynb
+              - viz/tracing.ipynb
+              - viz/transcript.ipynb
+              - viz/widgets.ipynb
+          - section: Commands
+            contents:
+              - cli/checking.ipynb
+              - cli/commands.ipynb
+              - cli/measuring.ipynb
+              - cli/messages.ipynb
+              - cli/prepare.ipynb
+              - cli/upkeep.ipynb
+          - section: Core
+            contents:
+              - core/display.ipynb
+              - core/encoded.ipynb
+              - core/generators.ipynb
+              - core/held.ipynb
+              - core/identity.ipynb
+              - core/later.ipynb
+              - core/limits.ipynb
+              - core/memory.ipynb
+              - core/notices.ipynb
+              - core/objects.ipynb
+              - core/padding.ipynb
+              - core/samples.ipynb
+              - core/saving.ipynb
+              - core/seeding.ipynb
+              - core/stopping.ipynb
+          - section: Sample data
+            contents:
+              - testing/edited.ipynb
+              - testing/models.ipynb
+              - testing/samples.ipynb
+              - testing/server.ipynb
+              - testing/shards.ipynb
+              - testing/timed.ipynb

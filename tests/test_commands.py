@@ -1,7 +1,9 @@
 """The commands pass over nothing in silence, and speak of their own flags."""
 
+import json
 import os
 import re
+from pathlib import Path
 
 import pytest
 from helpers import picture, write_files, write_tar
@@ -94,3 +96,15 @@ def test_the_page_speaks_of_files(tmp_path, run):
     assert "failed in decode: corrupt" in page and "Get a new copy" in page and "<b>long" not in page
     assert page.rindex("as far as they go") < page.rindex("short.mkv") < page.rindex("good: 3")
     assert "&lt;in&gt;</title>" in page and "viewport" in page and page.count("<details>") == 1
+
+
+def test_the_guide_uses_flags_that_exist(capsys):
+    cells = json.loads((Path(__file__).parents[1] / "nbs/guides/commands.ipynb").read_text())["cells"]
+    lines = [line.split() for cell in cells for line in cell["source"] if line.startswith("mediakit ")]
+    assert len(lines) > 5
+    for _, command, *words in lines:
+        with pytest.raises(SystemExit):
+            main([command, "--help"])
+        assert {word for word in words if word.startswith("--")} <= set(
+            re.findall(r"--[\w-]+", capsys.readouterr().out)
+        )

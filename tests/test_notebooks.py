@@ -67,3 +67,8 @@ def test_links_between_pages_lead_somewhere(folder):
         text = "".join(line for cell in cells if cell["cell_type"] == "markdown" for line in cell["source"])
         links = re.findall(r"\]\((?!https?:)([^)#\s]+)[^)\s]*\)", text)
         assert [link for link in links if not (folder / link).exists()] == [], path.name
+
+
+def test_the_sidebar_lists_each_page_once():
+    listed = re.findall(r"- (\S+\.ipynb)", (NBS / "sidebar.yml").read_text())
+    assert sorted(listed) == sorted(str(path.relative_to(NBS)) for path in NOTEBOOKS)
