@@ -120,6 +120,18 @@ def _count(demuxer: Demuxer, table: Packets, limits: Limits, start: int) -> tupl
     return replace(table, key=key), order, first
 
 
+def _ends_in_a_frame(demuxer: Demuxer, table: Packets, limits: Limits) -> bool:
+    "MPEG-1 and 2 in a program stream or a raw one state no frame's length, so only the decoder can tell."
+    if demuxer.format not in ("mpeg", "mpegvideo") or demuxer.codec.name not in ("mpeg1video", "mpeg2video"):
+        return False
+    if not 1 < table.whole == len(table) or not len(keys := np.flatnonzero(table.key)[-2:]):
+        return False
+    decoder, last = Decoder(demuxer, table, limits, reorder=1), len(table) - 1
+    for _ in decoder.run(int(keys[0]), last, only={last}):
+        pass
+    return last in decoder.damaged
+
+
 def _counted_stamps(table: Packets, order: Indices, trust_pts: bool) -> Indices:
     "The timestamps of frames whose order was found by decoding; all zero if the file has none."
     stamps, numbers = _joined_pts(table)[order], np.sort(order)
@@ -188,6 +200,8 @@ def build_index(demuxer: Demuxer, limits: Limits) -> tuple[FrameIndex, av.VideoF
     table = indexed_table(demuxer) or demuxed_table(demuxer)
     if not table.whole:
         raise MediaError("the file ends before its first frame; the download was probably cut off", reason="truncated")
+    if _ends_in_a_frame(demuxer, table, limits):
+        table = replace(table, whole=table.whole - 1)
     if stated := stated_index(demuxer, table, limits):
         return stated
     start, tick = int(table.key[: table.whole].argmax()), demuxer.stream.time_base or 1

@@ -41,9 +41,13 @@ _SOUND_SECONDS, _FILTER = 60, "bicubic"
 def _frames(video: Video, when: Timing, placement: Placement) -> Iterator[Pixels]:
     wanted, repeats = np.unique(when.indices + video._first, return_counts=True)
     decoded = video._reader.frames(wanted.tolist(), Fit(placement, fill=placement.fill, filter=_FILTER), False)
-    for (number, pixels), due, times in zip(decoded, wanted.tolist(), repeats.tolist(), strict=True):
-        if number != due:  # a reader gives frames again once it doubts them
-            raise MediaError(f"frame {due} is out of order, or damaged", reason="corrupt")
+    due = zip(wanted.tolist(), repeats.tolist(), strict=True)
+    for number, pixels in decoded:
+        expected, times = next(due, (None, 0))
+        if number != expected:  # a reader gives frames again once it doubts them, even after the last
+            for _ in decoded:  # if one is damaged, it goes on to say which
+                pass
+            raise MediaError(f"the frames from {number} on are out of order, or damaged", reason="corrupt")
         yield from [pixels] * times
 
 
