@@ -31,33 +31,60 @@ def _bits(data: bytes, start_code: bytes) -> str:
 _LAYER = re.compile(r".{9}(?:0|1.{7})(?:1111.{16}|(?!1111).{4})(?:0|1.{3}(?:0|1.{79})).{2}1(.{16})1")
 
 
-def _last_step(demuxer: Demuxer, table: Packets, order: Indices) -> tuple[int, float] | None:
+def _packet(demuxer: Demuxer, table: Packets, number: int) -> bytes:
+    return bytes(next(demuxer.read(table, number, number)))
+
+
+def _last_step(demuxer: Demuxer, table: Packets, order: Indices, header: bytes) -> tuple[int, float] | None:
     "The place of the reference frame before the last frame, and the seconds between the two."
-
-    def packet(number: int) -> bytes:
-        return bytes(next(demuxer.read(table, number, number)))
-
-    header = (demuxer.stream.codec_context.extradata or b"") + packet(int(order[0]))
     if not (layer := _LAYER.match(_bits(header, b"[\x20-\x2f]"))) or not (rate := int(layer[1], 2)):
         return None
     reference = re.compile(rf"(?!10)..1*01(.{{{max((rate - 1).bit_length(), 1)}}})11")  # no B-frame or placeholder
     places = range(max(len(order) - 8, 0), len(order))
-    ticks = [(n, int(found[1], 2)) for n in places if (found := reference.match(_bits(packet(order[n]), b"\xb6")))]
+    pictures = {n: _bits(_packet(demuxer, table, order[n]), b"\xb6") for n in places}
+    ticks = [(n, int(found[1], 2)) for n, bits in pictures.items() if (found := reference.match(bits))]
     if len(ticks) < 2 or ticks[-1][0] != len(order) - 1:
         return None
     return ticks[-2][0], (ticks[-1][1] - ticks[-2][1]) % rate / rate
 
+# %% ../../nbs/decode/slots.ipynb #ee034b93
+def _waits(table: Packets, order: Indices, empty: Indices, is_xvid: bool) -> Indices:
+    "How many of the `empty` slots after each packet are the encoder's wait, and no pause."
+    waits = np.zeros_like(empty)
+    waits[0] = empty[0] if 1 <= empty[0] <= 4 else 0
+    if not is_xvid:
+        return waits
+    rank, key = np.argsort(order), table.key[np.sort(order)]
+    references = np.flatnonzero(rank == np.maximum.accumulate(rank))
+    runs = np.diff(references, append=len(order)) - 1  # The B-frames after each
+    lag = waits[0]
+    for at, run in zip(references.tolist(), runs.tolist(), strict=True):
+        if at < 2 or empty[at - 1] <= 0:
+            continue
+        held = run
+        if at == references[-1]:  # the last run may be lost
+            held = runs.max()
+        elif key[at + run + 1] and not key[at]:  # to close a group, it makes a P-frame of the last that it held back
+            held = min(run + 1, runs.max())
+        waits[at - 1] = np.clip(held - lag, 0, empty[at - 1])
+        lag += waits[at - 1]
+    return waits
+
 
 def without_wait(demuxer: Demuxer, table: Packets, order: Indices, slots: Indices) -> Indices | None:
-    "For MPEG-4 with B-frames. None unless its encoder waited after the first frame."
-    if (
-        len(slots) < 3
-        or not 2 <= (waited := round((slots[1] - slots[0]) / (step := np.median(np.diff(slots[1:]))))) <= 5
-    ):
+    "For MPEG-4 with B-frames. None unless its encoder waited."
+    if len(slots) < 3:
         return None
-    empty = np.linspace(slots[0], slots[1], waited, endpoint=False).round().astype(np.int64)
-    slots = np.append(empty, slots[1:])[: len(slots)]
-    if last := _last_step(demuxer, table, order):
+    header = (demuxer.stream.codec_context.extradata or b"") + _packet(demuxer, table, int(order[0]))
+    gaps = np.diff(slots)
+    step = np.median(gaps[1:])
+    empty = np.round(gaps / step).astype(np.int64) - 1
+    waits = _waits(table, order, empty, is_xvid=b"\0\0\1\xb2XviD" in header)
+    if not waits.any():
+        return None
+    unused = [slots[n] + gaps[n] * np.arange(1, waits[n] + 1) / (empty[n] + 1) for n in np.flatnonzero(waits)]
+    slots = np.sort(np.concatenate([slots, *unused])).round().astype(np.int64)[: len(slots)]
+    if last := _last_step(demuxer, table, order, header):
         stated = slots[last[0]] + round(last[1] / (demuxer.stream.time_base or 1))
-        slots[-1] = np.clip(stated, slots[-1], slots[-1] + round((waited - 1) * step))
+        slots[-1] = np.clip(stated, slots[-1], slots[-1] + round(waits.sum() * step))
     return slots
