@@ -130,3 +130,12 @@ def test_a_float_picture_is_written_and_read_back(tmp_path, how):
     for own in (back, mk.from_shards(tmp_path / "again")):
         (sample,) = own.map(mk.Decode())
         assert sample["image"].equal(mk.read_image(folder / "a.exr")) and ".exr.exr" not in sample["key"]
+
+
+@pytest.mark.parametrize("layout", ["rgb24", "rgba", "rgb48be"])
+def test_an_sgi_file_as_ffmpeg_packs_it(tmp_path, layout):
+    ffmpeg(f"-i - -pix_fmt {layout}", path := tmp_path / "a.sgi", stdin=saved("PNG"))
+    assert np.abs(hwc(mk.read_image(path)) - CARD.astype(int)).max() <= 1
+    assert mk.probe(path).size == CARD.shape[:2] and reason(mk.read_image, path, max_pixels=9999) == "too_large"
+    for lost in (20, path.stat().st_size // 2):
+        assert reason(mk.read_image, path.read_bytes()[:-lost]) in ("truncated", "corrupt")

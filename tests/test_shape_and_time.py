@@ -204,3 +204,65 @@ def test_a_span_keeps_its_transparency_in_a_shard(tmp_path):
     mk.write_shards(ds, tmp_path / "out", workers=0, progress=False)
     (sample,) = mk.from_shards(tmp_path / "out").map(mk.Decode(clips=[0, 1, 2]))
     np.testing.assert_allclose(sample["video"].frames[:, 0, 4, 4], [0, 255, 0], atol=4)
+
+
+@pytest.fixture(scope="module")
+def program_stream(tmp_path_factory):
+    numbered(path := tmp_path_factory.mktemp("mpeg") / "a.mpg", "-c:v mpeg2video -bf 2 -q:v 1 -s 160x96", 30)
+    with av.open(path) as file:
+        return path.read_bytes(), [bytes(packet) for packet in file.demux() if packet.size]
+
+
+def inside(data, packet):
+    """A place in the file that lies well inside this packet's picture."""
+    starts = (packet[at : at + 24] for at in range(len(packet) // 2, len(packet) - 60))
+    return next(data.index(part) for part in starts if data.count(part) == 1)
+
+
+@pytest.mark.parametrize("packet", [13, 14, 15])
+def test_a_program_stream_cut_inside_a_frame_is_a_shorter_video(program_stream, packet):
+    data, packets = program_stream
+    video = mk.Video(data[: inside(data, packets[packet])])
+    assert video.cut_off and not mk.Video(data).cut_off and packet - 1 <= len(video) <= packet
+    assert barcodes(video.read(slice(None)).frames) == list(range(len(video)))
+    np.testing.assert_allclose(video.times, np.arange(len(video)) / 25, atol=1e-3)
+
+
+def test_a_damaged_last_frame_fails_only_its_own_video(tmp_path):
+    numbered(whole := tmp_path / "whole.h264", "-c:v libx264 -bf 0 -qp 4")
+    with av.open(whole) as file:
+        last = [packet.size for packet in file.demux() if packet.size][-1]
+    (cut := tmp_path / "cut.h264").write_bytes(whole.read_bytes()[: -last // 2])
+    assert reason(mk.Video(cut).read, [19]) == "corrupt"
+    ds, options = mk.from_items([{"video": cut}, {"video": whole}]), {"workers": 0, "progress": False}
+    assert mk.write_shards(ds, tmp_path / "out", video=mk.Encode(), **options).failed == 1
+    (sample,) = mk.from_shards(tmp_path / "out").map(mk.Decode(clips=[0, 19]))
+    assert barcodes(sample["video"].frames) == [0, 19]
+
+
+@pytest.mark.parametrize("name", ["a.avi", "a.mkv"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        "-bf 2 -force_key_frames expr:lt(n,5)",
+        "-bf 3 -force_key_frames expr:lt(n,2)",
+        "-bf 3 -force_key_frames expr:eq(n,2)+eq(n,5)",
+        "-bf 2 -force_key_frames expr:eq(n,2)+eq(n,5) -flags +cgop",
+        "-bf 2 -g 99 -force_key_frames expr:lt(n,5) -vf select='not(between(n,14,17))' -fps_mode passthrough",
+        "-bf 2 -force_key_frames expr:lt(n,9) -vf select='not(between(n,3,5))' -fps_mode passthrough",
+    ],
+)
+def test_xvid_may_begin_to_wait_at_any_frame(tmp_path, name, options):
+    numbered(path := tmp_path / name, f"-c:v libxvid -q:v 2 {options}", 29)
+    video = mk.Video(path)
+    np.testing.assert_allclose(video.times, np.array(barcodes(video.read(slice(None)).frames)) / 25, atol=1e-3)
+
+
+@pytest.mark.parametrize("codec", ["h264", "hevc"])
+def test_a_streams_own_crop_is_applied_at_the_left_too(bordered, tmp_path, codec):
+    how = "copy" if codec == "h264" else "libx265 -x265-params lossless=1:log-level=none"
+    crop = f"-bsf:v {codec}_metadata=crop_top=8:crop_left=20:crop_bottom=24:crop_right=12"
+    ffmpeg("-i", bordered, f"-c:v {how} {crop}", path := tmp_path / "a.mp4")
+    video = mk.Video(path)
+    assert np.abs(hwc(video.read(slice(None)).frames) - cards(range(3)).astype(int)).max() <= 2
+    assert barcodes(video.read([2, 0], size=(48, 80)).frames) == [2, 0]

@@ -135,6 +135,7 @@ class Decoder:
             codec.thread_count = 1  # frame threads hide errors, and the loader already uses every core
             # FFmpeg's own check guards against a header that lies. It counts padding, hence the slack.
             codec.options = {"max_pixels": str(min(2 * self.limits.max_pixels + 2**16, 2**31 - 1))}
+            codec.options["flags"] = "+unaligned"  # or a stream's crop at the left is rounded down
             if codec.name == "hevc":  # it does not flag the frames that it patches up
                 codec.options["err_detect"] = "explode"
             codec.options.update(self.options or {})

@@ -130,6 +130,12 @@ def _opened(location: Location, file: IO[bytes], name: str, limits: Limits, rend
                 if name == "JPEG" and other.reason in ("too_large", "truncated"):  # else Pillow's word is the better
                     raise
         raise
+    if name == "SGI":
+        limits.check_frame(image.height, image.width)
+        try:
+            image.load()
+        except OSError:  # Pillow wants a mark at the end of each packed row, which FFmpeg's encoder may leave out
+            return _by_ffmpeg(file, name, limits, rendering)
     if name == "TIFF" and _is_preview(image):
         raise _unread("RAW")
     if name == "AVIF":
