@@ -207,3 +207,52 @@ def test_silent_videos_and_sound_files_in_batches(tmp_path, files):
         mk.Collate()(list(mk.from_folder(tmp_path).map(mk.Decode(sample_rate=None))))
     mk.write_shards(mk.from_folder(tmp_path).take(1).map(mk.Decode()), tmp_path / "out", workers=0, progress=False)
     assert pitch(mk.from_shards(tmp_path / "out").map(mk.Decode())[0]["audio"]) == 440
+
+
+STATED = dict.fromkeys(["a.wav", "a.flac", "a.mp3", "a.aiff", "a.au", "a.w64", "a.tta", "a.mka", "a.wma"], "")
+STATED |= {"rf64.wav": "-rf64 always", "vbr.mp3": "-q:a 5", "a.m4a": "-movflags faststart"}
+PIPED = {f"piped.{format}": f"-f {format}" for format in ["wav", "flac", "mp3", "au", "wv", "matroska"]}
+
+
+@pytest.fixture(scope="module")
+def noises(tmp_path_factory):
+    """Three seconds in each format; the `PIPED` ones by a writer that cannot go back to its header."""
+    folder = tmp_path_factory.mktemp("noises")
+    outputs = (
+        STATED | {name: f"{how} -seekable 0" for name, how in PIPED.items()} | {"bare.mp3": "-write_xing 0 -q:a 5"}
+    )
+    parts = " ".join(f"{how} {folder / name}" for name, how in outputs.items())
+    ffmpeg(folder / "a.ogg", f"-f lavfi -i anoisesrc=d=3:r=22050:seed=1 {parts}")
+    return folder
+
+
+@pytest.mark.parametrize("name", STATED)
+def test_a_sound_with_less_than_its_header_states_is_flagged(noises, name):
+    data = (noises / name).read_bytes()
+    for tenths in (7, 9):
+        assert mk.probe(cut := data[: len(data) * tenths // 10]).cut_off
+        with pytest.warns(UserWarning, match="cut off"):
+            assert mk.read_audio(cut).duration < 0.3 * tenths + 0.1
+
+
+@pytest.mark.filterwarnings("error")
+def test_no_whole_sound_is_flagged(noises):
+    sources = {path.name: path.read_bytes() for path in noises.iterdir()}
+    wav, mp3 = sources["a.wav"], sources["a.mp3"]
+    at = wav.index(b"data") + 4
+    for size in (0, 0x7FFFF000, 0x7FFFFFFF, 0x80000000, 0xFFFFFFFF):  # what SoX, arecord and others leave there
+        sources[hex(size)] = wav[:at] + size.to_bytes(4, "little") + wav[at + 4 :]
+    sources |= {"joined": mp3 + mp3, "tagged": mp3 + b"TAG" + bytes(125), "untagged": mp3[mp3.index(b"\xff\xf3") :]}
+    for name, data in sources.items():
+        assert mk.probe(data).cut_off is None and mk.read_audio(data).duration > 2.9, name
+        assert mk.read_audio(data, start=2.5, end=9, sample_rate=16000).duration > 0.4, name
+
+
+@pytest.mark.filterwarnings("ignore:a sound that is cut off")
+def test_a_cut_off_sound_is_flagged_in_reports(noises, tmp_path):
+    (half := tmp_path / "half.flac").write_bytes((data := (noises / "a.flac").read_bytes())[: len(data) // 2])
+    ds, options = mk.from_items([{"audio": half}, {"audio": noises / "a.flac"}]), {"workers": 0, "progress": False}
+    samples, report = run(ds.map(mk.Decode()))
+    assert len(samples) == 2 and "cut off" in str(report) and "half.flac" in str(report)
+    assert mk.check(ds, **options).samples.cut_off.eq(True).tolist() == [True, False]
+    assert mk.measure(ds, None, **options).cut_off.tolist() == [True, False]

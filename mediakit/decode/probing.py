@@ -51,7 +51,8 @@ def _with_sound(video: Video) -> Facts:
 def _sound_facts(location: Location, limits: Limits) -> Facts:
     track = open_track(location, limits)
     duration = track.duration()
-    return Facts(kind="audio", codec=track.codec, duration=duration, sample_rate=track.rate, channels=track.channels)
+    facts = Facts(kind="audio", codec=track.codec, duration=duration, sample_rate=track.rate, channels=track.channels)
+    return replace(facts, cut_off=track.is_cut_off(duration) or None)
 
 
 def _kind(location: Location, limits: Limits) -> str:

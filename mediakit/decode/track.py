@@ -19,11 +19,13 @@ import numpy as np
 from ..core.audio import Wave
 from ..core.errors import MediaError
 from ..core.limits import Limits
+from ..core.notices import notify
 from .container import main_sound, refuse_encrypted, video_streams
 from .formats import image_format
 from .pyav import indexed
 from .reuse import OpenFile, borrow
 from .sound_clocks import rejoined, way_of
+from .sound_endings import COUNTS_SAMPLES, lacks_bytes
 from .waves import downmix, resample
 from ..io.location import Location
 from ..io.shelf import once
@@ -150,8 +152,10 @@ class Track:
         with self._open() as (opened, stream):
             self.codec = stream.codec_context.codec.canonical_name
             has_pictures, is_avi = bool(video_streams(opened.container)), opened.format == "avi"
+            self.lacks_bytes = lacks_bytes(opened, stream)
             self.way, self.tick = way_of(opened, self.codec, limits), float(stream.time_base)
             self.declared = (opened.container.duration or 0) / av.time_base  # Often a guess
+            self.is_exact, self.has_pictures = opened.format in COUNTS_SAMPLES, has_pictures
             self.first: _First | None = None
         if origin is None and has_pictures:
             with suppress(MediaError):  # the sound of a broken picture track can still be read
@@ -234,6 +238,10 @@ class Track:
         ends = (run.start + run.seconds for run in self._read(float(last), inf))
         return max(ends, default=self.origin) - self.origin
 
+    def is_cut_off(self, duration: float) -> bool:
+        "Whether the file holds less than its header declares, given when the sound was found to end."
+        return self.lacks_bytes or (self.is_exact and duration < self.declared - 0.001)
+
     def _unround(self, run: _Run) -> None:
         "A clock that does not count samples rounds, but a frame begins a whole number of frames after any other."
         step, slack = gcd(*(wave.shape[1] for wave in run.waves[1:-1])) / run.rate, min(2 * self.tick, 0.001)
@@ -277,6 +285,9 @@ class Track:
             wave = resample(downmix(np.concatenate(run.waves, 1), run.speakers, channels), run.rate, self.rate)
             pieces.append((round((run.start - self.origin) * self.rate) - first, wave))
         length = int(max(min(max((at + wave.shape[1] for at, wave in pieces), default=0), stop - first), 0))
+        ends = (first + length) / self.rate if length and first + length < stop else inf
+        if not self.has_pictures and self.is_cut_off(ends):  # a video has its own notice
+            notify("a sound that is cut off is read as a shorter one; mk.measure lists them all", self.location.name)
         self.limits.check_bytes(4 * channels * length * max(rate, self.rate) // self.rate, _SHORTER)
         whole = np.zeros((channels, length), np.float32)
         for at, wave in pieces:

@@ -162,7 +162,8 @@ class Take(Step):
             scan = scan_image(source, size, names, self._fit(sample, size) if decode else None, limits)
             facts |= {"height": size[0], "width": size[1], "frames": 1}
         elif kind == "audio":
-            duration = probe(source, kind="audio").duration or 0
+            sound = probe(source, kind="audio")
+            duration, facts["cut_off"] = sound.duration or 0, bool(sound.cut_off)
             start, end = bounds(span, duration) if (span := span_in(sample)) else (0, duration)
             facts["duration"], sample = end - start, Decode(only="audio")(sample) if decode else sample
         if scan and decode:
