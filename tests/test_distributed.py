@@ -50,7 +50,7 @@ def test_the_trainer_examples_give_each_sample_once_an_epoch(tmp_path):
 
 def test_ray(tmp_path):
     isolated([sys.executable, PROGRAMS / "on_ray.py"], tmp_path)
-    assert (tmp_path / "output.log").read_text().count(" passed\n") == 6
+    assert (tmp_path / "output.log").read_text().count(" passed\n") == 7
 
 
 def test_a_small_shared_memory_folder_is_enough(tmp_path):

@@ -20,10 +20,17 @@ from helpers import keys, levels, movie, picture, reason, reasons, run, saved, w
 
 import mediakit as mk
 from mediakit.io.guard import Guard
+from mediakit.io.patience import pace_of
 from mediakit.testing.server import serve, serve_with
 
 pytestmark = pytest.mark.filterwarnings("ignore:skipped ")
 JPEG = picture(100)
+
+
+@pytest.fixture(autouse=True)
+def _no_pace_kept():
+    """A port may be used again by a later test's server."""
+    pace_of.cache_clear()
 
 
 def fetch(**options):
@@ -110,7 +117,9 @@ def test_each_fault_has_its_reason_and_its_retries(kind):
         assert set(report.failures.retryable) == {passing} and set(report.failures.stage) == {"Fetch"}
         assert report.failures.source[0] == f"{server.url}/{kind}" and {sample["image"] for sample in samples} == {JPEG}
         assert reason(ds.__getitem__, 0) == word
-        if kind != "reset":  # aiohttp itself tries again when a connection closes without a word
+        if kind == "429":  # a host that serves others is given more tries
+            assert server.requests.count("/429") == 2 * 17
+        elif kind != "reset":  # aiohttp itself tries again when a connection closes without a word
             assert server.requests.count(f"/{kind}") == 2 * (1 + passing)
 
 

@@ -7,11 +7,10 @@ __all__ = ['T', 'FetchOptions', 'trusted', 'Client']
 
 # %% ../../nbs/io/http.ipynb #e7479450
 import asyncio
-import random
 import re
 import socket
 import threading
-from collections import deque
+import warnings
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Coroutine, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -30,8 +29,8 @@ from .. import __version__
 from ..core.errors import MediaError, check_count, check_positive
 from ..core.stopping import PATIENCE, check_stop
 from .guard import Guard, scheme_of
-from .patience import Host, Patience
-from .responses import is_web_page, network_error, opts_out, status_error
+from .patience import Host, Pace, Patience
+from .responses import StatusError, is_web_page, network_error, opts_out, status_error
 
 # %% ../../nbs/io/http.ipynb #6bf73106
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -72,16 +71,8 @@ class FetchOptions:
     def guard(self) -> Guard:
         return Guard(self.allow_private, self.schemes)
 
-    def _pause(self, error: MediaError, tries: int) -> float:
-        "Seconds to wait after `tries` tries that ended in `error`. Raises it, if there is to be no other."
-        if not error.retryable or tries > self.retries:
-            error.exhausted = True
-            raise error
-        backoff = self.backoff * 2 ** (tries - 1) * random.SystemRandom().uniform(1, 1.5)
-        return float(min(max(backoff, getattr(error, "wait", 0)), self.max_wait))
-
     def _patience(self, url: str) -> Patience:
-        return Patience(url, self.patience, self.retries, self._pause)
+        return Patience(url, self.patience, self.retries, self.backoff, self.max_wait)
 
     def _check_size(self, size: int) -> None:
         if size > self.max_bytes:
@@ -130,10 +121,22 @@ def _parsed(url: str) -> URL:
         raise ValueError
     return parsed
 
+
+def _environment_proxies() -> dict[str, str]:
+    "By scheme, with the exceptions under `no`."
+    proxies = getproxies_environment()
+    for scheme in {"http", "https"} & set(proxies):
+        if (kind := scheme_of(proxies[scheme])) is None:
+            proxies[scheme] = f"http://{proxies[scheme]}"
+        elif kind not in ("http", "https"):
+            warnings.warn(f"{scheme}_proxy is a {kind} proxy, and only http(s) ones can be used", stacklevel=2)
+            del proxies[scheme]
+    return proxies
+
 # %% ../../nbs/io/http.ipynb #d4eed131
 T = TypeVar("T")
 _REDIRECTS = (301, 302, 303, 307, 308)
-_HEADER_BYTES, _MOST_REFUSALS = 2**16, 20
+_HEADER_BYTES = 2**16
 
 
 class Client:
@@ -143,8 +146,7 @@ class Client:
         self.options, ready = options, Future[None]()
         self._slots = asyncio.Semaphore(options.concurrency)
         self._hosts: WeakValueDictionary[tuple[str, int | None], Host] = WeakValueDictionary()
-        self._lately: deque[Host] = deque(maxlen=4096)  # So that a host's pace outlasts a pause in its requests
-        self._proxies = {} if options.proxy else getproxies_environment()
+        self._proxies = {} if options.proxy else _environment_proxies()
         self._tasks: set[asyncio.Task[Any]] = set()  # The loop holds them only weakly
         self._thread = threading.Thread(target=self._serve, args=(ready,), name="mediakit-fetch", daemon=True)
         self._thread.start()
@@ -226,16 +228,15 @@ class Client:
         "The queue of a host. An address that the guard refuses gets none."
         if (host := self._hosts.get(site)) is None:
             self.options.guard.check_literal(site[0])
-            host = self._hosts[site] = Host(self.options.per_host, self.options.max_wait)
-            self._lately.append(host)
+            host = self._hosts[site] = Host(site, self.options.per_host)
         return host
 
     def _proxy(self, url: URL) -> str | None:
         if (proxy := self._proxies.get(url.scheme)) is None:
             return self.options.proxy
-        if proxy_bypass_environment(f"{url.raw_host}:{url.port}", self._proxies):
+        if proxy_bypass_environment(url.raw_host, self._proxies):
             return None
-        return proxy if "://" in proxy else f"http://{proxy}"
+        return proxy
 
     async def _hop(self, url: URL, headers: Mapping[str, str], raw: bool, cookies: Any) -> aiohttp.ClientResponse:
         options, host, proxy = self.options, url.raw_host or "", self._proxy(url)
@@ -258,7 +259,7 @@ class Client:
         options, left = self.options, self.options.timeout
         own = {"Range": f"bytes={span}", "Accept-Encoding": "identity"} if span else {}
         home = None
-        jar: aiohttp.CookieJar | None = None
+        jars: dict[int | None, aiohttp.CookieJar] = {}  # By port, which cookies do not tell apart
         try:
             for _ in range(11):
                 options.guard.check_scheme(url)
@@ -268,39 +269,48 @@ class Client:
                 headers = {**options.headers, **own} if site == home else own
                 # The host's turn first, so that a slow host's queue holds none of the shared slots.
                 async with (host := self._host(site)).turns, AsyncExitStack() as slot:
-                    paced, cookies = await host.pace(), None if jar is None else jar.filter_cookies(parsed)
+                    paced = await host.pace.wait(host.line)
+                    port = parsed.explicit_port if jars else None
+                    cookies = jars[port].filter_cookies(parsed) if port in jars else None
                     await slot.enter_async_context(self._slots)
                     began = self._loop.time()
                     async with (
                         asyncio.timeout(left) as deadline,
                         await self._hop(parsed, headers, bool(span), cookies) as response,
                     ):
+                        if response.status != 429 and response.status < 500:  # the Hub serves by redirecting
+                            host.pace.note_served()
                         if response.status not in _REDIRECTS or "Location" not in response.headers:
-                            self._check(response, bool(span), host, paced)
+                            self._check(response, bool(span), host.pace, paced)
                             if span and options.schemes is None:  # a trusted transfer may take as long as it moves
                                 deadline.reschedule(None)
                             yield response
                             return
                         url = urljoin(url, response.headers["Location"])
                         if response.cookies:  # for the rest of this request alone
-                            jar = aiohttp.CookieJar(unsafe=True) if jar is None else jar
+                            jar = jars.setdefault(parsed.explicit_port, aiohttp.CookieJar(unsafe=True))
                             jar.update_cookies(response.cookies, parsed)
                     left -= self._loop.time() - began
         except (aiohttp.ClientError, OSError, ValueError) as error:
             raise network_error(error) from None
         raise MediaError("it redirects more than ten times", reason="redirects")
 
-    def _check(self, response: aiohttp.ClientResponse, ranged: bool, host: Host, paced: float) -> None:
+    def _check(self, response: aiohttp.ClientResponse, ranged: bool, pace: Pace, paced: float) -> None:
         if response.status not in ((200, 206, 416) if ranged else (200, 203)):
             asked = (response.headers.get(name, "") for name in ("Retry-After", "RateLimit"))
             error = status_error(response.status, *asked)
             if response.status == 429:
-                host.note_refused(paced, error.wait)
-                error.is_busy = host.is_alive
+                self._note_refusal(error, str(response.url), pace, paced)
             raise error
-        host.note_served()
         if self.options.honor_robots and opts_out(response.headers.getall("X-Robots-Tag", ()), self.options.user_agent):
             raise MediaError("the site asks that the file not be used (X-Robots-Tag)", reason="opted_out")
+
+    def _note_refusal(self, error: StatusError, url: str, pace: Pace, paced: float) -> None:
+        options = self.options
+        if pace.is_news(url):
+            benefit = 40 * options.backoff if options.retries else 0
+            pace.note_refused(paced, min(error.wait, options.max_wait), benefit)
+        error.is_busy = pace.is_alive
 
     async def body(self, response: aiohttp.ClientResponse) -> bytes:
         "The whole answer, up to `max_bytes`."
@@ -313,13 +323,11 @@ class Client:
 
     async def persist(self, attempt: Callable[[], Awaitable[T]], url: str) -> T:
         "Await `attempt()`, again after each passing fault."
-        patience, refusals = self.options._patience(url), 0
+        patience = self.options._patience(url)
         while True:
             try:
                 return await attempt()
             except MediaError as error:
-                if getattr(error, "is_busy", False) and (refusals := refusals + 1) <= _MOST_REFUSALS:
-                    continue  # the host's queue does the waiting
                 pause = patience.pause(error)
             await asyncio.sleep(pause)
 

@@ -6,7 +6,9 @@
 __all__ = ['LAYOUT', 'KeptFiles']
 
 # %% ../../nbs/io/kept.ipynb #4a87dda0
+import errno
 import os
+import time
 import warnings
 from collections.abc import Generator, Iterable
 from contextlib import closing, suppress
@@ -17,11 +19,12 @@ from typing import IO
 from ..core.errors import MediaError
 from ..core.identity import digest
 from .http import FetchOptions
-from .remote import stream, version_of
+from .remote import Version, stream, version_of
 from .storage import is_locked, lock, locked, pieces_of
 
 # %% ../../nbs/io/kept.ipynb #7fd83696
 LAYOUT = "v1"
+_FRESH = 60  # Seconds for which the server's word holds
 
 
 class KeptFiles:
@@ -29,21 +32,33 @@ class KeptFiles:
 
     def __init__(self, folder: Path, most: int, urls: Iterable[str], options: FetchOptions) -> None:
         self.folder, self.most, self.options = folder / LAYOUT, most, options
-        self.own, self.known = {digest([url]) for url in urls}, dict[str, tuple[Path, int | None]]()
+        self.own, self.checked = {digest([url]) for url in urls}, dict[str, tuple[Path, Version, float]]()
         self.folder.mkdir(parents=True, exist_ok=True)
 
-    def _place(self, url: str) -> tuple[Path, int | None]:
-        "Where it is kept, and its size. While the server is down, any copy will do."
-        if url not in self.known:
-            copies = list(self.folder.glob(f"{digest([url])}-*.shard"))
-            try:
-                size, stamp = version_of(url, replace(self.options, patience=0) if copies else self.options)
-            except MediaError as error:
-                if not (copies and error.retryable):
-                    raise
-                return copies[0], None
-            self.known[url] = self.folder / f"{digest([url])}-{digest([size, stamp])}.shard", size
-        return self.known[url]
+    def _warn(self, problem: str) -> None:
+        warnings.warn(f"the shard cache {self.folder.parent}: {problem}", stacklevel=2)
+
+    def _place(self, url: str) -> tuple[Path, Version]:
+        "Where its present version is kept, or would be. While the server is down, any copy will do."
+        if url in self.checked:
+            path, version, when = self.checked[url]
+            if time.time() - when < _FRESH and path.exists():
+                return path, version
+        copies = list(self.folder.glob(f"{digest([url])}-*.shard"))
+        try:
+            version = version_of(url, replace(self.options, patience=0, retries=1) if copies else self.options)
+        except MediaError as error:
+            if not (copies and error.retryable):
+                raise
+            self._warn(f"{error.message}, so copies are read without a check that they are current")
+            return copies[0], (None, None)
+        if version[0] is None:
+            self._warn("the server does not tell its files' sizes, so they are not kept")
+        elif version[1] is None:
+            self._warn("the server gives no ETag or date, so only a change in a shard's size is noticed")
+        path = self.folder / f"{digest([url])}-{digest(list(version))}.shard"
+        self.checked[url] = path, version, time.time()
+        return path, version
 
     def _make_room(self, path: Path, size: int) -> bool:
         files = {}
@@ -66,12 +81,16 @@ class KeptFiles:
 
     def _draft(self, path: Path, size: int) -> IO[bytes] | None:
         "A locked file of that size, unless it does not fit or another process is at it."
-        with suppress(OSError), locked(self.folder / "lock"):  # a folder that cannot be written to still serves
-            draft = path.with_suffix(".part")
-            if not (path.exists() or is_locked(draft)) and self._make_room(path, size):
-                lock(file := draft.open("wb", buffering=0))
-                file.truncate(size)
-                return file
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)  # this may be another machine
+            with locked(self.folder / "lock"):
+                draft = path.with_suffix(".part")
+                if not (path.exists() or is_locked(draft)) and self._make_room(path, size):
+                    lock(file := draft.open("wb", buffering=0))
+                    file.truncate(size)
+                    return file
+        except OSError as error:  # a folder that cannot be written to still serves
+            self._warn(f"more shards cannot be kept ({error.strerror}), and are streamed")
         return None
 
     def _keeping(self, pieces: Iterable[bytes], file: IO[bytes], path: Path, size: int) -> Generator[bytes, None, None]:
@@ -88,14 +107,14 @@ class KeptFiles:
     def _write(self, file: IO[bytes], piece: bytes, path: Path, size: int) -> None:
         try:
             if file.write(piece) < len(piece):
-                raise OSError("the disk is full")
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
             if file.tell() == size:
                 os.fsync(file.fileno())
                 with locked(self.folder / "lock"):
                     os.replace(file.name, path)
                 file.close()
         except OSError as error:
-            warnings.warn(f"shards cannot be kept in {self.folder.parent} ({error}), and are streamed", stacklevel=2)
+            self._warn(f"more shards cannot be kept ({error.strerror}), and are streamed")
             self._discard(file)
 
     def _discard(self, file: IO[bytes]) -> None:
@@ -104,12 +123,17 @@ class KeptFiles:
 
     def pieces(self, url: str) -> Generator[bytes, None, None]:
         "The file at `url`, from the folder if it is there."
-        path, size = self._place(url)
+        path, version = self._place(url)
+        size = version[0]
+        with suppress(OSError):
+            if size not in (None, path.stat().st_size):  # as when the folder was copied in part
+                with locked(self.folder / "lock"):
+                    path.unlink()
         try:
             kept = path.open("rb")
         except FileNotFoundError:
             file = self._draft(path, size) if size else None
-            with closing(stream(url, self.options)) as pieces:
+            with closing(stream(url, self.options, version)) as pieces:
                 yield from self._keeping(pieces, file, path, size) if file and size else pieces
             return
         with suppress(OSError):

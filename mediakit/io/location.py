@@ -128,12 +128,8 @@ def reading(name: str) -> Iterator[None]:
     except (FileNotFoundError, NotADirectoryError) as error:
         raise MediaError("no such file", reason="not_found", source=name) from error
     except OSError as error:
-        if error.errno in (
-            errno.EMFILE,
-            errno.ENFILE,
-            errno.ENOMEM,
-            errno.ENOSPC,
-        ):  # the machine's trouble, not this file's
+        # The machine's trouble, not this file's.
+        if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOSPC):
             raise
         retryable = error.errno in (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EAGAIN)
         raise MediaError(error.strerror or str(error), reason="io", source=name, retryable=retryable) from error

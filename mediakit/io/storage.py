@@ -7,6 +7,7 @@ __all__ = ['cache_folder', 'pieces_of', 'lock', 'is_locked', 'is_copy', 'tempora
 
 # %% ../../nbs/io/storage.ipynb #f30b2c6b
 import errno
+import glob
 import os
 import secrets
 import tempfile
@@ -45,7 +46,7 @@ def is_locked(path: Path) -> bool:
         pass
     return False
 
-
+# %% ../../nbs/io/storage.ipynb #33c37fc9
 _COPY = "mediakit-copy-"
 
 
@@ -54,28 +55,38 @@ def is_copy(path: str) -> bool:
     return os.path.basename(path).startswith(_COPY)
 
 
-def _remove(path: str, holder: IO[bytes], process: int) -> None:
-    holder.close()
+def _remove(path: Path, process: int, held: object) -> None:
+    "`held` is kept alive until now."
     if os.getpid() == process:  # not from a forked worker
-        with suppress(FileNotFoundError):
-            os.remove(path)
+        path.unlink(missing_ok=True)
 
 
-def _held_copy(folder: Path, owner: object) -> Path:
-    "A new file that stays locked while `owner` lives. Those that nobody holds were left by a kill, and are deleted."
-    path = folder / f"{_COPY}{secrets.token_hex(8)}"
-    draft = path.with_name(f".{path.name}") if os.name == "posix" else path  # unseen until it is locked
-    holder = open(os.open(draft, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600), "wb")  # noqa: SIM115
-    weakref.finalize(owner, _remove, str(path), holder, os.getpid())
-    if os.name == "posix":
-        with suppress(OSError):  # some file systems have no locks
-            lock(holder)
-        draft.rename(path)
-        for other in folder.glob(f"{_COPY}*"):
-            with suppress(OSError):  # another user's
-                if other.is_file() and not is_locked(other):
-                    other.unlink()
-    return path
+def _sweep(folder: Path) -> None:
+    for claim in folder.glob(f".{_COPY}*.lock"):
+        with suppress(OSError):  # another user's, or a file system without locks
+            if claim.is_file() and not is_locked(claim):
+                for copy in folder.glob(f"{glob.escape(claim.stem[1:])}-*"):
+                    copy.unlink(missing_ok=True)
+                claim.unlink()
+
+
+class _Claim:
+    "One lock for all of a process's copies, since a dataset may have more of them than a process can keep open."
+
+    def __init__(self, folder: Path) -> None:
+        self.name = f"{_COPY}{secrets.token_hex(8)}"
+        if os.name != "posix":
+            return
+        _sweep(folder)
+        file = (draft := folder / f".{self.name}").open("xb")
+        weakref.finalize(self, file.close)
+        weakref.finalize(self, _remove, path := draft.with_suffix(".lock"), os.getpid(), None)
+        with suppress(OSError):
+            lock(file)
+        draft.rename(path)  # unseen until it is locked
+
+
+_claims = weakref.WeakValueDictionary[tuple[Path, int], _Claim]()
 
 
 @contextmanager
@@ -83,19 +94,21 @@ def temporary_file(owner: object) -> Iterator[IO[bytes]]:
     "A new, named file that is deleted when `owner` is."
     folder, path = Path(tempfile.gettempdir()), None
     try:
-        with open(str(path := _held_copy(folder, owner)), "r+b") as file:
+        claim = _claims[folder, os.getpid()] = _claims.get((folder, os.getpid())) or _Claim(folder)
+        path = folder / f"{claim.name}-{secrets.token_hex(8)}"
+        weakref.finalize(owner, _remove, path, os.getpid(), claim)
+        path.touch(0o600, exist_ok=False)
+        with open(str(path), "r+b") as file:
             yield file
     except BaseException as error:
         if path is not None:
             path.unlink(missing_ok=True)
-        if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
-            advice = "set TMPDIR to a folder with more room"
-            raise OSError(
-                errno.ENOSPC, f"the temporary folder is too full for a copy; {advice}", str(folder)
-            ) from error
+        if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            problem = "the temporary folder is too full for a copy; set TMPDIR to a folder with more room"
+            raise OSError(errno.ENOSPC, problem, str(folder)) from error
         raise
 
-
+# %% ../../nbs/io/storage.ipynb #b957a4e7
 def sync_folder(folder: Path) -> None:
     "Make the renames in `folder` outlast a power cut."
     if os.name == "posix":

@@ -35,7 +35,7 @@ from ..io.http import FetchOptions, trusted
 from ..io.kept import KeptFiles
 from ..io.location import Location, reading
 from ..io.patterns import Pattern, expand, short_names
-from ..io.remote import Remote
+from ..io.remote import first_bytes
 from ..io.remote import stream as stream_url
 from ..io.storage import cache_folder, pieces_of
 from .shard_bundles import Bundle, bundles
@@ -50,9 +50,11 @@ def _record(name: str, file: str, bundle: Bundle) -> Record:
 
 def _contents(files: list[str], options: FetchOptions) -> list[str]:
     def mark(file: str) -> str:
-        source = Remote(file, replace(options, patience=0, retries=1)) if scheme_of(file) else file
-        with suppress(MediaError), reading(file), Location(file, source).open() as opened:
-            return f"{zlib.crc32(opened.read(2**15)):x}"
+        with suppress(MediaError), reading(file):
+            if scheme_of(file):
+                return f"{zlib.crc32(first_bytes(file, replace(options, patience=0, retries=1), 2**15)):x}"
+            with Location(file, file).open() as opened:
+                return f"{zlib.crc32(opened.read(2**15)):x}"
         return UNKNOWN
 
     return [" ".join([EXACT, *(mark(files[n]) for n in spaced(len(files), 4))])]
@@ -129,6 +131,8 @@ class _Streamed(Parts):
             if not self.skips_missing:
                 error.message += "; to go on without it, pass from_shards(missing='skip')"
                 raise
+            # An epoch that is resumed inside this shard passes over the record, and would not hear of it.
+            warnings.warn(f"skipped the shard {redact(file)}, which is not there", stacklevel=2)
             yield _record(name, file, Bundle("", {}, ("missing_shard", f"the shard is not there: {error.message}")))
 
     def fingerprint(self) -> str:
@@ -139,11 +143,12 @@ class _Streamed(Parts):
 
 # %% ../../nbs/sources/shards.ipynb #24ae83ca
 def _is_plain(file: str) -> bool:
+    "One that is not there has no say, so that its absence does not change how the others are read."
     if scheme_of(file):
         return False
     with suppress(FileNotFoundError), open(file, "rb") as opened:
         return decompressor(opened.read(10)) is None
-    return False
+    return file.lower().endswith(".tar")
 
 
 def _has_buckets(source: _Indexed | _Streamed) -> bool:
@@ -170,7 +175,7 @@ def from_shards(
     cache: str | os.PathLike[str] | None = None,  # A local folder that keeps remote shards for later epochs and runs
     cache_bytes: int = 100 * 2**30,  # The most that it holds
     patience: float = 300,  # Seconds for which to wait out a server that is down or busy
-    missing: str = "raise",  # Or "skip" a shard that is not there, and report it as one failure
+    missing: str = "raise",  # Or "skip" a streamed shard that is not there, and report it as one failure
 ) -> Dataset:
     "A dataset of the samples in WebDataset shards."
     if source_fps is not None:
@@ -186,6 +191,8 @@ def from_shards(
         kept = None if cache is None else KeptFiles(Path(cache).expanduser().absolute(), cache_bytes, files, options)
         source = _Streamed(files, short_names(files), options, ReadShard(source_fps), kept, missing == "skip")
     else:
+        for file in (file for file in files if not os.path.exists(file)):
+            raise FileNotFoundError(f"{file}: no such file; missing='skip' is for streams, so pass stream=True")
         folder = Path(index_folder or cache_folder() / "shards").expanduser().absolute()
         source = _Indexed(files, folder, ReadShard(source_fps))
     if buckets or _has_buckets(source):

@@ -14,14 +14,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from ..core.errors import extra, redact
+from ..core.errors import MediaError, extra, redact
 from ..formats.rows import DelimitedRows, JsonRows
 from ..formats.text import text_as_lines
 from ..io.guard import scheme_of
 from ..io.http import FetchOptions
 from ..io.location import Location, reading
 from ..io.patterns import expand, short_names
-from ..io.remote import Remote, stream
+from ..io.remote import Remote, first_bytes, stream
 from ..io.storage import temporary_file
 from .table_columns import Base
 from mediakit.sources.table_rows import (
@@ -55,6 +55,19 @@ class _Copies:
     "Temporary files live as long as this does."
 
 # %% ../../nbs/sources/table_files.ipynb #08ce8a6d
+def _remote_head(url: str, options: FetchOptions) -> bytes:
+    "Only a server that answers is waited for: a mistyped host must not take minutes to fail."
+    try:
+        head = first_bytes(url, replace(options, patience=0), 4)
+    except MediaError as error:
+        if not (options.patience and error.retryable and error.reason.startswith("http_")):
+            raise
+        head = first_bytes(url, options, 4)
+    if not head:
+        raise MediaError("the file has no bytes", reason="empty")
+    return head
+
+
 @dataclass
 class Opener:
     "Opens the sources of one dataset."
@@ -152,8 +165,7 @@ class Opener:
         home, path, copies = () if remote else (os.path.dirname(file),), file, _Copies()
         base = Base(file.partition("?")[0].rpartition("/")[0], replace(options, patience=0)) if remote else None
         with reading(name):
-            hasty = replace(options, patience=0)  # a mistyped host must not take minutes to fail
-            if Location(name, Remote(file, hasty) if remote else file).head().startswith(b"PAR1"):
+            if (_remote_head(file, options) if remote else locate().head()).startswith(b"PAR1"):
                 return Opened(file, ParquetRows(file, locate, self.cache), home, (), base)
             if remote:
                 with temporary_file(copies) as copy:

@@ -37,6 +37,17 @@ def same_batches():
         assert comparable(loader) == comparable(local)
 
 
+def beside_a_trainer():
+    trainer = ray.remote(num_cpus=1)(type("Trainer", (), {"ready": lambda self: True})).remote()
+    ray.get(trainer.ready.remote())
+    while ray.available_resources().get("CPU") != 1:  # Ray's count follows a moment later
+        time.sleep(0.05)
+    ds = mk.from_items([{}] * 200).map(lambda sample: {"process": os.getpid()})
+    with mk.Loader(ds, batch_size=4, executor="ray") as loader:
+        assert len({int(process) for batch in loader for process in batch["process"]}) == 1
+    ray.kill(trainer)
+
+
 def children():
     ds = mk.from_items([{}] * 3).flat_map(lambda sample, rng: ({"draw": rng.random()} for _ in range(300)))
     with mk.Loader(ds, batch_size=64, executor="ray") as loader:
@@ -117,7 +128,7 @@ def measuring():
 
 
 try:
-    for part in (same_batches, children, crashes_and_hangs, writing, preparing, measuring):
+    for part in (same_batches, beside_a_trainer, children, crashes_and_hangs, writing, preparing, measuring):
         part()
         print(part.__name__, "passed", flush=True)
 finally:
