@@ -12,8 +12,10 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
 
 import fsspec
+import pandas as pd
 import psutil
 import pytest
 from aiohttp import web
@@ -21,6 +23,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 from helpers import isolated, keys, picture, reason, reasons, run, script, write_tar
 
 import mediakit as mk
+from mediakit.io.http import trusted
 from mediakit.io.patience import pace_of
 from mediakit.testing.server import serve, serve_with
 
@@ -161,6 +164,16 @@ def test_the_rate_limit_header_is_followed(tmp_path, pauses):
     assert pauses == [55]
 
 
+def test_a_table_waits_for_a_server_that_answers(monkeypatch):
+    async def answer(request):
+        return ranged(request, b"url\na.jpg\n") if len(server.requests) > 11 else web.Response(status=503)
+
+    monkeypatch.setattr("mediakit.sources.table.trusted", lambda *a, **k: replace(trusted(*a, **k), backoff=0.001))
+    with serve_with(answer) as server, pytest.warns(UserWarning, match="trying again for up to 300 s"):
+        assert len(mk.from_table(f"{server.url}/t.csv")) == 1
+    assert reason(mk.from_table, f"{server.url}/t.csv") == "connection"
+
+
 def test_closing_a_loader_ends_its_wait(tmp_path):
     data, refused = shard(tmp_path, "a"), threading.Event()
 
@@ -258,7 +271,7 @@ def test_fetch_and_read_image_agree_on_the_proxy(monkeypatch):
 @pytest.mark.parametrize("kind", ["header", "unsized", "gzip", "cookie"])
 def test_unusual_replies_that_are_legal(tmp_path, kind):
     files = {"/a.jpg": JPEG, "/a.tar": shard(tmp_path, "a"), "/t.csv": b"url,caption\na.jpg,one\na.jpg,two\n"}
-    cookies = []
+    files["/t.parquet"], cookies = pd.DataFrame({"url": "a.jpg", "caption": ["one", "two"]}).to_parquet(), []
 
     async def answer(request):
         data = files[request.path]
@@ -279,7 +292,8 @@ def test_unusual_replies_that_are_legal(tmp_path, kind):
         assert mk.Fetch(allow_private=True)({"url": f"{server.url}/a.jpg"})["image"] == JPEG
         assert mk.read_image(f"{server.url}/a.jpg").equal(mk.read_image(JPEG))
         assert captions(mk.from_shards(f"{server.url}/a.tar")) == ["a0", "a1", "a2"]
-        assert captions(mk.from_table(f"{server.url}/t.csv")) == ["one", "two"]
+        for name in ("t.csv", "t.parquet"):
+            assert captions(mk.from_table(f"{server.url}/{name}")) == ["one", "two"]
     assert not any(cookies)
 
 

@@ -127,9 +127,11 @@ def test_retry_after_is_honoured_within_a_bound():
     from mediakit.io.responses import status_error
 
     soon = format_datetime(datetime.now(UTC) + timedelta(seconds=8), usegmt=True)
-    pauses = [fetch(max_wait=20)._pause(status_error(429, after), 1) for after in ("5", "3600", soon, "soon", "-1", "")]
+    asked = ("5", "3600", soon, "soon", "-1", "")
+    pauses = [fetch(max_wait=20)._patience("").pause(status_error(429, after)) for after in asked]
     assert pauses[:2] == [5, 20] and 2 < pauses[2] <= 8 and max(pauses[3:]) < 0.01
-    assert 4 <= fetch(backoff=1, retries=3)._pause(status_error(500, ""), 3) <= 6
+    patience = fetch(backoff=1, retries=3)._patience("")
+    assert 4 <= [patience.pause(status_error(500, "")) for _ in range(3)][-1] <= 6
     with faulty() as server:
         began = time.monotonic()
         assert fetch()({"url": f"{server.url}/429?fail=1&after=1"})["image"] == JPEG and time.monotonic() - began >= 1

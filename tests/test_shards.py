@@ -347,11 +347,13 @@ def test_a_stream_reads_a_bounded_way_ahead_and_resumes_past_finished_shards(tmp
     with serve(tmp_path) as server:
         ds = mk.from_shards(server.url + "/{000..011}.tar")
         loader, states, expected = mk.Loader(ds, **options), [], []
+        resumed = mk.Loader(ds, **options)
+        saved(loader), saved(resumed), server.requests.clear()  # the first state looks into a few shards
         for (sample,) in loader:
             expected.append(sample["n"])
             states.append(saved(loader))
             assert len(server.requests) <= len(expected) // 10 + 3
-        resumed, server.requests[:] = mk.Loader(ds, **options), []
+        server.requests.clear()
         resumed.load_state_dict(states[104])
         assert [batch[0]["n"] for batch in resumed] == expected[105:] and len(server.requests) <= 3
         next(iter(loader))

@@ -65,6 +65,8 @@ def _remote_head(url: str, options: FetchOptions) -> bytes:
         head = first_bytes(url, options, 4)
     if not head:
         raise MediaError("the file has no bytes", reason="empty")
+    if head.startswith(b"\x1f\x8b") and url.partition("?")[0].endswith(".parquet"):  # the server stores it gzipped
+        return Location(url, Remote(url, options)).head()
     return head
 
 
