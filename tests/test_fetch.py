@@ -20,10 +20,17 @@ from helpers import keys, levels, movie, picture, reason, reasons, run, saved, w
 
 import mediakit as mk
 from mediakit.io.guard import Guard
+from mediakit.io.patience import pace_of
 from mediakit.testing.server import serve, serve_with
 
 pytestmark = pytest.mark.filterwarnings("ignore:skipped ")
 JPEG = picture(100)
+
+
+@pytest.fixture(autouse=True)
+def _no_pace_kept():
+    """A port may be used again by a later test's server."""
+    pace_of.cache_clear()
 
 
 def fetch(**options):
@@ -110,7 +117,9 @@ def test_each_fault_has_its_reason_and_its_retries(kind):
         assert set(report.failures.retryable) == {passing} and set(report.failures.stage) == {"Fetch"}
         assert report.failures.source[0] == f"{server.url}/{kind}" and {sample["image"] for sample in samples} == {JPEG}
         assert reason(ds.__getitem__, 0) == word
-        if kind != "reset":  # aiohttp itself tries again when a connection closes without a word
+        if kind == "429":  # a host that serves others is given more tries
+            assert server.requests.count("/429") == 2 * 17
+        elif kind != "reset":  # aiohttp itself tries again when a connection closes without a word
             assert server.requests.count(f"/{kind}") == 2 * (1 + passing)
 
 
@@ -118,9 +127,11 @@ def test_retry_after_is_honoured_within_a_bound():
     from mediakit.io.responses import status_error
 
     soon = format_datetime(datetime.now(UTC) + timedelta(seconds=8), usegmt=True)
-    pauses = [fetch(max_wait=20)._pause(status_error(429, after), 1) for after in ("5", "3600", soon, "soon", "-1", "")]
+    asked = ("5", "3600", soon, "soon", "-1", "")
+    pauses = [fetch(max_wait=20)._patience("").pause(status_error(429, after)) for after in asked]
     assert pauses[:2] == [5, 20] and 2 < pauses[2] <= 8 and max(pauses[3:]) < 0.01
-    assert 4 <= fetch(backoff=1, retries=3)._pause(status_error(500, ""), 3) <= 6
+    patience = fetch(backoff=1, retries=3)._patience("")
+    assert 4 <= [patience.pause(status_error(500, "")) for _ in range(3)][-1] <= 6
     with faulty() as server:
         began = time.monotonic()
         assert fetch()({"url": f"{server.url}/429?fail=1&after=1"})["image"] == JPEG and time.monotonic() - began >= 1
