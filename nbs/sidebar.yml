@@ -240,6 +240,7 @@ website:
               - decode/slices.ipynb
               - decode/slots.ipynb
               - decode/sound_clocks.ipynb
+              - decode/sound_endings.ipynb
               - decode/stamps.ipynb
               - decode/stills.ipynb
               - decode/threads.ipynb

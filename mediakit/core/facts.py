@@ -23,7 +23,7 @@ class Facts:
     transparent: bool | None = None  # Whether it can be; None for "pictures", where each frame has its own say
     sample_rate: int | None = None  # Of a sound, or of a video's sound track
     channels: int | None = None
-    cut_off: bool | None = None  # True if a video's file holds less than its header declares
+    cut_off: bool | None = None  # True if the file holds less than its header declares
 
     @property
     def size(self) -> tuple[int, int]:

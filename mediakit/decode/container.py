@@ -117,7 +117,9 @@ def refuse_encrypted(file: Any, size: int, format: str, stream: Stream) -> None:
 def main_video(container: InputContainer) -> VideoStream:
     "The largest default video stream."
     if not (streams := video_streams(container)):
-        raise MediaError("the file has no video track", reason="no_video")
+        raise MediaError(
+            "the file has no video track; a folder or a table of sounds takes media='audio'", reason="no_video"
+        )
     stream = max(streams, key=_prominence)
     if stream.codec_context is None:
         raise MediaError("FFmpeg has no decoder for this video's codec", reason="unsupported")
