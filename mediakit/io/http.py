@@ -16,6 +16,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
+from time import monotonic
 from typing import Any, Self, TypeVar
 from urllib.parse import quote, urljoin, urlsplit
 from urllib.request import getproxies_environment, proxy_bypass_environment  # type: ignore[attr-defined]
@@ -268,12 +269,10 @@ class Client:
                 home = home or site
                 headers = {**options.headers, **own} if site == home else own
                 # The host's turn first, so that a slow host's queue holds none of the shared slots.
-                async with (host := self._host(site)).turns, AsyncExitStack() as slot:
-                    paced = await host.pace.wait(host.line)
+                async with (host := self._host(site)).turns, await host.paced(self._slots):
                     port = parsed.explicit_port if jars else None
                     cookies = jars[port].filter_cookies(parsed) if port in jars else None
-                    await slot.enter_async_context(self._slots)
-                    began = self._loop.time()
+                    began = monotonic()
                     async with (
                         asyncio.timeout(left) as deadline,
                         await self._hop(parsed, headers, bool(span), cookies) as response,
@@ -281,7 +280,7 @@ class Client:
                         if response.status != 429 and response.status < 500:  # the Hub serves by redirecting
                             host.pace.note_served()
                         if response.status not in _REDIRECTS or "Location" not in response.headers:
-                            self._check(response, bool(span), host.pace, paced)
+                            self._check(response, bool(span), host.pace, began)
                             if span and options.schemes is None:  # a trusted transfer may take as long as it moves
                                 deadline.reschedule(None)
                             yield response
@@ -290,26 +289,26 @@ class Client:
                         if response.cookies:  # for the rest of this request alone
                             jar = jars.setdefault(parsed.explicit_port, aiohttp.CookieJar(unsafe=True))
                             jar.update_cookies(response.cookies, parsed)
-                    left -= self._loop.time() - began
+                    left -= monotonic() - began
         except (aiohttp.ClientError, OSError, ValueError) as error:
             raise network_error(error) from None
         raise MediaError("it redirects more than ten times", reason="redirects")
 
-    def _check(self, response: aiohttp.ClientResponse, ranged: bool, pace: Pace, paced: float) -> None:
+    def _check(self, response: aiohttp.ClientResponse, ranged: bool, pace: Pace, began: float) -> None:
         if response.status not in ((200, 206, 416) if ranged else (200, 203)):
             asked = (response.headers.get(name, "") for name in ("Retry-After", "RateLimit"))
             error = status_error(response.status, *asked)
             if response.status == 429:
-                self._note_refusal(error, str(response.url), pace, paced)
+                self._note_refusal(error, str(response.url), pace, began)
             raise error
         if self.options.honor_robots and opts_out(response.headers.getall("X-Robots-Tag", ()), self.options.user_agent):
             raise MediaError("the site asks that the file not be used (X-Robots-Tag)", reason="opted_out")
 
-    def _note_refusal(self, error: StatusError, url: str, pace: Pace, paced: float) -> None:
+    def _note_refusal(self, error: StatusError, url: str, pace: Pace, began: float) -> None:
         options = self.options
         if pace.is_news(url):
             benefit = 40 * options.backoff if options.retries else 0
-            pace.note_refused(paced, min(error.wait, options.max_wait), benefit)
+            pace.note_refused(began, min(error.wait, options.max_wait), benefit)
         error.is_busy = pace.is_alive
 
     async def body(self, response: aiohttp.ClientResponse) -> bytes:

@@ -76,15 +76,6 @@ class Pace:
     def is_alive(self) -> bool:
         return monotonic() < max(self.served + _RECENT, self.benefit or -inf)
 
-    async def wait(self, line: asyncio.Lock) -> float:
-        "Wait in `line` for the next start, and give its time."
-        if self.gap and self.is_alive:
-            async with line:
-                while self.is_alive and (wait := self.next_start - monotonic()) > 0:
-                    await asyncio.sleep(wait)
-                self.next_start = monotonic() + self.gap
-        return monotonic()
-
     def note_served(self) -> None:
         self.served, self.benefit = monotonic(), None
         self.gap = 1 / (1.03 / self.gap + 0.1) if self.gap > _FIRST_GAP / 20 else 0
@@ -113,3 +104,12 @@ class Host:
 
     def __init__(self, site: tuple[str, int | None], per_host: int) -> None:
         self.turns, self.line, self.pace = asyncio.Semaphore(per_host), asyncio.Lock(), pace_of(site)
+
+    async def paced(self, slots: asyncio.Semaphore) -> asyncio.Semaphore:
+        "`slots`, once the host may be asked again. So its wait holds none of them."
+        if (pace := self.pace).gap and pace.is_alive:
+            async with self.line:
+                while pace.is_alive and (wait := pace.next_start - monotonic()) > 0:
+                    await asyncio.sleep(wait)
+                pace.next_start = monotonic() + pace.gap
+        return slots
