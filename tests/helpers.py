@@ -183,6 +183,6 @@ def as_when_cached(monkeypatch, version):
             options["clips"] = {name: value for name, value in describe(step.clips).items() if name != "tolerance"}
         return options
 
-    monkeypatch.setattr(mk.Bucket, "identity", identity)
-    monkeypatch.setattr(mk.Decode, "identity", identity)
+    for step in (mk.Bucket, mk.Captions, mk.Decode):
+        monkeypatch.setattr(step, "identity", identity)
     monkeypatch.setattr(mk.Decode, "__call__", lambda *_, **__: pytest.fail("it was decoded"))

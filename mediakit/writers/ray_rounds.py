@@ -26,7 +26,7 @@ from ..data.dataset import Dataset
 from ..data.records import Share, Stream
 from ..data.streams import Parts
 from ..decode.registry import adopt_backends, user_backends
-from ..workers.ray_workers import cluster_cores, running_ray
+from ..workers.ray_workers import running_ray
 from .journal import Journal
 from .rounds import Round
 
@@ -108,7 +108,7 @@ class RayRound:
         task, steps, most = (
             ray.remote(num_cpus=1, max_retries=8)(_write),
             ray.put([ds._steps, user_backends()]),
-            workers or cluster_cores(),
+            workers or max(int(running_ray().cluster_resources().get("CPU", 1)), 1),  # tasks wait for a free one
         )
         share, queue = Share(options["shuffle"], (options["seed"], 0)), deque[tuple[int, Any]]()
         before = sum(head["count"] for head in heads if head["round"] == self.number)
