@@ -3019,6 +3019,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                 'mediakit/sources/shards.py'),
                                          'mediakit.sources.shards._pieces': ('sources/shards.html#_pieces', 'mediakit/sources/shards.py'),
                                          'mediakit.sources.shards._record': ('sources/shards.html#_record', 'mediakit/sources/shards.py'),
+                                         'mediakit.sources.shards._unless_a_page': ( 'sources/shards.html#_unless_a_page',
+                                                                                     'mediakit/sources/shards.py'),
                                          'mediakit.sources.shards.from_shards': ( 'sources/shards.html#from_shards',
                                                                                   'mediakit/sources/shards.py')},
             'mediakit.sources.table': { 'mediakit.sources.table._Indexed': ('sources/table.html#_indexed', 'mediakit/sources/table.py'),

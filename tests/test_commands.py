@@ -3,6 +3,10 @@
 import json
 import os
 import re
+import threading
+from contextlib import contextmanager
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
@@ -108,3 +112,38 @@ def test_the_guide_uses_flags_that_exist(capsys):
         assert {word for word in words if word.startswith("--")} <= set(
             re.findall(r"--[\w-]+", capsys.readouterr().out)
         )
+
+
+@contextmanager
+def members_only(folder):
+    """Lists its folders, and gives b.jpg only for a token."""
+
+    class Handler(SimpleHTTPRequestHandler):
+        def do_GET(self):
+            if self.path.endswith("b.jpg") and self.headers["X-Token"] != "yes":
+                self.send_error(403)
+            else:
+                super().do_GET()
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(Handler, directory=folder)) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
+
+
+def test_refused_links_are_tried_again_with_a_header(tmp_path, run):
+    with members_only(write_files(tmp_path, {"a.jpg": picture(0), "b.jpg": picture(9)})) as url:
+        write_files(tmp_path, {"a.csv": f"url\n{url}/a.jpg\n{url}/b.jpg\n{url}/gone.jpg"})
+        command = "prepare", tmp_path / "a.csv", tmp_path / "out", "--allow-private"
+        assert "1 of the failures might pass" in run(*command)[1]
+        assert "2 delivered + 0 filtered + 1 failed" in run(*command, "--retry-failed", "--header", "X-Token: yes")[1]
+    assert [sample["image"] for sample in mk.from_shards(tmp_path / "out")] == [picture(0), picture(9)]
+
+
+@pytest.mark.parametrize("name", ["shards", "shards/"])
+def test_the_url_of_a_folder_is_not_called_a_damaged_shard(tmp_path, name):
+    write_tar(tmp_path / "shards/0.tar", {"x.jpg": picture(0)})
+    with members_only(tmp_path) as url, pytest.raises(ValueError, match=r"is a web page.*name its shards"):
+        list(mk.from_shards(f"{url}/{name}"))

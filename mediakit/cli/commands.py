@@ -96,7 +96,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         command.error("--workers must be 0 or more")
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_: say(f"mediakit: warning: {message}", options, sys.stderr)  # type: ignore[misc]
+            warnings.showwarning = lambda message, *_: say(f"mediakit: warning: {message}", options, sys.stderr)
             return _run(options)
     except (mk.MediaError, OSError, ValueError, ImportError) as error:
         say(f"mediakit: {error}", options, sys.stderr)

@@ -72,7 +72,9 @@ def add_options(command: argparse.ArgumentParser) -> None:
     add("--quality", type=int, help="of the JPEGs (90)")
     add("--max-count", type=int, help="samples in a shard (10,000)")
     add("--max-bytes", type=int, help="bytes in a shard (1 GiB)")
-    add("--retry-failed", action="store_true", help="try again the failures that might pass, such as time-outs")
+    add(
+        "--retry-failed", action="store_true", help="try again the failures that might pass, such as time-outs and 403s"
+    )
     add("--update", action="store_true", help="if the data has changed, make the shards match it")
     add("--max-failure-rate", type=float, help="give up past this share (0.8)")
     add("--workers", type=int, help="processes (one for each core)")

@@ -7,6 +7,7 @@ __all__ = ['from_shards']
 
 # %% ../../nbs/sources/shards.ipynb #59646704
 import os
+import re
 import warnings
 import zlib
 from bisect import bisect_right
@@ -92,6 +93,15 @@ def _pieces(path: str) -> Generator[bytes, None, None]:
     yield from pieces_of(open(path, "rb"))  # noqa: SIM115
 
 
+def _unless_a_page(url: str, pieces: Generator[bytes, None, None]) -> Generator[bytes, None, None]:
+    with closing(pieces):
+        if (first := next(pieces, b""))[:64].lstrip().lower().startswith((b"<!doctype html", b"<html")):
+            advice = "a folder cannot be listed over HTTP, so name its shards, as in folder/{000..099}.tar"
+            raise ValueError(f"{redact(url)} is a web page, and no shard; {advice}")
+        yield first
+        yield from pieces
+
+
 @dataclass
 class _Streamed(Parts):
     files: list[str]
@@ -115,7 +125,8 @@ class _Streamed(Parts):
     def _bytes(self, file: str) -> Generator[bytes, None, None]:
         if not scheme_of(file):
             return _pieces(file)
-        return self.kept.pieces(file) if self.kept else stream_url(file, self.options)
+        pieces = self.kept.pieces(file) if self.kept else stream_url(file, self.options)
+        return pieces if re.search(r"\.(tar|tgz)\b", file) else _unless_a_page(file, pieces)
 
     def part(self, number: int) -> Generator[Record, None, None]:
         file, name, count = self.files[number], self.names[number], 0

@@ -133,6 +133,8 @@ class Journal(ExitStack):
         state = state | {"drops": [public_drop(Drop(*row)) for row in state["drops"]]} if "drops" in state else state
         head = {"round": round, "shard": name, "size": size, "count": len(rows), "state": state}
         head |= {"update": True} if self.updating else {}
+        # A header that is added later may open what was refused.
+        drops = [drop._replace(retryable=True) if drop.reason in ("http_401", "http_403") else drop for drop in drops]
         self._write(len(self.heads), head, list(map(public_drop, drops)), rows)
 
     def begin_update(self) -> None:

@@ -150,7 +150,7 @@ def write_shards(
     tokenizer: Any = None,  # Store token ids too; `ds.map(mk.Tokenize(...))` does the same with more options
     shuffle: bool = False,
     seed: int = 0,
-    retry_failed: bool = False,  # Then try the failures that might pass, such as time-outs, once more
+    retry_failed: bool = False,  # Then try the failures that might pass, such as time-outs and 403s, once more
     update: bool = False,  # If the data has changed, make the folder match it. Removed samples are taken out
     progress: bool = True,
     workers: int | None = None,  # This and the rest are as in `Loader`, and may change between runs
