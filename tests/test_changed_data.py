@@ -3,6 +3,7 @@
 import json
 import shutil
 from collections import Counter
+from itertools import islice
 
 import numpy as np
 import pytest
@@ -144,3 +145,38 @@ def test_under_drop_last_a_rare_bucket_waits_for_later_passes():
     ds, options = pictures()
     loader = mk.Loader(ds, shuffle=True, steps=30, drop_last=True, workers=0, **options)
     assert Counter(key.partition("#")[0] for key in keys(loader))["0"] == 4
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("change", ["gone", "back", "one less"])
+@pytest.mark.parametrize(
+    "options", [{}, {"batch_tokens": 40, "group_window": 12}, {"shuffle": True}, {"shuffle": True, "shuffle_buffer": 7}]
+)
+def test_a_stream_that_has_shifted_is_refused_or_loses_nothing_else(tmp_path, change, options):
+    def shard(number, count=10):
+        return write_tar(tmp_path / f"{number}.tar", {f"{n}.txt": "x" * (1 + n * 7 % 9) for n in range(10 - count, 10)})
+
+    def new():
+        ds = mk.from_shards(tmp_path / "{0..4}.tar", stream=True, missing="skip")
+        ds = ds.map(lambda sample: {"input_ids": [1] * len(sample["caption"])})
+        return mk.Loader(ds, batch_size=4, collate=mk.Collate(pad_id=0), max_failure_rate=1, workers=0, **options)
+
+    outcomes = set()
+    for changed in range(5):
+        paths = [shard(number) for number in range(5)]
+        paths[changed].unlink() if change == "back" else None
+        given = keys(islice(first := new(), 4))
+        state = saved(first)
+        paths[changed].unlink() if change == "gone" else shard(changed, 10 - (change == "one less"))
+        (second := new()).load_state_dict(state | {"contents": []})  # as if it were not among the sampled shards
+        try:
+            given += keys(second)
+        except ValueError as error:
+            assert "other data" in str(error)
+            outcomes.add("refused")
+            second.load_state_dict(state, check_contents=False)
+            assert keys(second)
+            continue
+        others = [key for key in given if not key.startswith(f"{changed}.")]
+        assert len(set(given)) == len(given) and len(others) == 40
+    assert outcomes or change == "back"

@@ -41,6 +41,7 @@ def _saved(ledger: Ledger) -> dict[str, Any]:
         "children": {str(n): family_as_json(family) for n, family in ledger.pending.items() if family},
         "start": deepcopy(list(ledger.start)),
         "marks": deepcopy(list(map(list, ledger.leaps()))),
+        "end": deepcopy((dict([ledger.end]) | ledger.marks).get(ledger.cursor)),
         "group": [list(path) if path[1:] else path[0] for path in ledger.group if path in waiting],
         "batches": ledger.batches,
         "delivered": ledger.delivered,
@@ -75,6 +76,7 @@ def _loaded(saved: State) -> Ledger:
         ledger.drops += (Drop(key, stage, reason, "from before the resume", None, retryable, outcome) for key in keys)
     ledger.drops += (Drop(*row) for row in saved["drops"])
     ledger.marks = {int(position): mark for position, mark in saved.get("marks", ())}
+    ledger.end = ledger.cursor, saved.get("end")
     ledger.group = [tuple(path) if isinstance(path, list) else (path,) for path in saved.get("group", ())]
     ledger.earlier = [[(int(n), list(map(int, p))) for n, p in ranks] for ranks in saved.get("earlier", ())]
     ledger.handed = {family.key: family for family in map(family_from_json, saved.get("handed", ()))}
@@ -97,6 +99,9 @@ def _changes(state: State, settings: Mapping[str, Any]) -> list[str]:
     return list(differences(then, now))
 
 
+_ADVICE = "A copy of the data needs the same file names and the same stream=. To start afresh, use set_epoch"
+
+
 def load_state(state: State, settings: Mapping[str, Any], records: int | None) -> Books:
     "The books in `state`, if it was saved with the same `settings` in an epoch of this many `records`."
     if not isinstance(state, Mapping) or "version" not in state:
@@ -112,8 +117,8 @@ def load_state(state: State, settings: Mapping[str, Any], records: int | None) -
         raise ValueError(f"this state is damaged ({error!r})") from error
     if changed:
         moved = any(change.startswith(("rank", "world")) for change in changed)
-        advice = ". To change the ranks, pass a list of all their states" if moved else ""
-        raise ValueError(f"this state is from other data or settings: {'; '.join(changed)}{advice}")
+        advice = "To change the ranks, pass a list of all their states" if moved else _ADVICE
+        raise ValueError(f"this state is from other data or settings: {'; '.join(changed)}. {advice}")
     lanes = settings.get("lanes") or settings["world_size"]
     if sorted(books.lanes) != list(range(settings["rank"], lanes, settings["world_size"])):
         raise ValueError("this state is damaged (it lacks one of its lanes)")

@@ -19,6 +19,7 @@ from ..core.identity import digest
 from ..core.samples import weight
 from ..core.seeding import shuffled
 from ..core.stopping import PATIENCE, check_stop, stop_signal
+from .contents import moved, seal
 from .records import LeftOut, Mark, Marked, Relay, Share, Stream, listed, without
 
 # %% ../../nbs/data/streams.ipynb #37707acd
@@ -77,21 +78,24 @@ def read_ahead(source: Marked, most: int, most_bytes: int) -> Marked:
             thread.join(2)  # if it is waiting for a silent server, it ends when that wait does
 
 # %% ../../nbs/data/streams.ipynb #d6f45d2d
-def _shuffle_blocks(source: Marked, share: Share, start: Mark, number: int, skip: int) -> Marked:
-    "Marks are `[where the block starts, its number, how many of it were given]`."
+def _shuffle_blocks(source: Marked, share: Share, start: Mark, number: int, skip: int, *seals: str) -> Marked:
+    "Marks are `[where the block starts, its number, how many of it were given, a seal of its keys]`."
     while True:
         block, size, end = [], 0, start
         for record, end in source:  # noqa: B007
             block.append(record)
             if (size := size + weight(record.flat())) >= share.buffer_bytes // 2 or len(block) == share.buffer:
                 break
+        own = seal(record.key for record in block)
+        if seals not in ((), (own,)):
+            raise moved()
         if not block:
             return
         block = [block[n] for n in shuffled(len(block), *share.seeds, share.rank, number)[skip:][::-1]]
         while block:
             skip += 1
-            yield block.pop(), [start, number, skip] if block else [end, number + 1, 0]
-        start, number, skip = end, number + 1, 0
+            yield block.pop(), [start, number, skip, own] if block else [end, number + 1, 0]
+        start, number, skip, seals = end, number + 1, 0, ()
 
 # %% ../../nbs/data/streams.ipynb #49b7b944
 class Parts(Stream):
@@ -111,12 +115,15 @@ class Parts(Stream):
         ranks, whole = share.world_size, self.parts - self.parts % share.world_size
         turns = [(part, 0, 1) for part in order[share.rank : whole : ranks]]
         turns += [(part, (share.rank + n) % ranks, ranks) for n, part in enumerate(order[whole:])]
-        first, taken = mark or (0, 0)
+        first, taken, *seals = mark or (0, 0)
         for turn, (part, offset, stride) in enumerate(turns[first:], first):
             with closing(self.part(part)) as records:
-                for number, record in enumerate(islice(records, offset + taken * stride, None, stride), taken + 1):
-                    yield record, [turn, number]
-            taken = 0
+                own = islice(records, offset + (taken - len(seals)) * stride, None, stride)
+                if seals and seals != [seal(record.key for record in islice(own, 1))]:
+                    raise moved()
+                for number, record in enumerate(own, taken + 1):
+                    yield record, [turn, number, seal([record.key])]
+            taken, seals = 0, []
 
     def read(self, share: Share, mark: Mark = None) -> Marked:
         start, *block = (mark or (None, 0, 0)) if share.shuffle else (mark,)

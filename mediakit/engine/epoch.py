@@ -157,7 +157,11 @@ class Epoch:
         try:
             try:
                 while books.batches < steps:
-                    entry = self._next()
+                    try:
+                        entry = self._next()
+                    except Exception:
+                        voters.give_up()
+                        raise
                     if not voters.all_agree(entry is not None) or entry is None:
                         break
                     try:

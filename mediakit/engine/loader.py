@@ -26,7 +26,7 @@ from ..books.resharding import load_states
 from ..books.state import State, load_state, save_state
 from ..core.errors import MediaError, check_choice, check_count
 from ..core.step import declared, every_step
-from ..data.contents import changes
+from ..data.contents import UNKNOWN, changes, unsealed
 from ..data.dataset import Dataset
 from ..data.records import Records, Share
 from .counting import count_batches, has_plans
@@ -219,6 +219,8 @@ class Loader:
             raise ValueError(
                 f"this state is from other data: the keys are the same, and the contents are not; {advice}"
             )
+        if then and " ".join(self._setup.contents).count(UNKNOWN) > " ".join(then).count(UNKNOWN):
+            warnings.warn("some files cannot be read now, so they are not compared with the state's", stacklevel=3)
         if found:
             warnings.warn(
                 "some files have changed since this state was saved; it is resumed all the same", stacklevel=3
@@ -253,6 +255,9 @@ class Loader:
             books = load_state(cast(State, state), setup.settings, records)
         if check_contents:
             self._check_contents(state if isinstance(state, list | tuple) else [cast(State, state)])
+        for ledger in () if check_contents else books.lanes.values():
+            ledger.start, ledger.end = (ledger.start[0], unsealed(ledger.start[1])), (0, None)
+            ledger.marks = {position: unsealed(mark) for position, mark in ledger.marks.items()}
         self._end_epoch()
         self._books, self._next = books, None if books.finished else books
 

@@ -14,6 +14,7 @@ from copy import deepcopy
 from ..books.ledger import Ledger
 from ..chain.chain import Chain
 from ..chain.job import Job, Record
+from ..data.contents import moved
 from ..data.records import Mark, Share, Stream
 from ..data.streams import Laps
 
@@ -27,13 +28,14 @@ class Order:
     def __init__(self, stream: Stream, share: Share, ledger: Ledger) -> None:
         self.stream, self.share, self.ledger = stream, share, ledger
         self.begun = Ledger(ledger.cursor, deepcopy(ledger.pending), start=ledger.start, earlier=ledger.earlier)
-        self.begun.marks = dict(ledger.marks)
+        self.begun.marks, self.begun.end = dict(ledger.marks), ledger.end
         self.given: deque[tuple[int, str, Mark, Mark]] = deque()  # Position, key, and the marks before and after
         self.keys: dict[int, str] = {}  # Of pending records
         self.lap_length: int | None = None  # Of a source that repeats, once it is known
 
     def _records(self, ledger: Ledger) -> Found:
         pending, cursor, position = set(ledger.pending), ledger.cursor, -1
+        end, expected = ledger.end
         stretches, wanted = [ledger.start, *ledger.leaps()], [*pending, cursor]
         for (first, before), following in zip(stretches, [*stretches[1:], None], strict=True):
             last = following and max((n for n in wanted if first <= n < following[0]), default=-1)
@@ -44,6 +46,8 @@ class Order:
                 for position, (record, mark) in enumerate(records, first):
                     if self.lap_length is None and isinstance(self.stream, Laps) and mark[0]:
                         self.lap_length = position
+                    if position + 1 == end and expected not in (None, mark):
+                        raise moved()
                     if position >= cursor or position in pending:
                         self.given.append((position, record.key, before, mark))
                         yield position, position, mark[0] if isinstance(self.stream, Laps) else 0, record

@@ -142,7 +142,6 @@ class _Streamed(Parts):
             if not self.skips_missing:
                 error.message += "; to go on without it, pass from_shards(missing='skip')"
                 raise
-            # An epoch that is resumed inside this shard passes over the record, and would not hear of it.
             warnings.warn(f"skipped the shard {redact(file)}, which is not there", stacklevel=2)
             yield _record(name, file, Bundle("", {}, ("missing_shard", f"the shard is not there: {error.message}")))
 

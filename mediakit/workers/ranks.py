@@ -125,13 +125,23 @@ class Peers:
                 ) from error
         return _private[theirs]
 
+    def _least(self, own: int) -> int:
+        if not self.can_vote:
+            return own
+        vote = torch.tensor([own], device="cpu")
+        dist.all_reduce(vote, dist.ReduceOp.MIN, self._ours())
+        return int(vote)
+
     def all_agree(self, ready: bool) -> bool:
         "Whether every rank is `ready`. With no process group, each decides alone."
-        if not self.can_vote:
-            return ready
-        vote = torch.tensor([int(ready)], device="cpu")
-        dist.all_reduce(vote, dist.ReduceOp.MIN, self._ours())
-        return bool(vote)
+        if (least := self._least(int(ready))) < 0:
+            raise RuntimeError(f"the loader of rank {-least - 1} has raised an error; see that rank's output")
+        return bool(least)
+
+    def give_up(self) -> None:
+        "In place of `all_agree`, so that the others raise too, and do not wait."
+        with suppress(RuntimeError):
+            self._least(-1 - self.rank)
 
     def gathered(self, value: Any) -> list[Any]:
         "Every rank's `value`. All of them must call it."

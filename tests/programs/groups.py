@@ -61,6 +61,11 @@ def main(rank):
         found[name] = {"keys": given, "rest": keys(resumed), "counts": [report.delivered, report.failed, len(states)]}
     assert ranks._timeout(ranks._private[groups[rank % 2]]) == timedelta(hours=2)
 
+    broken = mk.Loader(ITEMS.map(lambda sample: {"x": 1 / (int(sample["key"]) - 5)}), group=mesh["dp"], workers=0)
+    with pytest.raises(ZeroDivisionError) if rank > 1 else pytest.raises(RuntimeError, match="loader of rank 1"):
+        keys(broken)
+    assert [state["batches"] for state in broken.state_dict(gather=True)] == [2, 2]
+
     with pytest.warns(UserWarning, match="pass their group="):
         keys(uneven(rank=rank // 2, world_size=2))
     for options, message in [
