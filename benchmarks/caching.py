@@ -40,6 +40,11 @@ def cache(rounds: int) -> None:
     row(f"{SAMPLES:,} images and captions, two encoders", f"{seconds:.2f}" + " (target 2: missed)" * (seconds >= 2))
 
 
+def first_open(path: str) -> None:
+    Path(path).touch()  # or its kept index would be used
+    mk.from_table(path)
+
+
 def table(rounds: int) -> None:
     header(
         f"{ROWS:,} rows",
@@ -60,5 +65,5 @@ def table(rounds: int) -> None:
                     path := f"{folder}/a.{name}",
                 )
                 peaks.insert(0, peak_megabytes(f"list(mk.from_table({path!r}).take(1000))"))
-            seconds = race({name: lambda path=path: mk.from_table(path)}, 1)[name] / 1000
+            seconds = race({name: lambda path=path: first_open(path)}, 1)[name] / 1000
             row(name, f"{Path(path).stat().st_size / 1e6:,.0f}", f"{seconds:.2f}", *peaks)

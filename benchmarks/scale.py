@@ -14,12 +14,12 @@ from timing import header, row
 
 CHAT = json.dumps({"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]}) + "\n"
 PROGRAM = """
-import resource, time, mediakit as mk
+import time, mediakit as mk
 mk.Loader, mk.from_chats, mk.from_table, mk.mix
 {before}
 began = time.perf_counter()
 {timed}
-print(time.perf_counter() - began, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)
+print(time.perf_counter() - began, int(open('/proc/self/status').read().split('VmHWM:')[1].split()[0]) / 1024)
 """
 FIRST = "loader = mk.Loader(ds, batch_size=8, shuffle=True, collate=list, workers=0{}); next(iter(loader))"
 

@@ -67,6 +67,7 @@ class _Chats(Records):
         rows = self.rows[first : first + _MANY]
         rows = np.arange(rows.start, rows.stop) if isinstance(rows, range) else np.asarray(rows)
         numbers = self.lines.index.lines(rows) + 1
+        numbers = numbers.astype(np.min_scalar_type(numbers[-1]))  # narrow numbers divide faster
         for digits, own in enumerate(np.split(numbers, np.searchsorted(numbers, 10 ** np.arange(1, 12))), 1):
             text = np.tile(np.frombuffer(start + b"0" * digits + end, np.uint8), (len(own), 1))
             for column in reversed(range(len(start), len(start) + digits)):
