@@ -28,7 +28,8 @@ class Ledger(Family):
     padding: Counter[str] = field(default_factory=Counter)
     start: tuple[int, Any] = (0, None)  # Of a stream: a position no later than any that is pending, and its mark
     marks: dict[int, Any] = field(default_factory=dict)  # And those of later positions, to leap over what is settled
-    end: tuple[int, Any] = (0, None)  # A loaded state's cursor, and the mark that the stream must have there again
+    # A loaded state's cursor, and the mark that the stream must have there again.
+    end: tuple[int, Any] = field(default=(0, None), compare=False)
     group: list[tuple[int, ...]] = field(default_factory=list)  # The paths of the batch that was last planned
     # After a change in the number of ranks: how far the old ones got, also inside records, and what they settled.
     earlier: list[list[tuple[int, list[int]]]] = field(default_factory=list)
