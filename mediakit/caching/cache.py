@@ -7,7 +7,6 @@ __all__ = ['cache']
 
 # %% ../../nbs/caching/cache.ipynb #2522fe2d
 import os
-import warnings
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
@@ -122,7 +121,5 @@ def cache(
     serve = Serve(books.entries, encoders, buckets, live_captions(ds._steps, encoders), varies or books.variants > 1)
     served = served_records(books.records, plans, books.variants, serve)
     reads_captions = any(encoder.inputs[0] == "caption" for encoder in encoders.values())
-    notices = list(served.notices(reads_captions or bool(serve.captions)))
-    for notice in notices:
-        warnings.warn(notice, stacklevel=2)
-    return replace(ds, _records=served, _steps=served.opening, _notices=(*ds._notices, *notices))
+    notices = served.notices(reads_captions or bool(serve.captions))
+    return replace(ds, _records=served, _steps=served.opening)._with_notices(notices)

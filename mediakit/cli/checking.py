@@ -56,13 +56,12 @@ def name_passed_over(path: str, kind: str) -> bool:
     "Warn of a folder's files that are not read as this kind. True if another kind would find samples in them."
     if kind not in ("folder", "shards") or not os.path.isdir(path):
         return False
-    from mediakit.decode.formats import AUDIO_SUFFIXES, IMAGE_SUFFIXES, SIDE_SUFFIXES, VIDEO_SUFFIXES
+    from mediakit.decode.formats import MEDIA_SUFFIXES
     from mediakit.io.listing import walk
 
-    media = IMAGE_SUFFIXES | SIDE_SUFFIXES | VIDEO_SUFFIXES | AUDIO_SUFFIXES
     names = (name.lower() for _, own in walk(path) for name in own)
     ends = Counter(".tar" if re.search(_SHARDS, name) else os.path.splitext(name)[1] for name in names)
-    read, rivals = (media, {".tar"}) if kind == "folder" else ({".tar"}, media)
+    read, rivals = (MEDIA_SUFFIXES, {".tar"}) if kind == "folder" else ({".tar"}, MEDIA_SUFFIXES)
     if not (others := {end: count for end, count in ends.most_common() if end not in {*read, *_BESIDE}}):
         return False
     listed = ", ".join(f"{count:,} {end or 'with no extension'}" for end, count in others.items())
@@ -74,13 +73,13 @@ def name_passed_over(path: str, kind: str) -> bool:
 def kind_of(path: str) -> str:
     name = re.sub(r"\?.*", "", path).lower() if "://" in path else path.lower()
     if os.path.isdir(path):
-        names = [entry.lower() for entry in os.listdir(path) if not _is_report(os.path.join(path, entry))]
-        if any(re.search(_SHARDS, entry) for entry in names):
+        files = list(Path(path).iterdir())
+        if any(re.search(_SHARDS, file.name.lower()) for file in files):
             return "shards"
         tables = r"metadata\.(csv|jsonl|parquet)|dataset_(info|dict)\.json|.*\.parquet"
-        in_splits = (Path(path, split).glob("metadata.*") for split in ("train", "validation", "test"))
-        names += [file.name for files in in_splits for file in files]
-        return "table" if any(re.fullmatch(tables, entry) for entry in names) else "folder"
+        files += (file for split in ("train", "validation", "test") for file in Path(path, split).glob("metadata.*"))
+        found = (file for file in files if re.fullmatch(tables, file.name.lower()))
+        return "folder" if all(_is_report(str(file)) for file in found) else "table"
     if re.search(r"\.jsonl?(\.\w+)?$", name) and os.path.isfile(path) and _holds_chats(path):
         return "chats"
     patterns = {"shards": _SHARDS, "mixture": r"\.ya?ml$", "table": r"\.(csv|tsv|txt|jsonl?|ndjson|parquet)(\.\w+)?$"}

@@ -10,6 +10,8 @@ import argparse
 import re
 from typing import TextIO
 
+from ..formats.text import storable
+
 # %% ../../nbs/cli/messages.ipynb #f778a1a9
 _ARGUMENT = re.compile(
     r"(?<=[\s(])(?P<call>(?:mk\.)?(?:Fetch|from_\w+|write_shards)\()?(?P<name>[a-z_]+)="
@@ -35,4 +37,4 @@ def with_flags(text: str, options: argparse.Namespace) -> str:
 
 
 def say(message: object, options: argparse.Namespace, file: TextIO | None = None) -> None:
-    print(with_flags(str(message), options).encode(errors="backslashreplace").decode(), file=file)
+    print(storable(with_flags(str(message), options)), file=file)

@@ -89,6 +89,12 @@ class Dataset(Visible):
             return replace(ds, _records=unclaimed(self._records, claims))
         return ds
 
+    def _with_notices(self, notices: Iterable[str]) -> "Dataset":
+        "Warns a source's caller of them, and keeps them for the report."
+        for notice in (distinct := tuple(dict.fromkeys(notices))):
+            warnings.warn(notice, stacklevel=3)
+        return replace(self, _notices=(*self._notices, *distinct))
+
     @property
     def steps(self) -> tuple[StepFunction, ...]:
         "Every step that it has, those of its sources and of each part of a mix included."

@@ -255,9 +255,10 @@ class Loader:
             books = load_state(cast(State, state), setup.settings, records)
         if check_contents:
             self._check_contents(state if isinstance(state, list | tuple) else [cast(State, state)])
-        for ledger in () if check_contents else books.lanes.values():
-            ledger.start, ledger.end = (ledger.start[0], unsealed(ledger.start[1])), (0, None)
-            ledger.marks = {position: unsealed(mark) for position, mark in ledger.marks.items()}
+        else:
+            for ledger in books.lanes.values():
+                ledger.start, ledger.end = (ledger.start[0], unsealed(ledger.start[1])), (0, None)
+                ledger.marks = {position: unsealed(mark) for position, mark in ledger.marks.items()}
         self._end_epoch()
         self._books, self._next = books, None if books.finished else books
 

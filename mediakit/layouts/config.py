@@ -15,7 +15,6 @@ from typing import Any
 from ..core.errors import check_count, check_positive
 from ..data.dataset import Dataset
 from ..data.mixing import mix
-from .kohya import with_notices
 from .kohya_file import kohya_parts
 from .listed import json_object, text_of
 from .musubi_file import musubi_parts
@@ -78,4 +77,4 @@ def from_toml(
         raise ValueError("\n  ".join([f"{file}:", *refusals, f"To go on without, pass ignore={keys}"]))
     if not any(parts):
         raise FileNotFoundError("\n  ".join([f"{file}: it has no samples", *reading.notices]))
-    return with_notices(mix(parts) if parts[1:] else parts[0], reading.notices)
+    return (mix(parts) if parts[1:] else parts[0])._with_notices(reading.notices)

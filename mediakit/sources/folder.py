@@ -147,13 +147,13 @@ def from_folder(
     skipped = tuple(os.path.join(path, "") for path in inner if path.startswith(os.path.join(root, "")))
     for kinds in [media] if media else [("image", "video"), ("audio",)]:
         if files := list(_media_files(root, kinds, skipped, others := list[str]())):
-            notices = tuple(_passed_over(files, others, not media and "audio" not in kinds))
-            for notice in notices:
-                warnings.warn(notice, stacklevel=2)
+            notices = _passed_over(files, others, not media and "audio" not in kinds)
             if labels is False:
-                return replace(Dataset._of(_Folder(root, files, None, encoding)), _notices=notices)
+                return Dataset._of(_Folder(root, files, None, encoding))._with_notices(notices)
             classes = _classes(root, [key for key, _ in files], labels, skipped)
             numbers = {name: number for number, name in enumerate(classes)}
-            return replace(Dataset._of(_Folder(root, files, numbers, encoding)), _classes=classes, _notices=notices)
+            return replace(Dataset._of(_Folder(root, files, numbers, encoding)), _classes=classes)._with_notices(
+                notices
+            )
     wanted = " or ".join(f"{kind} files" for kind in media) if media else "images or videos, and no sound files,"
     raise FileNotFoundError(f"{os.fspath(folder)}: no {wanted} in this folder or under it")

@@ -7,9 +7,7 @@ __all__ = ['from_mixture']
 
 # %% ../../nbs/sources/mixture.ipynb #c692cd30
 import os
-import warnings
 from contextlib import suppress
-from dataclasses import replace
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
@@ -80,6 +78,4 @@ def from_mixture(
             raise ValueError(f"{file}, set {name}: {error}") from error
     unused = sorted({str(key) for entry in entries for key in entry.keys() - _KEYS if not str(key).startswith("_")})
     notices = [f"{file}: these keys are not used: {', '.join(unused)}"] if unused else []
-    for notice in notices:
-        warnings.warn(notice, stacklevel=2)
-    return replace(mix(sets), _notices=tuple(notices))
+    return mix(sets)._with_notices(notices)

@@ -7,7 +7,6 @@ __all__ = ['from_table']
 
 # %% ../../nbs/sources/table.ipynb #2a7c4b35
 import os
-import warnings
 from bisect import bisect_right
 from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import suppress
@@ -229,14 +228,14 @@ def from_table(
         found = replace(found, roots=(*own, *given), repositories=repositories, base=base)
         tables.append(_Table(f"{name}:" if len(opened) > 1 else "", rows, found, cells))
         notices += getattr(rows, "notices", [])
-        notices += found.rivals(rows.columns, own_url, caption) if len(tables) == 1 else []
-        if len(tables) == 1 and caption is None:
+        if len(tables) > 1:  # the first table's columns stand for all
+            continue
+        notices += found.rivals(rows.columns, own_url, caption)
+        if caption is None:
             others = [*cells.path_columns.values(), *cells.types, *(cells.spans.names if cells.spans else ())]
             notices += found.unused_text(rows.texts() if isinstance(rows, ParquetRows) else first, others)
-        if len(tables) == 1 and span is None and media != "image" and "image" not in found.media.casefold():
+        if span is None and media != "image" and "image" not in found.media.casefold():
             notices += unused_span(rows.columns, first)
-    for notice in notices:
-        warnings.warn(notice, stacklevel=2)
     streams = stream or any(isinstance(table.rows, HubStream) for table in tables)
     ds = Dataset._of(_Streamed(tables) if streams else _Indexed(tables))
-    return replace(ds, _classes=classes or stored_classes(source), _notices=tuple(notices))
+    return replace(ds, _classes=classes or stored_classes(source))._with_notices(notices)

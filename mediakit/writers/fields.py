@@ -21,14 +21,13 @@ from ..core.errors import redact
 from ..core.later import is_array
 from ..core.notes import Notes, stored_notes
 from ..core.samples import SIDES, Sample
-from ..decode.formats import AUDIO_SUFFIXES, IMAGE_SUFFIXES, SIDE_SUFFIXES, VIDEO_SUFFIXES
+from ..decode.formats import MEDIA_SUFFIXES
 from ..io.guard import scheme_of
 from ..io.location import local_path
 from ..io.own_paths import relative
 from ..steps.sample_media import is_decoded, media_in
 
 # %% ../../nbs/writers/fields.ipynb #565effab
-_MEDIA = IMAGE_SUFFIXES | SIDE_SUFFIXES | VIDEO_SUFFIXES | AUDIO_SUFFIXES
 _TEXT = {"key", "caption", "messages", "conversations", "chosen", "rejected", "tools"}
 _SECRET = re.compile(r"^\w+://[^/]*@|^\w+://\S*[?&][\w-]*(sig|token|key|credential|auth|secret|pass)[\w-]*=", re.I)
 
@@ -56,7 +55,7 @@ def _without_folder(value: Any, roots: Collection[str], is_path: bool = False) -
     path = local_path(str(value)) if scheme_of(str(value)) == "file" else str(value)
     if not os.path.isabs(path) or "\n" in path:
         return value
-    is_media = os.path.splitext(path)[1].lower() in _MEDIA and os.path.exists(path)
+    is_media = os.path.splitext(path)[1].lower() in MEDIA_SUFFIXES and os.path.exists(path)
     name = os.path.basename(path.rstrip("/")) if is_path or is_media or isinstance(value, PurePath) else value
     return relative(path, roots) or name
 

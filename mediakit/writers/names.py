@@ -13,19 +13,18 @@ from pathlib import Path
 from typing import Any
 
 from ..core.identity import differences, digest
-from ..decode.formats import AUDIO_SUFFIXES, IMAGE_SUFFIXES, SIDE_SUFFIXES, VIDEO_SUFFIXES
+from ..decode.formats import MEDIA_SUFFIXES
 from ..io.storage import locked, replacing
 
 # %% ../../nbs/writers/names.ipynb #f804f8df
 VERSION = 2
 COMPANIONS = ".companions"  # Hidden, or readers of the folder would take them for samples
-_MEDIA = IMAGE_SUFFIXES | SIDE_SUFFIXES | VIDEO_SUFFIXES | AUDIO_SUFFIXES
 
 
 def stem_of(key: str) -> str:
     "A relative path with no extension."
     found = re.fullmatch(r"(.+?)(\.\w+)((?:@\d+|#+\d+)*)", key, re.DOTALL)
-    stem = found[1] + found[3] if found and found[2].lower() in _MEDIA else key
+    stem = found[1] + found[3] if found and found[2].lower() in MEDIA_SUFFIXES else key
     parts = (re.sub(r'^[.\s]|[\x00-\x1f\ud800-\udfff<>:"\\|?*]', "_", part) for part in stem.split("/") if part)
     return "/".join(part.encode()[:200].decode(errors="ignore") for part in list(parts)[-12:]) or "_"
 
