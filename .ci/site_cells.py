@@ -1,47 +1,34 @@
-"""How exported cells appear on the site: a public name as its signature, and the whole source folded under it.
+"""How exported cells appear on the site: an entry for each public name, and the source folded under it.
 
 nbdev's own `show_doc` drops the comments of a dataclass's fields, which are most of our options.
 """
 
 import ast
-import re
 from typing import Any
 
 from nbdev.process import Processor
+from pages import is_recipe
+from site_reference import anchor, assigned, entry, linked_names, public_names
 
-import mediakit
-
-PUBLIC = {
-    *mediakit.__all__,
-    "uniform",
-    "at_fps",
-    "at_times",
-    "window",
-    "segments",
-    "spread",
-    "on_grid",
-    "FetchOptions",
-    "ChatOptions",
-}
-PUBLIC |= {"generate", "edges", "depth", "segmentation"}
-
-
-def outline(node: ast.FunctionDef | ast.ClassDef, lines: list[str]) -> list[str]:
-    """The definition as written, less its bodies and private members."""
-    first = node.body[0]
-    end = first.end_lineno if ast.get_docstring(node) else first.lineno - 1
-    kept = [line for part in node.decorator_list if "property" in (line := lines[part.lineno - 1])]
-    kept += lines[node.lineno - 1 : end]
-    for member in node.body if isinstance(node, ast.ClassDef) else ():
-        if isinstance(member, ast.AnnAssign) and not ast.unparse(member.target).startswith("_"):
-            kept += lines[member.lineno - 1 : member.end_lineno]
-        elif isinstance(member, ast.FunctionDef) and (member.name == "__init__" or not member.name.startswith("_")):
-            kept += ["", *outline(member, lines)]
-    return kept
+from mediakit.core.arguments import comment_on
 
 
 def fenced(lines: list[str]) -> str:
     return "\n".join(["````python", *lines, "````\n"])
+
+
+def described(node: ast.stmt, module: str, lines: list[str]) -> str:
+    """A public name's entry, or what a name means that the tables link to."""
+    name = assigned(node) or getattr(node, "name", "")
+    for path, thing in public_names().items():
+        if (thing.__module__, thing.__name__) == (module, name):
+            return entry(path, thing)
+    if (module, name) not in linked_names():
+        return ""
+    if isinstance(node, ast.ClassDef):
+        return f"[`{name}`]{{#{anchor(name)}}}: {ast.get_docstring(node) or ''}\n\n"
+    meaning = comment_on(lines, node.lineno, node.end_lineno)
+    return f"[`{name}`]{{#{anchor(name)}}} stands for `{ast.unparse(node.value)}`. {meaning}\n\n"
 
 
 class exported_cells(Processor):
@@ -49,18 +36,18 @@ class exported_cells(Processor):
         if cell.cell_type != "code" or not cell.directives_.keys() & {"export", "default_exp"}:
             return
         lines = [line for line in cell.source.splitlines() if not line.startswith("#|")]
-        nodes = [node for node in ast.parse("\n".join(lines)).body if isinstance(node, ast.FunctionDef | ast.ClassDef)]
-        text = "".join(f"### `{n.name}`\n\n{fenced(outline(n, lines))}\n" for n in nodes if n.name in PUBLIC)
-        if re.search(r"import mediakit as mk|\bmk\.\w+\(", cell.source) and "recipes." in self.module:
-            text = fenced(lines)  # a recipe is there to be copied
-        elif nodes:
-            names = ", ".join(node.name for node in nodes)
-            text += f"<details><summary>Source of <code>{names}</code></summary>\n\n{fenced(lines)}\n</details>"
+        nodes = ast.parse("\n".join(lines)).body
+        text = "".join(described(node, self.module, lines) for node in nodes)
+        names = [name for node in nodes if (name := assigned(node) or getattr(node, "name", None))]
+        if is_recipe(self.module.removeprefix("mediakit.").replace(".", "/"), cell.source):
+            text = f"{fenced(lines)}\n{text}"
+        elif names:
+            text += f"<details><summary>Source of <code>{', '.join(names)}</code></summary>\n\n"
+            text += f"{fenced(lines)}\n</details>"
         cell.update(cell_type="markdown", source=text or None)
         for name in ("outputs", "execution_count"):
             cell.pop(name, None)
 
     def begin(self) -> None:
-        self.module = next(
-            (str(c.directives_["default_exp"]) for c in self.nb.cells if "default_exp" in c.directives_), ""
-        )
+        exports = (cell.directives_["default_exp"] for cell in self.nb.cells if "default_exp" in cell.directives_)
+        self.module = "mediakit." + "".join(next(exports, ""))

@@ -2,6 +2,8 @@
 
 __version__ = "0.2.0"
 
+import sys
+from contextlib import suppress
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -150,12 +152,24 @@ _HOMES = {
     "write_shards": "writers.shards",
 }
 __all__ = list(_HOMES)
+_undescribed = {name: f"mediakit.{home}" for name, home in _HOMES.items() if home != name}
+
+
+def _describe_loaded() -> None:
+    """Not only the name that was asked for: `mk.from_folder` gives a `Dataset`, whose methods need their help too."""
+    from mediakit.core.arguments import describe
+
+    for name, home in list(_undescribed.items()):
+        if (thing := getattr(sys.modules.get(home), name, None)) is not None and _undescribed.pop(name, None):
+            with suppress(Exception):  # help must not stop a run, as when an upgrade has replaced the source
+                describe(thing)
 
 
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'mediakit' has no attribute {name!r}")
     module = import_module(f"mediakit.{_HOMES[name]}")
+    _describe_loaded()
     return module if _HOMES[name] == name else getattr(module, name)
 
 

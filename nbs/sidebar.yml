@@ -405,6 +405,7 @@ website:
               - cli/upkeep.ipynb
           - section: Core
             contents:
+              - core/arguments.ipynb
               - core/display.ipynb
               - core/encoded.ipynb
               - core/generators.ipynb

@@ -1,5 +1,6 @@
 """A ready `Loader` for each training workload."""
 
+from mediakit.core.arguments import describe as _describe
 from mediakit.recipes.classification import video_classes
 from mediakit.recipes.masked import masked_video
 from mediakit.recipes.timed_captions import video_text
@@ -19,3 +20,6 @@ __all__ = [
     "vlm_shards",
     "web_media",
 ]
+
+for _name in __all__:
+    _describe(globals()[_name])
