@@ -16,6 +16,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from importlib import invalidate_caches, metadata
 from pathlib import Path
 from typing import Any
@@ -34,6 +35,7 @@ def listed(contents: list[Any]) -> Iterator[str]:
             yield from listed(item["contents"])
 
 
+@cache
 def user_pages() -> list[str]:
     return list(listed(yaml.safe_load((NBS / "sidebar.yml").read_text())["website"]["sidebar"]["contents"]))
 

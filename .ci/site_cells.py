@@ -6,8 +6,9 @@ nbdev's own `show_doc` drops the comments of a dataclass's fields, which are mos
 import ast
 from typing import Any
 
+from fastcore.nbio import mk_cell
 from nbdev.process import Processor
-from pages import is_recipe
+from pages import is_recipe, user_pages
 from site_reference import anchor, assigned, entry, linked_names, public_names
 
 from mediakit.core.arguments import comment_on
@@ -15,6 +16,10 @@ from mediakit.core.arguments import comment_on
 
 def fenced(lines: list[str]) -> str:
     return "\n".join(["````python", *lines, "````\n"])
+
+
+def folded(name: str, lines: list[str]) -> str:
+    return f"<details><summary>Source of <code>{name}</code></summary>\n\n{fenced(lines)}\n</details>"
 
 
 def described(node: ast.stmt, module: str, lines: list[str]) -> str:
@@ -39,11 +44,12 @@ class exported_cells(Processor):
         nodes = ast.parse("\n".join(lines)).body
         text = "".join(described(node, self.module, lines) for node in nodes)
         names = [name for node in nodes if (name := assigned(node) or getattr(node, "name", None))]
-        if is_recipe(self.module.removeprefix("mediakit.").replace(".", "/"), cell.source):
+        if is_recipe(self.page, cell.source):
             text = f"{fenced(lines)}\n{text}"
+        elif self.page in user_pages():
+            self.source += [*lines, ""]
         elif names:
-            text += f"<details><summary>Source of <code>{', '.join(names)}</code></summary>\n\n"
-            text += f"{fenced(lines)}\n</details>"
+            text += folded(", ".join(names), lines)
         cell.update(cell_type="markdown", source=text or None)
         for name in ("outputs", "execution_count"):
             cell.pop(name, None)
@@ -51,3 +57,10 @@ class exported_cells(Processor):
     def begin(self) -> None:
         exports = (cell.directives_["default_exp"] for cell in self.nb.cells if "default_exp" in cell.directives_)
         self.module = "mediakit." + "".join(next(exports, ""))
+        self.page = self.module.removeprefix("mediakit.").replace(".", "/")
+        self.source: list[str] = []
+
+    def end(self) -> None:
+        """On a user's page the source comes last, in one piece."""
+        if any(self.source):
+            self.nb.cells.append(mk_cell(folded(self.module, "\n".join(self.source).strip().splitlines()), "markdown"))

@@ -10,7 +10,7 @@ from importlib import import_module
 from typing import Any
 
 import mediakit as mk
-from mediakit.core.arguments import Argument, arguments_of, members_of, source_of
+from mediakit.core.arguments import Argument, arguments_of, attributes_of, members_of, source_of
 
 
 @cache
@@ -33,7 +33,7 @@ def public_members(thing: Any) -> dict[str, Any]:
 
 
 def summary(thing: Any) -> str:
-    return inspect.cleandoc(thing.__doc__ or "").partition("\n\nArguments:")[0]
+    return inspect.cleandoc(thing.__doc__ or "").partition("\n\nArguments:")[0].partition("\n\nAttributes:")[0]
 
 
 def anchor(name: str) -> str:
@@ -46,6 +46,7 @@ def assigned(node: ast.stmt) -> str | None:
     return getattr(target, "id", None)
 
 
+@cache
 def home_of(name: str, module: str) -> str | None:
     """Which of our modules defines a name that is used in `module`."""
     import_module(module)
@@ -64,6 +65,7 @@ def every_argument() -> Iterator[Argument]:
     for thing in public_names().values():
         for each in (thing, *filter(inspect.isfunction, public_members(thing).values())):
             yield from arguments_of(each)
+        yield from attributes_of(thing) if isinstance(thing, type) else ()
 
 
 @cache
@@ -84,7 +86,7 @@ def type_html(argument: Argument) -> str:
 
 
 def text_html(text: str) -> str:
-    return re.sub(r"`([^`]+)`", r"<code>\1</code>", escape(text))
+    return re.sub(r"`([^`]+)`", r"<code>\1</code>", escape(text, quote=False))
 
 
 def table(headings: list[str], rows: list[list[str]]) -> str:
@@ -96,15 +98,15 @@ def table(headings: list[str], rows: list[list[str]]) -> str:
     return f"```{{=html}}\n{opening}\n<thead><tr>{head}</tr></thead>\n<tbody>\n{body}\n</tbody></table></div>\n```\n\n"
 
 
-def argument_table(thing: Any) -> str:
+def argument_table(arguments: list[Argument], kind: str = "argument") -> str:
     rows = []
-    for argument in arguments_of(thing):
-        default = "" if argument.name[0] == "*" else "required"
+    for argument in arguments:
+        default = "required" if kind == "argument" and argument.name[0] != "*" else ""
         if argument.default is not None:
             default = f"<code>{escape(argument.default)}</code>"
         rows.append([f"<code>{argument.name}</code>", f"<code>{type_html(argument)}</code>", default])
         rows[-1].append(text_html(argument.meaning))
-    return table(["argument", "type", "default", "meaning"], rows)
+    return table([kind, "type", "default", "meaning"], rows)
 
 
 def call(name: str, thing: Any) -> str:
@@ -124,7 +126,9 @@ def entry(name: str, thing: Any) -> str:
     short = thing.__name__
     text = f"### `{name}` {{#{anchor(short)}}}\n\n{summary(thing)}\n\n"
     if arguments_of(thing):
-        text += f"`{call(name, thing)}`\n\n{argument_table(thing)}"
+        text += f"`{call(name, thing)}`\n\n{argument_table(arguments_of(thing))}"
+    if isinstance(thing, type):
+        text += argument_table(attributes_of(thing), "attribute")
     members = public_members(thing)
     properties = [
         [f"<code>{member}</code>", text_html(summary(value))]
@@ -136,5 +140,5 @@ def entry(name: str, thing: Any) -> str:
         if inspect.isfunction(method):
             title = f"{short}.{member}"
             text += f"#### `{title}` {{#{anchor(title)}}}\n\n{summary(method)}\n\n"
-            text += f"`{call(title, method)}`\n\n{argument_table(method)}"
+            text += f"`{call(title, method)}`\n\n{argument_table(arguments_of(method))}"
     return text

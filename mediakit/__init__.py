@@ -160,7 +160,8 @@ def _describe_loaded() -> None:
     from mediakit.core.arguments import describe
 
     for name, home in list(_undescribed.items()):
-        if (thing := getattr(sys.modules.get(home), name, None)) is not None and _undescribed.pop(name, None):
+        if (thing := getattr(sys.modules.get(home), name, None)) is not None:
+            _undescribed.pop(name, None)
             with suppress(Exception):  # help must not stop a run, as when an upgrade has replaced the source
                 describe(thing)
 

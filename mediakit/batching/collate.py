@@ -117,11 +117,11 @@ _LISTS = attrgetter("pictures", "aligned", "listed", "views", "cameras", "patche
 class Collate:
     "Joins samples into a `Batch`. torch's `DataLoader` takes it as its `collate_fn`."
 
-    pad_frames: str = "zeros"  # Or "repeat" the last frame
+    pad_frames: str = "zeros"  # Pad a short clip with "zeros", or "repeat" its last frame
     frame_buckets: Sequence[int] = ()  # Pad the number of frames up to one of these
-    pad_id: int | None = None  # For `input_ids`; by default that of `Chat`'s tokenizer
-    side: str = "right"  # Or "left": where token padding goes. That of prompts is always on the left
-    pad_to_multiple_of: int = 1  # For the token length
+    pad_id: int | None = None  # What `input_ids` is padded with; by default the pad token of `Chat`'s tokenizer
+    side: str = "right"  # Where token padding goes: "right" or "left". That of prompts is always on the left
+    pad_to_multiple_of: int = 1  # Pad the number of tokens up to a multiple of this
     pack: bool = False  # Join the samples' tokens into one row, with no padding between them
     config: Any = field(default=None, repr=False, compare=False)  # The model's, for what it needs of a packed row
     inputs: Mapping[str, str] | Sequence[str] | None = None  # For `batch.inputs`: each argument's name, and its field

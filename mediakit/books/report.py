@@ -55,11 +55,11 @@ def _frame(rows: Any, columns: list[str] | None = None) -> "DataFrame":
 class Report(Visible):
     "One rank's account of one epoch, as of the last batch handed over."
 
-    epoch: int = 0
-    read: int = 0  # The sum of the next five
-    delivered: int = 0
-    filtered: int = 0
-    failed: int = 0
+    epoch: int = 0  # Counted from 0
+    read: int = 0  # The sum of `delivered`, `filtered`, `failed`, `left_over` and `pending`
+    delivered: int = 0  # Samples in the batches that were handed over
+    filtered: int = 0  # Dropped on purpose
+    failed: int = 0  # Dropped as bad data
     left_over: int = 0  # Dropped by `drop_last`, or because `steps` or another rank ended the epoch
     pending: int = 0  # Read, but in no batch yet. Work that is only prefetched is not counted as read
     timings: dict[str, float] = field(default_factory=dict)  # Seconds by step over all workers; "collate"; "waiting"
@@ -114,10 +114,14 @@ class Report(Visible):
 
     @property
     def slowest_step(self) -> str | None:
+        "The name in `timings` that took the most seconds, apart from waiting."
         steps = {name: seconds for name, seconds in self.timings.items() if name != "waiting"}
         return max(steps, key=steps.__getitem__, default=None)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def save(
+        self,
+        path: str | os.PathLike[str],  # Its ending chooses the format
+    ) -> None:
         "Write a row for each sample that it knows of, as `.parquet` or `.csv`."
         from pandas import concat
 

@@ -19,7 +19,7 @@ from ..core.errors import check_count
 from ..core.identity import differences
 
 VERSION = 2
-State = Mapping[str, Any]
+State = Mapping[str, Any]  # What `Loader.state_dict` gives
 
 # %% ../../nbs/books/state.ipynb #7c98f9b8
 _WHOLE, _MOST_KEYS = 100, 100_000

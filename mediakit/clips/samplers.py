@@ -58,7 +58,7 @@ def _even_rate(timeline: Timeline, count: int) -> float:
 class uniform:
     "`n` frames, evenly in time from the first to the last. A short video repeats frames."
 
-    n: int
+    n: int  # The number of frames
     _: KW_ONLY
     tolerance: float = 0  # Seconds within which a frame that is cheaper to decode may be taken instead
 
@@ -78,11 +78,11 @@ class uniform:
 class at_fps:
     "A frame every `1 / fps` seconds, from 0 to the end."
 
-    fps: float
+    fps: float  # Frames to take for each second
     _: KW_ONLY
-    max_frames: int | None = None
+    max_frames: int | None = None  # The most to take
     keep: str = "whole"  # Over `max_frames`: thin across the "whole" video, or keep the "start"
-    tolerance: float = 0
+    tolerance: float = 0  # Seconds within which a frame that is cheaper to decode may be taken instead
 
     __repr__ = _repr
 
@@ -111,13 +111,13 @@ _POSITIONS = {"start": 0.0, "center": 0.5, "end": 1.0}
 class window:
     "`n` frames in a row."
 
-    n: int
+    n: int  # The number of frames
     _: KW_ONLY
     fps: float | None = None  # None takes the video's own frames
     stride: int = 1  # Of those, every `stride`-th
-    position: str | float = "random"  # Or "start", "center", "end", or a number from 0, the start, to 1
+    position: str | float = "random"  # "random", "start", "center", "end", or a number from 0, the start, to 1
     short: str = "stretch"  # A video too short: "stretch" it over the `n` frames, "loop" it, or raise an "error"
-    tolerance: float = 0
+    tolerance: float = 0  # Seconds within which a frame that is cheaper to decode may be taken instead
 
     __repr__ = _repr
 
@@ -174,9 +174,9 @@ class window:
 class at_times:
     "The frame nearest to each of these seconds, in their order."
 
-    times: Sequence[float]
+    times: Sequence[float]  # Seconds from the first frame
     _: KW_ONLY
-    tolerance: float = 0
+    tolerance: float = 0  # Seconds within which a frame that is cheaper to decode may be taken instead
 
     __repr__ = _repr
 
@@ -200,10 +200,10 @@ class at_times:
 class segments:
     "One frame from each of `n` parts of equal duration."
 
-    n: int
+    n: int  # The number of parts, and so of frames
     _: KW_ONLY
-    pick: str = "center"  # Or "random", or "cheap": the frame that comes soonest after a keyframe
-    tolerance: float = 0
+    pick: str = "center"  # "center", "random", or "cheap": the frame that comes soonest after a keyframe
+    tolerance: float = 0  # Seconds within which a frame that is cheaper to decode may be taken instead
 
     __repr__ = _repr
 
@@ -233,11 +233,11 @@ class segments:
 class spread:
     "SmolVLM2's rule: whole clips at `fps` if `max_clips` of them cover the video, else spread over all of it."
 
-    frames_per_clip: int
-    fps: float
-    max_clips: int
+    frames_per_clip: int  # The frames in each clip
+    fps: float  # The rate within a clip
+    max_clips: int  # The most clips to take
     _: KW_ONLY
-    tolerance: float = 0
+    tolerance: float = 0  # Seconds within which a frame that is cheaper to decode may be taken instead
 
     __repr__ = _repr
 
@@ -263,13 +263,13 @@ class spread:
 class on_grid:
     "As many frames at `fps` as a video VAE accepts: a whole number of `multiple`, plus `offset`."
 
-    fps: float
-    multiple: int
+    fps: float  # The model's rate
+    multiple: int  # The VAE's compression in time, such as 4
     _: KW_ONLY
-    offset: int = 1
-    max_frames: int | None = None  # Rounded down to the grid
+    offset: int = 1  # Frames beyond the multiple, such as the 1 of 4n+1
+    max_frames: int | None = None  # The most to take, rounded down to the grid
     trim: bool = True  # Run in real time from the start; False retimes the whole video onto the frames
-    tolerance: float = 0
+    tolerance: float = 0  # Seconds within which a frame that is cheaper to decode may be taken instead
 
     __repr__ = _repr
 

@@ -26,8 +26,8 @@ def _shares(count: int) -> list[float]:
 class Views:
     "How many clips to take of each video, and how many crops of each clip."
 
-    clips: int = 1
-    crops: int = 1
+    clips: int = 1  # Spread evenly over the video
+    crops: int = 1  # Spread evenly along the side that the crop cuts
 
     def __post_init__(self) -> None:
         check_count("clips", self.clips)

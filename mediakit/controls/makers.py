@@ -47,7 +47,7 @@ class edges:
 class _Preset:
     model: str | os.PathLike[str]  # A hub name or a folder
     _: KW_ONLY
-    device: Any = None
+    device: Any = None  # Where the model runs; by default where a transformers pipeline would
 
     task: ClassVar[Any]
 
@@ -63,6 +63,7 @@ class _Preset:
 class depth(_Preset):
     "A depth map in grey levels, from a depth-estimation model that loads on first use."
 
+    # A name on the Hugging Face Hub, or a folder
     model: str | os.PathLike[str] = "depth-anything/Depth-Anything-V2-Small-hf"
     task = "depth-estimation"
 
@@ -84,9 +85,9 @@ def paint_segments(segments: Collection[Mapping[str, Any]], size: tuple[int, int
 class segmentation(_Preset):
     "A map of the parts that an image-segmentation model finds, or a mask or an inpaint image of them."
 
-    model: str | os.PathLike[str] = "facebook/detr-resnet-50-panoptic"
+    model: str | os.PathLike[str] = "facebook/detr-resnet-50-panoptic"  # A name on the Hugging Face Hub, or a folder
     _: KW_ONLY
-    output: str = "map"  # Or "mask", white on the parts; or "inpaint", the picture with them transparent
+    output: str = "map"  # A colour "map"; a "mask", white on the parts; or "inpaint", with them transparent
     labels: Collection[str] | None = None  # Only the parts with these labels
     task = "image-segmentation"
 

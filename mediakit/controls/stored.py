@@ -40,7 +40,7 @@ from ..io.storage import locked, replacing
 from ..steps.sample_media import local_file, main_media, open_video
 
 # %% ../../nbs/controls/stored.ipynb #6e26f710
-Maker = Callable[[Image.Image], Any]
+Maker = Callable[[Image.Image], Any]  # From a picture to its control
 
 
 def _made(maker: Maker, pixels: Any) -> Image.Image:
@@ -135,11 +135,11 @@ def _version_of(maker: Any) -> str:
 # %% ../../nbs/controls/stored.ipynb #6ad34fb2
 def generate(
     ds: Dataset,  # Of files that are not decoded, as `mk.from_folder` gives
-    folder: str | os.PathLike[str],
-    maker: Maker,
+    folder: str | os.PathLike[str],  # Where the controls go
+    maker: Maker,  # A preset such as `mk.controls.edges()`, a transformers pipeline, or a function of a PIL image
     *,
-    version: str | int | None = None,  # Presets and pipelines have their own
-    progress: bool = True,
+    version: str | int | None = None,  # Change it to make every control again. Presets and pipelines have their own
+    progress: bool = True,  # Show a progress bar
     workers: int = 0,  # Each loads its own copy of a model
 ) -> Report:
     "Make the controls that are missing or out of date. Of several ranks, one does it while the others wait."

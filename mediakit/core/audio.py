@@ -27,7 +27,7 @@ class Audio(Visible):
     "A stretch of sound. Change one with `dataclasses.replace`."
 
     samples: LazyTensor = _SAMPLES  # float32 `[C,L]`, with full scale at 1
-    sample_rate: int
+    sample_rate: int  # Samples a second
     padding: int = 0  # How many of the last samples are added silence. A batch's `audio_mask` is false there
 
     def __post_init__(self) -> None:
@@ -38,10 +38,12 @@ class Audio(Visible):
 
     @property
     def duration(self) -> float:
+        "Seconds, with any padding."
         return float(vars(self)["samples"].shape[1] / self.sample_rate)
 
     @property
     def nbytes(self) -> int:
+        "The memory of its samples."
         return int(vars(self)["samples"].nbytes)
 
     def __repr__(self) -> str:

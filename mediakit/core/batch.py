@@ -136,7 +136,12 @@ class Batch(dict[str, Any], Visible):
         batch._names = None if self._names is None else {name: name for name in fields}
         return batch
 
-    def to(self, device: Device | str | int, *, non_blocking: bool = False) -> "Batch":
+    def to(
+        self,
+        device: Device | str | int,  # Such as "cuda"
+        *,
+        non_blocking: bool = False,  # Do not wait for the copies, as in `Tensor.to`
+    ) -> "Batch":
         "A batch with every tensor on `device`."
         return cast(Batch, map_tensors(lambda tensor: tensor.to(device, non_blocking=non_blocking), self))
 

@@ -52,10 +52,10 @@ class Clip(Visible):
     times: Seconds  # Each frame's true time
     duration: float  # Of the whole video, or of its span
     start: float = 0.0  # Where time 0 lies in the file; not 0 in a span
-    fps: float | None = None  # This and the rest come from the `Selection`
-    frames_per_clip: int | None = None
-    retimed: bool = False
-    looped: bool = False
+    fps: float | None = None  # The rate to play the frames at; None for bare indices
+    frames_per_clip: int | None = None  # Each run of this many frames is one clip; None if they are all one
+    retimed: bool = False  # True if playing them at `fps` is faster or slower than real time
+    looped: bool = False  # True if they run to the video's end and start again
 
     def __post_init__(self) -> None:
         shape = tuple(vars(self)["frames"].shape)
@@ -64,7 +64,11 @@ class Clip(Visible):
             raise ValueError(f"frames must be [T,C,H,W] with an index and a time each, not {shape} with {counts}")
 
     @classmethod
-    def still(cls, image: "Tensor | LaterTensor", count: int = 1) -> "Clip":
+    def still(
+        cls,
+        image: "Tensor | LaterTensor",  # uint8 `[C,H,W]`
+        count: int = 1,  # The number of frames
+    ) -> "Clip":
         "A `[C,H,W]` image as a clip, with `count` copies of it for frames."
         frames: Any
         if isinstance(image, LaterTensor):
@@ -74,7 +78,10 @@ class Clip(Visible):
         return cls(frames=frames, indices=np.zeros(count, np.int64), times=np.zeros(count), duration=0.0)
 
     @classmethod
-    def empty(cls, size: Size) -> "Clip":
+    def empty(
+        cls,
+        size: Size,  # `(height, width)`, or a square's side
+    ) -> "Clip":
         "A clip of no frames. It gives a sample with no picture a row of padding in a batch's `video`."
         frames = np.zeros((0, 3, *np.broadcast_to(size, 2)), np.uint8)
         return cls(frames=frames, indices=np.zeros(0, np.int64), times=np.zeros(0), duration=0.0)
@@ -83,9 +90,9 @@ class Clip(Visible):
         self,
         path: str | os.PathLike[str],  # An `.mp4` file
         *,
-        video: "Encode | None" = None,
-        audio: "Audio | None" = None,
-        overwrite: bool = False,
+        video: "Encode | None" = None,  # How to encode it; by default at its own size
+        audio: "Audio | None" = None,  # Sound to go with it
+        overwrite: bool = False,  # Replace a file that is there
     ) -> None:
         "Write it as a video."
         from mediakit.core.saving import save_clip  # it imports this module
@@ -97,6 +104,7 @@ class Clip(Visible):
 
     @property
     def nbytes(self) -> int:
+        "The memory of its frames."
         return int(vars(self)["frames"].nbytes)
 
     def __repr__(self) -> str:

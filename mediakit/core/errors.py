@@ -44,7 +44,11 @@ class MediaError(Exception):
 class Filtered(Exception):
     "Raise it in a step to drop a sample on purpose."
 
-    def __init__(self, reason: str = "filtered", message: str = "") -> None:
+    def __init__(
+        self,
+        reason: str = "filtered",  # A short stable word, for the report
+        message: str = "",  # The details
+    ) -> None:
         super().__init__(message or reason)
         self.reason = reason
 

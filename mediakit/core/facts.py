@@ -15,14 +15,14 @@ class Facts:
 
     kind: str  # "image", "video" or "audio"
     codec: str | None = None  # Such as "jpeg", "h264" or "aac"; "pictures" for an animation or a folder of frames
-    height: int | None = None  # As displayed
-    width: int | None = None
-    frames: int | None = None
+    height: int | None = None  # In pixels, as displayed
+    width: int | None = None  # In pixels, as displayed
+    frames: int | None = None  # How many a video shows
     fps: float | None = None  # The average rate
     duration: float | None = None  # Seconds
     transparent: bool | None = None  # Whether it can be; None for "pictures", where each frame has its own say
     sample_rate: int | None = None  # Of a sound, or of a video's sound track
-    channels: int | None = None
+    channels: int | None = None  # Of a sound, or of a video's sound track
     cut_off: bool | None = None  # True if the file holds less than its header declares
 
     @property

@@ -20,10 +20,10 @@ from .limits import Limits
 from .rendering import Rendering, to_rendering
 
 # %% ../../nbs/core/geometry.ipynb #3bc04a03
-Pixels = NDArray[np.uint8]
-Size = int | tuple[int, int]
-Filter = str | tuple[str, str]  # Or one for shrinking and one for enlarging
-Colour = int | str | tuple[int, int, int]
+Pixels = NDArray[np.uint8]  # Channels first
+Size = int | tuple[int, int]  # A square's side, or `(height, width)`
+Filter = str | tuple[str, str]  # A filter's name, or one for shrinking and one for enlarging
+Colour = int | str | tuple[int, int, int]  # A grey level, a name such as "white", or red, green and blue
 
 
 def to_rgb(colour: Colour) -> tuple[int, int, int]:
@@ -58,13 +58,13 @@ def inside_size(size: tuple[int, int], bars: Bars) -> tuple[int, int]:
 class Placement:
     "A picture scaled to `scaled`, cut or padded to `size`, and then flipped."
 
-    scaled: tuple[int, int]
-    size: tuple[int, int]
-    fill: tuple[int, int, int] = (0, 0, 0)
-    filter: str = "bilinear"
+    scaled: tuple[int, int]  # The `(height, width)` that the picture is scaled to
+    size: tuple[int, int]  # The `(height, width)` of the result
+    fill: tuple[int, int, int] = (0, 0, 0)  # The colour of padding
+    filter: str = "bilinear"  # "bilinear", "bicubic", "lanczos", "area" or "nearest"
     corner: tuple[int, int] | None = None  # The top and left of the cut; None is the centre
-    flip_x: bool = False
-    flip_y: bool = False
+    flip_x: bool = False  # Flip it left to right
+    flip_y: bool = False  # Flip it top to bottom
     bars: Bars = NO_BARS  # These edges of the scaled picture go first, and `corner` counts from what is left
     part: Part | None = None  # Only this much of the picture is scaled
 
@@ -89,7 +89,11 @@ class Placement:
         top, left = self.corner or (max(height - self.size[0], 0) // 2, max(width - self.size[1], 0) // 2)
         return top + self.bars[0], left + self.bars[1], min(self.size[0], height - top), min(self.size[1], width - left)
 
-    def within(self, bars: Bars, size: tuple[int, int]) -> "Placement":
+    def within(
+        self,
+        bars: Bars,  # What lies around the inside, in pixels
+        size: tuple[int, int],  # The whole picture's `(height, width)`
+    ) -> "Placement":
         "This placement of the inside of a picture, as one of the whole picture, which has this `size`."
         if not any(bars):
             return self
@@ -102,7 +106,10 @@ class Placement:
         scaled = self.scaled[0] + top + bottom, self.scaled[1] + left + right
         return replace(self, scaled=scaled, bars=(top, left, bottom, right))
 
-    def place(self, pixels: Pixels) -> Pixels:
+    def place(
+        self,
+        pixels: Pixels,  # The picture at the size `scaled`
+    ) -> Pixels:
         "Cut or pad the scaled `[C,H,W]` picture."
         top, left, height, width = self.cut
         pixels = pixels[:, top : top + height, left : left + width]

@@ -56,7 +56,10 @@ class Notes(NamedTuple):
     record: tuple[str, str, str] | None = None  # For a writer: its record's key, the key to store, and its stamp
 
     @classmethod
-    def of(cls, sample: Mapping[str, Any]) -> "Notes":
+    def of(
+        cls,
+        sample: Mapping[str, Any],  # The sample
+    ) -> "Notes":
         "The notes of `sample`, which may be empty."
         notes: Notes = sample.get(NOTES, _EMPTY)
         if _STORED.isdisjoint(sample):
@@ -66,7 +69,11 @@ class Notes(NamedTuple):
         return notes._replace(**found)
 
     @classmethod
-    def add(cls, sample: Mapping[str, Any], **notes: Any) -> dict[str, Any]:
+    def add(
+        cls,
+        sample: Mapping[str, Any],  # The sample
+        **notes: Any,  # Fields of `Notes`, with their new values
+    ) -> dict[str, Any]:
         "A copy of `sample` with these notes, and its others as they were."
         changed = cls.of(sample)._replace(**notes)
         return {name: value for name, value in sample.items() if name not in _STORED} | {NOTES: changed}

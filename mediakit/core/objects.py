@@ -24,6 +24,8 @@ class Mark(NamedTuple):
 
 
 class Objects(NamedTuple):
+    "The names, boxes and points of a chat."
+
     names: tuple[str, ...]  # For the `<ref-object>` tags, in order
     marks: tuple[Mark, ...]  # For the `<bbox>` tags
 

@@ -19,7 +19,7 @@ class Rendering:
     "How stored values become pixels."
 
     raw: bool = False  # Keep the file's own curve and primaries: no tone mapping and no profile. Still 8-bit RGB
-    untagged: str = "bt601"  # The matrix of a video that names none; or "bt709" or "bt2020"
+    untagged: str = "bt601"  # The matrix of a video that names none: "bt601", "bt709" or "bt2020"
     deinterlace: bool = False  # Make each frame that is flagged as interlaced whole, from its first field
 
     def __post_init__(self) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 
 from .notes import Notes
 
-Sample = dict[str, Any]
+Sample = dict[str, Any]  # With a unique, stable `key`
 SIDES = ("", "chosen_", "rejected_")  # Prefixes of the token fields
 MADE_BY_COLLATE = (
     "image_mask",

@@ -62,7 +62,12 @@ class Step:
             return {f.name: getattr(self, f.name) for f in fields(self) if f.compare}
         return {name: value for name, value in vars(self).items() if not name.startswith("_")}
 
-    def plan(self, sample: Sample, *args: Any, **kwargs: Any) -> Sample | None:
+    def plan(
+        self,
+        sample: Sample,  # The sample
+        *args: Any,  # `rng` and `origin`, if the step takes them
+        **kwargs: Any,  # The same, by name
+    ) -> Sample | None:
         """For a step that makes samples large: note its `frames` cheaply, from headers, or give None.
 
         With buckets or `batch_frames=`, the result waits for its batch, and is then given to the step itself.
@@ -70,13 +75,21 @@ class Step:
         """
         return None
 
-    def foresee(self, sample: Sample, *args: Any, **kwargs: Any) -> None:
+    def foresee(
+        self,
+        sample: Sample,  # The sample
+        *args: Any,  # `rng` and `origin`, if the step takes them
+        **kwargs: Any,  # The same, by name
+    ) -> None:
         """Called for several spans of one file before the step runs on any of them, so that they can share work.
 
         It gets the same `rng` and `origin` as the step. It may be left out, so it must change no result.
         """
 
-    def needs_rng(self, sample: Sample) -> bool:
+    def needs_rng(
+        self,
+        sample: Sample,  # The sample
+    ) -> bool:
         "False spares making a generator for this sample."
         return True
 
@@ -84,12 +97,16 @@ class Step:
         "For a network step: the client that its downloads share, such as `mk.Fetch().connect()`."
         raise NotImplementedError("a network step needs connect()")
 
-    async def download(self, sample: Sample, client: Any) -> Sample:
+    async def download(
+        self,
+        sample: Sample,  # The sample
+        client: Any,  # What `connect` gave
+    ) -> Sample:
         "For a network step: what a loader runs in place of `__call__`, on the client's event loop."
         raise NotImplementedError("a network step needs download()")
 
 # %% ../../nbs/core/step.ipynb #8548401b
-StepFunction = Callable[..., Any]
+StepFunction = Callable[..., Any]  # From a sample to a sample; it may also take `rng` and `origin`
 _UNDECLARED, _NEVER_DRAWS = Step(), Step()
 _NEVER_DRAWS.global_rng = False
 

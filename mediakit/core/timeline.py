@@ -49,7 +49,13 @@ class Timeline(Visible):
         self.times.flags.writeable = self.keyframes.flags.writeable = False
 
     @classmethod
-    def constant(cls, num_frames: int, fps: float, *, keyframes: ArrayLike = (0,)) -> "Timeline":
+    def constant(
+        cls,
+        num_frames: int,  # How many it has
+        fps: float,  # Frames a second
+        *,
+        keyframes: ArrayLike = (0,),  # The frames where decoding can start
+    ) -> "Timeline":
         "A timeline at a constant rate, with no file behind it."
         check_count("num_frames", num_frames)
         check_positive("fps", fps)
@@ -71,7 +77,7 @@ class Timeline(Visible):
 class Selection:
     "The frames that a sampler chose."
 
-    indices: Indices
+    indices: Indices  # Each frame's place in the video
     _: KW_ONLY
     fps: float | None = None  # The rate to play them at; None for bare indices
     frames_per_clip: int | None = None  # Each run of this many frames is one clip; None if they are all one
@@ -80,7 +86,7 @@ class Selection:
 
 
 Sampler = Callable[[Timeline, np.random.Generator], Selection | Iterable[int]]
-Frames = Sampler | Selection | Iterable[int] | slice | int
+Frames = Sampler | Selection | Iterable[int] | slice | int  # Which frames to read
 
 # %% ../../nbs/core/timeline.ipynb #a5077303
 def select(frames: Frames, timeline: Timeline, rng: np.random.Generator | int | None = None) -> Selection:

@@ -92,7 +92,8 @@ def duplicates(
     facts: Any,  # A table, as `ds.join` takes it
     *,
     against: Any = None,  # Another set's table
-    by: str = "fingerprint",
+    by: str = "fingerprint",  # The column to compare: fingerprints, vectors, text or numbers
+    # The least likeness of copies; by default 0.9 for fingerprints and 0.95 for vectors
     threshold: float | None = None,
 ) -> "pd.Series[Any]":
     "A group number for each key. With `against`: for each key that has a copy there, that copy's key."

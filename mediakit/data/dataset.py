@@ -80,7 +80,10 @@ class Dataset(Visible):
     def _of(cls, source: Stream) -> "Dataset":
         return cls(source, source.opening)
 
-    def map(self, *steps: StepFunction) -> "Dataset":
+    def map(
+        self,
+        *steps: StepFunction,  # Run in this order, on each sample that is read
+    ) -> "Dataset":
         "Add steps, each a function from a sample to a sample."
         for step in steps:
             _check_callable(step, "a step")
@@ -119,7 +122,10 @@ class Dataset(Visible):
         _check_callable(function, "what flat_map takes")
         return self.map(FlatMap(function))
 
-    def take(self, count: int) -> "Dataset":
+    def take(
+        self,
+        count: int,  # How many records to keep
+    ) -> "Dataset":
         "The first `count` records, counted before any filter or `flat_map`."
         check_count("count", count, 0)
         if isinstance(self._records, Records):
@@ -130,12 +136,15 @@ class Dataset(Visible):
         self,
         rule: str,  # "all", "first:N", "end:N" or "random:N", with N a count or a share such as 10%
         *,
-        seed: int = 0,
+        seed: int = 0,  # Fixes which records "random" takes
     ) -> "Dataset":
         "Some of the records, in their order. A share is rounded up."
         return replace(self, _records=Chosen(self._indexed, choose(rule, len(self._indexed), seed)))
 
-    def repeat(self, times: int | None = None) -> "Dataset":
+    def repeat(
+        self,
+        times: int | None = None,  # None repeats without end
+    ) -> "Dataset":
         "Every record `times` times, or without end and in a new order each lap. Copies get keys `key#n`."
         if times is not None:
             check_count("times", times)
@@ -156,14 +165,17 @@ class Dataset(Visible):
         *,
         stratify: Column | None = None,  # Hold out that share of each value of this column
         group: Column | None = None,  # Keep the records that share a value of this column on one side
-        seed: int = 0,
+        seed: int = 0,  # Fixes which records are held out
     ) -> tuple["Dataset", "Dataset"]:
         "`(train, held_out)`."
         mask = split_mask(records := self._indexed, self._steps, fraction, stratify, group, seed)
         train, held_out = (replace(self, _records=Chosen(records, np.flatnonzero(side))) for side in (~mask, mask))
         return train, held_out
 
-    def balance(self, column: Column = "label") -> "Dataset":
+    def balance(
+        self,
+        column: Column = "label",  # A field's name, or a function of a record
+    ) -> "Dataset":
         "As many records of each value of `column` as the commonest has, by repeating the others."
         records = self._indexed
         if any(isinstance(step, Filter) for step in every_step(self._steps)):
@@ -174,7 +186,11 @@ class Dataset(Visible):
         )
         return replace(self, _records=Chosen(records, balanced_indices(classes, keys), copies=True))
 
-    def exclude(self, keys: "Iterable[str] | Dataset | Report | str | os.PathLike[str]") -> "Dataset":
+    def exclude(
+        self,
+        # Keys, a dataset, a report, or the path of a saved report
+        keys: "Iterable[str] | Dataset | Report | str | os.PathLike[str]",
+    ) -> "Dataset":
         "Without the samples that have these keys, are in this dataset, or were dropped by this (saved) report."
         if isinstance(keys, Dataset):
             return self._without(keys)
@@ -205,7 +221,10 @@ class Dataset(Visible):
         records, steps = join(self._records, self._steps, table, partial, self._splits)
         return replace(self, _records=records, _steps=steps)
 
-    def query(self, text: str) -> "Dataset":
+    def query(
+        self,
+        text: str,  # As for `DataFrame.query`; `@name` is a variable of yours
+    ) -> "Dataset":
         "The records for which a pandas query holds, such as `motion > 0.01 and width >= @least`."
         from mediakit.data.columns import Queried, Query, passing
 
@@ -221,7 +240,8 @@ class Dataset(Visible):
         self,
         *,
         keep: str | None = None,  # A column or an expression, of which the highest wins; by default the most pixels
-        by: str = "fingerprint",  # This and the next are as in `mk.duplicates`
+        by: str = "fingerprint",  # The column to compare: fingerprints, vectors, text or numbers
+        # The least likeness of copies; by default 0.9 for fingerprints and 0.95 for vectors
         threshold: float | None = None,
     ) -> "Dataset":
         "One record of each group of duplicates."
@@ -308,11 +328,11 @@ class Dataset(Visible):
     def to_torch(
         self,
         *,
-        seed: int = 0,
-        on_error: str = "raise",  # Or "replace" a bad or filtered sample with another, and log it
-        shuffle: bool = False,  # This and the next two are for streams, and are as in `Loader`
-        rank: int | None = None,
-        world_size: int | None = None,
+        seed: int = 0,  # Fixes the steps' random draws, and a stream's order
+        on_error: str = "raise",  # "raise", or "replace" a bad or filtered sample with another, and log it
+        shuffle: bool = False,  # Shuffle a stream. With random access, the `DataLoader`'s sampler does that
+        rank: int | None = None,  # For a stream, as in `Loader`
+        world_size: int | None = None,  # For a stream, as in `Loader`
     ) -> "TorchDataset | TorchStream":
         "A dataset for torch's own `DataLoader`: map-style, or iterable for a stream or a `flat_map`."
         from mediakit.data.torch_dataset import TorchDataset, TorchStream

@@ -140,7 +140,7 @@ def _classes(datasets: list[Dataset]) -> tuple[str, ...] | None:
 
 
 def mix(
-    datasets: Sequence[Dataset] | Mapping[str, Dataset],
+    datasets: Sequence[Dataset] | Mapping[str, Dataset],  # A list, or a dict whose names lead the keys
     *,
     weights: Sequence[float] | None = None,  # Each one's share, evenly interleaved; None puts them end to end
 ) -> Dataset:

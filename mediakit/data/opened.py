@@ -49,7 +49,7 @@ def _is_blank(value: object) -> bool:
     return is_empty(value) or (isinstance(value, str) and not value)
 
 
-Column = str | Callable[[Sample], Any]
+Column = str | Callable[[Sample], Any]  # A field's name, or a function of a record
 
 
 def _hashable(value: Any) -> Any:

@@ -40,15 +40,16 @@ def read_image(
     source: Source,  # A path, a URL, bytes or a binary file
     *,
     size: Size | Placement | None = None,  # `(height, width)` or a square's side; None keeps the displayed size
-    fit: str = "crop",  # Or "pad", "stretch", "shorter", "longer"
+    fit: str = "crop",  # How the picture gets to `size`: "crop", "pad", "stretch", "shorter" or "longer"
     fill: Colour = 0,  # The colour of padding
-    filter: Filter = "bilinear",  # Or "bicubic", "lanczos", "area", "nearest"; a pair is (shrinking, enlarging)
-    mode: str = "RGB",  # Or "L", or "RGBA" to keep transparency
+    # "bilinear", "bicubic", "lanczos", "area" or "nearest"; a pair is (shrinking, enlarging)
+    filter: Filter = "bilinear",
+    mode: str = "RGB",  # "RGB", "L" for grey, or "RGBA" to keep transparency
     background: Colour = "white",  # What shows through transparent parts
     rendering: Rendering | None = None,  # `raw=True` ignores a colour profile
-    max_pixels: int = MAX_PIXELS,
-    max_bytes: int = MAX_BYTES,
-) -> "Tensor":  # uint8 `[C,H,W]`
+    max_pixels: int = MAX_PIXELS,  # A larger frame fails as `too_large`, before it takes any memory
+    max_bytes: int = MAX_BYTES,  # The most memory for one read; more fails as `too_large`
+) -> "Tensor":
     "Decode an image, turned upright and in sRGB."
     check_choice("mode", mode, ("RGB", "RGBA", "L"))
     how = Fit(size, fit, fill, filter, rendering)

@@ -74,7 +74,7 @@ def probe(
     source: Source | FrameFiles | Video,  # A path, a URL, bytes, a binary file, some frames or a `Video`
     *,
     kind: str | None = None,  # "image", "video" or "audio": what to read it as. By default its content tells
-    max_pixels: int = MAX_PIXELS,
+    max_pixels: int = MAX_PIXELS,  # A larger frame fails as `too_large`, before it takes any memory
 ) -> Facts:
     "A file's facts, or the `MediaError` that opening it gives."
     if kind is not None:

@@ -18,7 +18,7 @@ from ..core.geometry import Colour, Filter, Fit, Pixels, Placement, Size
 from ..core.limits import MAX_BYTES, MAX_PIXELS, Limits
 from ..core.rendering import Rendering, to_rendering
 from ..core.span import Span, bounds
-from ..core.timeline import Frames, Indices, Seconds, Selection, select
+from ..core.timeline import Frames, Indices, Seconds, Selection, Timeline, select
 from .frame_lists import video_source
 from .pyav import PyAVReader
 from .registry import Backend, find_backend
@@ -31,16 +31,20 @@ from ..io.location import FrameFiles, Source, reading
 class Video(Visible):
     "A video file, an animated image or some frames. It holds nothing open, so it can be pickled and shared."
 
+    height: int  # As displayed
+    width: int  # As displayed
+    timeline: Timeline  # Its frames' times and keyframes; `len(video)` counts the frames
+
     def __init__(
         self,
         source: Source | FrameFiles | Any,  # A path, a URL, bytes or a binary file; a folder, list or array of frames
         *,
-        start: float = 0,  # Only the frames shown from here,
-        end: float | None = None,  # and before here, in seconds
-        backend: str | Backend = "pyav",  # Or "decord", or a name given to `mk.register_reader`
+        start: float = 0,  # Only the frames shown from this second on
+        end: float | None = None,  # Only the frames shown before this second
+        backend: str | Backend = "pyav",  # The reader: "pyav", "decord", or a name given to `mk.register_reader`
         fps: float | None = None,  # The rate of a folder, list or array of frames; 1 if not given
-        max_pixels: int = MAX_PIXELS,
-        max_bytes: int = MAX_BYTES,
+        max_pixels: int = MAX_PIXELS,  # A larger frame fails as `too_large`, before it takes any memory
+        max_bytes: int = MAX_BYTES,  # The most memory for one read; more fails as `too_large`
     ) -> None:
         self._found = find_backend(backend)
         if fps is not None:
@@ -101,9 +105,10 @@ class Video(Visible):
         frames: Frames,  # A sampler, a slice, or indices in any order with repeats
         *,
         size: Size | Placement | None = None,  # `(height, width)` or a square's side; None keeps the displayed size
-        fit: str = "crop",  # Or "pad", "stretch", "shorter", "longer"
+        fit: str = "crop",  # How a frame gets to `size`: "crop", "pad", "stretch", "shorter" or "longer"
         fill: Colour = 0,  # The colour of padding
-        filter: Filter = "bilinear",  # Or "bicubic", "lanczos", "area", "nearest"; a pair is (shrinking, enlarging)
+        # "bilinear", "bicubic", "lanczos", "area" or "nearest"; a pair is (shrinking, enlarging)
+        filter: Filter = "bilinear",
         rendering: Rendering | None = None,  # For raw values, an untagged file's matrix, or deinterlacing
         draft: bool = False,  # Skip the codec's deblocking: faster, and slightly blockier
         rng: np.random.Generator | int | None = None,  # For a random sampler

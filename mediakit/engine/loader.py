@@ -63,40 +63,42 @@ class Loader:
 
     def __init__(
         self,
-        ds: Dataset,
+        ds: Dataset,  # The records and their steps
         *,
-        batch_size: int
-        | None = None,  # The most samples in a batch, where `Bucket` sets none; 1 if there is no other limit
+        # The most samples in a batch, where `Bucket` sets none; 1 if there is no other limit
+        batch_size: int | None = None,
         batch_frames: int | None = None,  # The most frames in a batch, padding included
         batch_tokens: int | None = None,  # The most tokens in a batch, padding included
-        shuffle: bool = False,
+        shuffle: bool = False,  # A new order in each epoch
         spread: bool = False,  # Put at most one clip of a file in each batch
-        seed: int = 0,
+        seed: int = 0,  # With the epoch, it fixes the order and every random draw
         drop_last: bool = False,  # Count a short last batch, or each bucket's, as left over
-        fill_batches: bool = False,  # Or fill it with repeats of its samples, flagged in `is_repeat`
+        fill_batches: bool = False,  # Fill a short batch with repeats of its samples, flagged in `is_repeat`
         steps: int | None = None,  # The number of batches in every epoch
         max_samples: int | None = None,  # End the epoch once this rank has delivered this many
         ordered: bool = True,  # False takes samples as they finish, which is not repeatable
         shuffle_buffer: int = 4096,  # How many records of a stream are shuffled together
-        group_window: int
-        | None = None,  # How many samples may wait for others of their length; by default 1,024, or 16,384 in buckets
-        buffer_bytes: int = 2**28,  # Bounds each of those two as well
+        # How many samples may wait for others of their length; by default 1,024, or 16,384 in buckets
+        group_window: int | None = None,
+        buffer_bytes: int = 2**28,  # The most memory for each of `shuffle_buffer` and `group_window`
         workers: int | None = None,  # None is this rank's share of the cores; 0 runs in the caller, for debugging
-        executor: str = "process",  # Or "thread", or "ray"
+        executor: str = "process",  # What the workers are: "process", "thread" or "ray"
         timeout: float | None = 300,  # Seconds for one sample in a worker process, before the worker is replaced
         prefetch_bytes: int = 2**29,  # About how much downloaded data, and as much decoded, may wait
-        rank: int | None = None,  # Both default to `torch.distributed`, then to the environment
-        world_size: int | None = None,
-        group: Any = None,  # Or the process group, or mesh dimension, whose ranks get different data
-        lanes: int
-        | None = None,  # Fix this many streams of batches, for the same ones on any world size that divides it
+        # This process's place among the ranks; by default from `torch.distributed`, then `RANK`
+        rank: int | None = None,
+        world_size: int | None = None,  # The number of ranks; by default from `torch.distributed`, then `WORLD_SIZE`
+        group: Any = None,  # In place of `rank`: the process group, or mesh dimension, whose ranks get different data
+        # Fix this many streams of batches, for the same ones on any world size that divides it
+        lanes: int | None = None,
         uneven: str = "stop",  # In a process group, all ranks "stop" with the first, or each may "keep" going
         collate: Callable[..., Any] | None = None,  # From a list of samples to a batch; `Collate()` by default
-        device: torch.device | str | int | None = None,
-        normalize: Normalize | None = None,  # "imagenet", "clip", "signed", or `(mean, std)`
+        device: torch.device | str | int | None = None,  # Where the batches are sent, such as "cuda"
+        # Make pixels float, on the device: "imagenet", "clip", "signed", or `(mean, std)`
+        normalize: Normalize | None = None,
         after: Iterable[Callable[..., Any]] = (),  # Functions from batch to batch, run last. They may take `rng`
-        on_error: str = "skip",  # Or "raise" each `MediaError`
-        max_failure_rate: float = 0.8,
+        on_error: str = "skip",  # "skip" a sample with a `MediaError` and report it, or "raise"
+        max_failure_rate: float = 0.8,  # Give up once a larger share of the samples has failed; 1 never gives up
     ) -> None:
         if not isinstance(ds, Dataset):
             raise TypeError(f"Loader takes a mediakit Dataset, not {type(ds).__name__}; see mk.from_items")
@@ -178,7 +180,10 @@ class Loader:
         self._running = weakref.ref(batches)  # weak, so that a `break` ends the generator at once
         return batches
 
-    def set_epoch(self, epoch: int) -> None:
+    def set_epoch(
+        self,
+        epoch: int,  # Counted from 0
+    ) -> None:
         "Choose the epoch that the next `iter()` runs. A loaded state in that epoch still resumes."
         check_count("epoch", epoch, 0)
         if self._next is None or self._next.epoch != epoch:
@@ -193,16 +198,27 @@ class Loader:
         "That of the last batch handed over, for batches that are no `mk.Batch` and so carry none."
         return self._tickets.last
 
-    def replay(self, ticket: Mapping[str, Any]) -> Any:
+    def replay(
+        self,
+        ticket: Mapping[str, Any],  # A `batch.ticket`, also after a trip through JSON
+    ) -> Any:
         "The batch that had this ticket, from any loader built alike. The epoch and the report are not disturbed."
         return self._tickets.replay(ticket, self._pipeline)
 
-    def report(self, *, gather: bool = False) -> Report:
+    def report(
+        self,
+        *,
+        gather: bool = False,  # Join the reports of all ranks
+    ) -> Report:
         "The account of the current or last epoch. With `gather`, that of all ranks, which must all call it."
         report = joined_report(self._setup.peers.gathered(self._books)) if gather else self._books.report()
         return replace(report, notices=(*self._setup.ds._notices, *self._pipeline.notices))
 
-    def state_dict(self, *, gather: bool = False) -> Any:
+    def state_dict(
+        self,
+        *,
+        gather: bool = False,  # Give a list of every rank's state. All ranks must call it
+    ) -> Any:
         "Where the loader is, as of the last batch handed over: a JSON-safe dict, or with `gather` all ranks' list."
         self._follow_group()
         state = self._state() | {"contents": list(self._setup.contents)}
@@ -244,7 +260,12 @@ class Loader:
         epoch = self._next.epoch if self._next else self._books.epoch + 1
         self._books = self._next = Books.fresh(epoch, self._setup.own_lanes)
 
-    def load_state_dict(self, state: State | Sequence[State], *, check_contents: bool = True) -> None:
+    def load_state_dict(
+        self,
+        state: State | Sequence[State],  # What `state_dict` gave: this rank's, or the list of all ranks'
+        *,
+        check_contents: bool = True,  # False resumes even if the data has changed under the same keys
+    ) -> None:
         "Make the next `iter()` give the batches that were still to come. A list may be from another number of ranks."
         self._follow_group()
         setup = self._setup

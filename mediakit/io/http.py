@@ -39,20 +39,23 @@ class FetchOptions:
     "How to download. The defaults are for URLs that are not trusted."
 
     timeout: float = 30  # Seconds for one try, from connecting to the last byte; waiting for a turn is not counted
-    connect_timeout: float = 5
+    connect_timeout: float = 5  # Seconds for making a connection
     retries: int = 2  # More tries after a passing fault
-    backoff: float = 0.25  # About how many seconds before the first of them; it doubles
+    backoff: float = 0.25  # About how many seconds before the first retry; it doubles
     max_wait: float = 10  # The longest pause, whatever Retry-After says
     patience: float = 0  # Go on trying for this many seconds, past `retries` and `max_wait`
     max_bytes: int = 2**28  # For one file, after decompression
     concurrency: int = 256  # Requests in flight
-    per_host: int = 128
-    user_agent: str = f"mediakit/{__version__}"
-    headers: Mapping[str, str] = field(default_factory=dict, repr=False)  # Not sent on after a redirect to another site
-    proxy: str | None = field(default=None, repr=False)  # By default from `http_proxy`, `https_proxy` and `no_proxy`
+    per_host: int = 128  # Requests in flight to one host
+    user_agent: str = f"mediakit/{__version__}"  # The `User-Agent` header
+    # Sent with each request, but not after a redirect to another site
+    headers: Mapping[str, str] = field(default_factory=dict, repr=False)
+    # A proxy's URL; by default from `http_proxy`, `https_proxy` and `no_proxy`
+    proxy: str | None = field(default=None, repr=False)
     honor_robots: bool = True  # Refuse files whose `X-Robots-Tag` opts out
     allow_private: bool | Collection[str] = False  # True for all addresses, or networks such as ["10.1.0.0/16"]
-    schemes: Collection[str] | None = ("http", "https")  # Others go to fsspec; None allows all
+    # Those that are allowed, or None for all. Any but http and https goes to fsspec
+    schemes: Collection[str] | None = ("http", "https")
     storage_options: Mapping[str, Any] = field(default_factory=dict, repr=False)  # For fsspec
 
     def __post_init__(self) -> None:

@@ -23,7 +23,7 @@ from .location import local_path, reading
 from .remote import file_system, is_http
 
 # %% ../../nbs/io/patterns.ipynb #d754e527
-Pattern = str | os.PathLike[str]
+Pattern = str | os.PathLike[str]  # A path or a URL, with any globs and braces
 
 
 def _local(pattern: str, suffixes: tuple[str, ...]) -> Iterator[str]:

@@ -47,7 +47,7 @@ def _reader(document: Mapping[str, Any]) -> Callable[[Section, Section], Iterato
 
 
 def from_toml(
-    path: str | os.PathLike[str],
+    path: str | os.PathLike[str],  # The data set file of kohya's sd-scripts, musubi-tuner or diffusion-pipe
     *,
     fps: float | None = None,  # The model's rate, such as 16 for Wan, which the trainers know and their files do not
     multiple: int | None = None,  # Of the sides that it takes; 16 for musubi-tuner and 32 for diffusion-pipe by default

@@ -63,23 +63,23 @@ _CLIPS = segments(8)
 
 
 def measure(
-    ds: Dataset,
-    folder: str | os.PathLike[str] | None,  # None stores nothing
+    ds: Dataset,  # Of files that are not decoded, or of their spans
+    folder: str | os.PathLike[str] | None,  # Where the results are kept for later runs; None stores nothing
     *,
     measures: Any = (),  # A list of names, functions and `Encoder`s, and of dicts that name those
-    clips: Frames = _CLIPS,  # This and the next two are as in `Decode`, for your own measures
-    size: Size | None = 224,
-    fit: str = "crop",
-    normalize: Normalize | None = "signed",  # This and the next two are for encoders
-    device: torch.device | str | int | None = None,
-    batch_size: int = 8,
-    max_pixels: int = MAX_PIXELS,
-    progress: bool = True,
-    workers: int | None = None,  # This and the rest are as in `Loader`
-    executor: str = "process",
-    timeout: float | None = 3600,
-    rank: int | None = None,
-    world_size: int | None = None,
+    clips: Frames = _CLIPS,  # The frames that your own measures get
+    size: Size | None = 224,  # Their size, as in `Decode`
+    fit: str = "crop",  # How a picture gets to `size`: "crop", "pad", "stretch", "shorter" or "longer"
+    normalize: Normalize | None = "signed",  # What an encoder's pixels become, as in `Loader`; None leaves them uint8
+    device: torch.device | str | int | None = None,  # Where the encoders run
+    batch_size: int = 8,  # Samples in each call of an encoder
+    max_pixels: int = MAX_PIXELS,  # A larger frame fails as `too_large`, before it takes any memory
+    progress: bool = True,  # Show a progress bar
+    workers: int | None = None,  # None is this rank's share of the cores; 0 runs in the caller
+    executor: str = "process",  # What the workers are: "process", "thread" or "ray"
+    timeout: float | None = 3600,  # Seconds for one sample in a worker process, before the worker is replaced
+    rank: int | None = None,  # This process's place among the ranks; by default from `torch.distributed`, then `RANK`
+    world_size: int | None = None,  # The number of ranks; by default from `torch.distributed`, then `WORLD_SIZE`
 ) -> Measured:
     "Measure what `folder` lacks, and give a row for each good sample."
     _check(ds)

@@ -128,10 +128,10 @@ def _classes(root: str, keys: list[str], labels: Labels, skipped: tuple[str, ...
 
 
 def from_folder(
-    folder: str | os.PathLike[str],
+    folder: str | os.PathLike[str],  # A local folder, which is searched at any depth
     *,
-    media: Collection[str]
-    | None = None,  # Of "image", "video" and "audio"; by default sound only where there is nothing else
+    # Of "image", "video" and "audio"; by default sound only where there is nothing else
+    media: Collection[str] | None = None,
     skip: Iterable[str | os.PathLike[str]] = (),  # Folders inside it to pass over, such as one of masks
     labels: Labels = False,  # True gives a `label` by the top folder; a list gives the classes in their order
     encoding: str | None = None,  # Of the caption files, such as "cp1251", if they are not Unicode

@@ -9,7 +9,7 @@ __all__ = ['Labels', 'given_classes', 'classes_of']
 from collections.abc import Iterable, Sequence
 
 # %% ../../nbs/sources/labels.ipynb #00697972
-Labels = bool | Sequence[str]
+Labels = bool | Sequence[str]  # True to number the classes by name, or their names in order
 
 
 def given_classes(labels: Labels) -> tuple[str, ...] | None:

@@ -51,11 +51,11 @@ def _rate(value: Any) -> Any:
 
 
 def from_mixture(
-    path: str | os.PathLike[str],
+    path: str | os.PathLike[str],  # The YAML file
     *,
     root: str | os.PathLike[str] | None = None,  # Where each set's `path` starts; by default the YAML file's folder
-    system: str | None = None,
-    split_turns: bool = False,
+    system: str | None = None,  # For chats with no system turn of their own
+    split_turns: bool = False,  # One sample for each reply, as in `from_chats`
     seed: int = 0,  # For random subsets
 ) -> Dataset:
     "The sets of a mixture file, one after another."

@@ -185,7 +185,7 @@ def from_shards(
     cache: str | os.PathLike[str] | None = None,  # A local folder that keeps remote shards for later epochs and runs
     cache_bytes: int = 100 * 2**30,  # The most that it holds
     patience: float = 300,  # Seconds for which to wait out a server that is down or busy
-    missing: str = "raise",  # Or "skip" a streamed shard that is not there, and report it as one failure
+    missing: str = "raise",  # "raise" if a streamed shard is not there, or "skip" it and report it as one failure
 ) -> Dataset:
     "A dataset of the samples in WebDataset shards."
     if source_fps is not None:

@@ -184,16 +184,14 @@ def _first_row(rows: Rows | HubStream) -> Sample:
 
 
 def from_table(
-    source: Any,
+    source: Any,  # Files, globs or URLs; a `DataFrame`; a Hugging Face dataset or its name; or a list of those
     *,
     url: str | None = None,  # The column of URLs, paths or bytes
     caption: str | bool | None = None,  # Its column; False if there is none
-    media: str
-    | None = None,  # "image", "video" or "audio"; by default the column's name, the URL and the content decide
-    root: str
-    | os.PathLike[str]
-    | Sequence[str | os.PathLike[str]]
-    | None = None,  # For paths: folders, or a URL; by default the file's folder
+    # "image", "video" or "audio"; by default the column's name, the URL and the content decide
+    media: str | None = None,
+    # For paths: folders, or a URL; by default the file's folder
+    root: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None = None,
     path: str | None = None,  # In place of `url`, a template such as "{id}_{start:06d}.mp4"
     span: tuple[str, str] | str | bool | None = None,  # The columns of the start and the end, or one of pairs; or False
     types: Mapping[str, Callable[[Any], Any]] | None = None,  # Such as {"label": int}
@@ -201,8 +199,8 @@ def from_table(
     columns: Sequence[str] | None = None,  # The names, for a text file with no header
     delimiter: str | None = None,  # One character; by default the file tells
     encoding: str | None = None,  # Such as "cp1251", for a text file that is not Unicode
-    split: str | None = None,
-    stream: bool = False,
+    split: str | None = None,  # Of a Hugging Face dataset or media folder, such as "train"
+    stream: bool = False,  # Read the rows in order, with no random access, for tables too large to shuffle whole
     storage_options: Mapping[str, Any] | None = None,  # For reading the table itself, as in `from_shards`
     patience: float = 300,  # Seconds for which to wait out its server, once that has answered
 ) -> Dataset:

@@ -192,6 +192,7 @@ def _pixels(picture: Clip | Tensor) -> Tensor:
 class Augment(Step):
     "Runs transforms on a decoded `image` or `video`."
 
+    # A list of torchvision v2 transforms, dicts that name them, and functions; or an albumentations pipeline
     transforms: Any
     _: KW_ONLY
     shuffle: bool = False  # Run them in a random order

@@ -42,8 +42,8 @@ def _nearest(height: float, width: float, resolution: int, multiple: int) -> tup
 
 
 def bucket_size(
-    height: int,
-    width: int,
+    height: int,  # The picture's height in pixels
+    width: int,  # The picture's width in pixels
     resolution: int,  # The bucket's area is at most `resolution` squared
     multiple: int,  # Both sides are multiples of this
 ) -> tuple[int, int]:
@@ -77,14 +77,14 @@ def _chance(probability: float, rng: np.random.Generator) -> bool:
 class Bucket(Step):
     "Plans the size and the crop of a sample's `image` or `video`, or the length of its `audio`."
 
-    resolution: int = 512
-    multiple: int = 64
-    crop: str = "center"  # Or "random"
+    resolution: int = 512  # A bucket's area is at most this squared
+    multiple: int = 64  # Both sides are multiples of this
+    crop: str = "center"  # Which part is kept: "center" or "random"
     square: bool = False  # Cut every picture square
     scale: float = 1  # Choose the bucket as if the picture were this many times its size
     random_scale: float = 1  # Zoom in by a random factor of up to this before cropping
     flip_x: float = 0  # The chance of a left-right flip
-    flip_y: float = 0
+    flip_y: float = 0  # The chance of a top-bottom flip
     audio_multiple: float = 0.001  # A sound file is cut to a multiple of this many seconds
     sizes: Sequence[Sequence[int]] | None = None  # In place of `resolution`: each `(height, width)` that may be chosen
     frames: int | Sequence[int] | None = None  # The lengths that a video may have. An image's is 1
@@ -93,7 +93,7 @@ class Bucket(Step):
     stride: int = 1  # Frames from one start to the next, for "slide"
     count: int = 1  # Clips of each length, for "uniform"
     batch_size: int | Mapping[Any, int] | None = None  # In place of the loader's; by length, size, or both
-    max_pixels: int = MAX_PIXELS
+    max_pixels: int = MAX_PIXELS  # A larger frame fails as `too_large`, before it takes any memory
 
     buckets = keeps_caption = True
     global_rng, may_change = False, ("max_pixels",)
@@ -171,7 +171,11 @@ class Bucket(Step):
     def varies(self) -> bool:  # type: ignore[override]
         return self.crop == "random" or self.random_scale > 1 or bool(self.flip_x % 1 or self.flip_y % 1)
 
-    def size_for(self, height: int, width: int) -> tuple[int, int]:
+    def size_for(
+        self,
+        height: int,  # The picture's height in pixels
+        width: int,  # The picture's width in pixels
+    ) -> tuple[int, int]:
         "The size of the bucket for such a picture. A subclass may have another rule."
         if self.sizes:
             return min((size[-2], size[-1]) for size in _likest(self.sizes, height, width))
@@ -179,7 +183,10 @@ class Bucket(Step):
         size = _nearest(shape[0] * self.scale, shape[1] * self.scale, self.resolution, self.multiple)
         return (min(size), min(size)) if self.square else size
 
-    def rate_for(self, timeline: Timeline) -> float | None:
+    def rate_for(
+        self,
+        timeline: Timeline,  # The video's
+    ) -> float | None:
         "The rate at which such a video is sampled."
         return self.fps
 

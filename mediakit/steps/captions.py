@@ -36,19 +36,20 @@ def is_dropped(chance: float, rng: np.random.Generator) -> bool:
 class Captions(Step):
     "Sets `caption` and its variants."
 
-    extension: str = ".txt"
+    extension: str = ".txt"  # Of the caption file beside each sample
+    # A JSON file from media files' names to their captions, which comes before caption files
     json_map: str | os.PathLike[str] | None = None
-    default: str = ""
-    replacements: Mapping[str, str] = field(default_factory=dict)
-    trigger: str | None = None
-    dropout: float = 0
-    tag_dropout: float = 0  # For each tag
-    shuffle_tags: bool = False
-    keep_tokens: int = 0
-    random_triggers: Sequence[str] = ()
-    max_random_triggers: int = 1  # From none to this many are added
-    class_word: str | None = None
-    self_reference: bool = False
+    default: str = ""  # The caption of a sample that has none
+    replacements: Mapping[str, str] = field(default_factory=dict)  # Each text to replace, and what takes its place
+    trigger: str | None = None  # The word that stands for `[trigger]`, or else is put in front
+    dropout: float = 0  # The chance that the whole caption is replaced by the trigger alone
+    tag_dropout: float = 0  # The chance that each tag is left out
+    shuffle_tags: bool = False  # Put the tags in a new order each time
+    keep_tokens: int = 0  # How many tags at the start are neither dropped nor shuffled
+    random_triggers: Sequence[str] = ()  # Words of which some are added at random
+    max_random_triggers: int = 1  # From none to this many of `random_triggers` are added
+    class_word: str | None = None  # Also give `caption_class`, with this word in place of the trigger
+    self_reference: bool = False  # Also give `caption_self`, with `<Picture 1>` or `<Video 1>` in place of the trigger
     encoding: str | None = None  # Of the files that it reads; give `from_folder` the same
     global_rng, needs_torch, may_change = False, False, ("json_map",)
 

@@ -36,7 +36,7 @@ from ..tokens.template import template_of
 class ChatStep(ChatOptions, Step):
     "What `Chat` and `Preference` share."
 
-    processor: Any = field(repr=False)
+    processor: Any = field(repr=False)  # A transformers processor or fast tokenizer
     markers: bool = field(default=True, kw_only=True)  # False leaves the media out of a bare tokenizer's text
     pixels: PixelBudget | None = field(default=None, kw_only=True)  # Decode the pictures here, within this budget
 
@@ -107,7 +107,8 @@ def _text_only(message: Message, has_media: bool) -> Message:
 class Chat(ChatStep):
     "Encodes `messages` with a transformers processor or fast tokenizer."
 
-    undesirable: str = field(default="drop", kw_only=True)  # Or "keep" the answers whose `label` is false, for KTO
+    # "drop" the answers whose `label` is false, or "keep" them for KTO
+    undesirable: str = field(default="drop", kw_only=True)
     global_rng = False
 
     def __post_init__(self) -> None:

@@ -40,12 +40,12 @@ def _ranges(total: float, length: float, stride: float, tail: str, slack: float)
 class Chunks(Step):
     "Gives a sample for each part. Set `seconds` or `frames`."
 
-    seconds: float | None = None
-    frames: int | None = None  # The video's own, or at `fps`
+    seconds: float | None = None  # The length of a part
+    frames: int | None = None  # Or its length in frames: the video's own, or at `fps`
     fps: float | None = None  # Each part is then just long enough for `frames` at this rate
     stride: float | None = None  # From one start to the next, in the same unit; by default the length
-    tail: str = "drop"  # What is left at the end: or "keep" it as a shorter part, or "overlap" the part before
-    max_pixels: int = MAX_PIXELS
+    tail: str = "drop"  # What is left at the end: "drop" it, "keep" it as a shorter part, or "overlap" the part before
+    max_pixels: int = MAX_PIXELS  # A larger frame fails as `too_large`, before it takes any memory
 
     splits = keeps_caption = True
     global_rng, may_change = False, ("max_pixels",)

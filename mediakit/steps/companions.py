@@ -62,19 +62,20 @@ _ONLY_FOR = {
 class Companions(Step):
     "Finds one kind of companion for each sample."
 
-    kind: str
-    folder: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None = None  # A list has a slot for each
+    kind: str  # "control", "unconditional", "inpaint", "mask" or "reference"
+    # Where they lie, under their pictures' names. A list has a slot for each
+    folder: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None = None
     _: KW_ONLY
     name: str | None = None  # The field; by default the kind
     pattern: str | Sequence[str] | None = None  # Its name, such as "{stem}-masklabel"; beside the picture by default
     column: str | Sequence[str] | None = None  # The field that holds its path, URL, bytes or picture
-    optional: bool = False
+    optional: bool = False  # Flag a missing one in `<field>_present`, and do not fail the sample
     draw: int = 0  # Take this many other files of the sample's own folder, at random
     size: Size | str | Bucket | None = None  # None is aligned, and for drawn files the "same" as the sample's picture
-    fit: str = "crop"  # With `size`
-    background: Colour = "black"  # Under transparent parts
+    fit: str = "crop"  # How it gets to `size`, as in `Decode`
+    background: Colour = "black"  # The colour under transparent parts
     alpha: bool = False  # A mask from the alpha channel: the picture's own, if there is no `folder`
-    invert: bool = False
+    invert: bool = False  # Swap a mask's black and white
     minimum: float = 0  # The mask's value where it is black
     blur: float | tuple[float, float] = 0  # Gaussian, in pixels of the result; or the least and the most, to draw from
     split: bool = False  # A reference as its four quarters, each of `size`
@@ -110,11 +111,13 @@ class Companions(Step):
 
     @property
     def folders(self) -> list[str]:
+        "Each of `folder`, as an absolute path."
         given = [self.folder] if isinstance(self.folder, str | os.PathLike) else self.folder or []
         return [os.path.abspath(os.path.expanduser(folder)) for folder in given]
 
     @property
     def aligned(self) -> bool:
+        "Whether it gets its picture's scale, crop and flips."
         return self.size is None and not self.draw and self.kind != "reference"
 
     @property
@@ -123,11 +126,13 @@ class Companions(Step):
 
     @property
     def blurs(self) -> tuple[float, float]:
+        "The least and the most of `blur`."
         least, most = np.broadcast_to(self.blur, 2).tolist()
         return least, most
 
     @property
     def own_alpha(self) -> bool:
+        "Whether no other file is named, so that `alpha` is the picture's own."
         return not (self.folders or self.pattern or self.column or self.draw)
 
     @property

@@ -60,27 +60,29 @@ def _note_repeats(sampler: Frames, chosen: Selection, key: object) -> None:
 class Decode(Step):
     "Decodes `image`, `video` and `audio`, with the options of `Video`, `read_image` and `read_audio`."
 
-    clips: Frames = field(default=_EIGHT)  # A sampler, or indices
+    clips: Frames = field(default=_EIGHT)  # Which frames of a video: a sampler from `mk.clips`, a slice, or indices
+    # `(height, width)` or a square's side; None keeps the displayed size, or takes a `Bucket`'s
     size: Size | None = None
-    fit: str = "crop"
-    fill: Colour = 0
+    fit: str = "crop"  # How a picture gets to `size`: "crop", "pad", "stretch", "shorter" or "longer"
+    fill: Colour = 0  # The colour of padding
+    # "bilinear", "bicubic", "lanczos", "area" or "nearest"; a pair is (shrinking, enlarging)
     filter: Filter = "bilinear"
     background: Colour = "white"  # Behind an image's transparent parts
     rendering: Rendering | None = None  # For raw values, an untagged video's matrix, or deinterlacing
-    draft: bool = False
-    backend: str | Backend = "pyav"  # Or "decord", or the name given to `mk.register_reader`
+    draft: bool = False  # Skip the video codec's deblocking: faster, and slightly blockier
+    backend: str | Backend = "pyav"  # The video reader: "pyav", "decord", or a name given to `mk.register_reader`
     only: str | None = None  # "image", "video" or "audio", to give each its own options in its own step
     images_as_video: bool = False  # Give a lone image as a `video` of one frame, so that all batches look alike
     image_frames: int = 1  # With `images_as_video`, how many frames an image fills
     views: Views | None = None  # Several clips and crops of each video, from one decode
     fields: Sequence[str] | None = None  # The fields of several cameras, to read at the same times in place of `video`
     audio: bool | None = None  # True also gives each clip its sound; None decodes only sound files; False, no sound
-    sample_rate: int | None = 44100
-    channels: int | None = 2
+    sample_rate: int | None = 44100  # Sound is resampled to this; None keeps the file's
+    channels: int | None = 2  # Of sound: 1 or 2; None keeps the file's
     peak: float | None = None  # Scale the sound so that its loudest sample is this
-    keep_pitch: bool = True  # When a retimed clip's sound is stretched
-    max_pixels: int = MAX_PIXELS
-    max_bytes: int = MAX_BYTES
+    keep_pitch: bool = True  # Keep the pitch when a retimed clip's sound is stretched
+    max_pixels: int = MAX_PIXELS  # A larger frame fails as `too_large`, before it takes any memory
+    max_bytes: int = MAX_BYTES  # The most memory for one read; more fails as `too_large`
     global_rng, keeps_caption, may_change = False, True, ("max_pixels", "max_bytes")
     needs_torch, decodes = False, True
 

@@ -44,9 +44,9 @@ def _blocks(rows: int, columns: int, count: int, scale: float, rng: Generator) -
 class MaskPatches(Step):
     "Gives a decoded `image` or `video` its `bool_masked_pos`."
 
-    kind: str = "random"  # Or "tube", or "blocks"
+    kind: str = "random"  # "random", "tube" or "blocks"
     _: KW_ONLY
-    ratio: float | None = None  # The share that is hidden
+    ratio: float | None = None  # The share that is hidden; by default 0.9 for "tube", and else 0.75
     patch: int = 16  # The side of a patch in pixels, as in the model's config
     tubelet: int = 2  # The frames in a patch of a video
     scale: float = 0.15  # A block's share of the picture

@@ -39,15 +39,15 @@ def _within(size: tuple[int, int], multiple: int, least: float, most: float) -> 
 class PixelBudget:
     "The frames and the sizes that `Chat(pixels=)` decodes."
 
-    min_pixels: int | None = None  # Of an image or a frame
-    max_pixels: int | None = None  # Likewise. It can only lower a frame's limit
+    min_pixels: int | None = None  # The least area of an image or a frame; by default 4 tokens, and 128 for a frame
+    max_pixels: int | None = None  # The most; by default 16,384 tokens for an image. It can only lower a frame's limit
     video_max_pixels: int | None = None  # A frame's limit, in place of 768 tokens
     total_pixels: int | None = None  # Of one video, with a pair of frames counted once; by default 115,200 tokens
-    fps: float = 2
+    fps: float = 2  # Frames to take for each second of a video
     nframes: int | None = None  # This many frames, in place of `fps`
-    min_frames: int = 4
-    max_frames: int = 768
-    clips: Sampler | None = None  # A sampler such as `mk.clips.window(16)`, in place of those four
+    min_frames: int = 4  # The fewest frames of a video
+    max_frames: int = 768  # The most frames of a video
+    clips: Sampler | None = None  # A sampler such as `mk.clips.window(16)`, in place of `fps` and the counts of frames
 
     def __post_init__(self) -> None:
         for name in ("min_pixels", "max_pixels", "video_max_pixels", "total_pixels", "nframes"):
@@ -73,7 +73,11 @@ class PixelBudget:
         except (TypeError, ValueError) as error:
             raise bad_chat(f"the chat's own pixel budget is wrong: {error}") from error
 
-    def frames(self, timeline: Timeline, rng: Generator | None = None) -> Selection:
+    def frames(
+        self,
+        timeline: Timeline,  # The video's
+        rng: Generator | None = None,  # For a random sampler in `clips`
+    ) -> Selection:
         "The frames of a video. It is a sampler."
         if self.clips is not None:
             return select(self.clips, timeline, rng)
@@ -95,8 +99,8 @@ class PixelBudget:
 
     def size(
         self,
-        height: int,
-        width: int,
+        height: int,  # The picture's height in pixels
+        width: int,  # The picture's width in pixels
         multiple: int = 28,  # The side of a token
         frames: int | None = None,  # How many the video gives; None for an image
     ) -> tuple[int, int]:

@@ -31,7 +31,7 @@ class RandomResizedCrop(Step):
     scale: tuple[float, float] = (0.08, 1.0)  # The least and the most of the picture's area
     ratio: tuple[float, float] = (3 / 4, 4 / 3)  # Of the crop's width to its height
     flip_x: float = 0  # The chance of a left-right flip
-    max_pixels: int = MAX_PIXELS
+    max_pixels: int = MAX_PIXELS  # A larger frame fails as `too_large`, before it takes any memory
 
     global_rng, keeps_caption, may_change = False, True, ("max_pixels",)
 

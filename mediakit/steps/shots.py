@@ -49,7 +49,7 @@ def _edges(sample: Sample) -> list[float]:
 class Shots(Step):
     "Gives a sample for each shot of a video that has the column `cuts`."
 
-    min_seconds: float = 0  # After trimming
+    min_seconds: float = 0  # A shot that is shorter after trimming is filtered
     max_seconds: float | None = None  # A longer shot is split into equal parts
     trim: float = 0  # Seconds to leave out on both sides of each cut
 

@@ -56,8 +56,8 @@ class Subtitles(Step):
     column: str | None = None  # The field with the file's path, URL, bytes or text; by default it lies beside the video
     _: KW_ONLY
     language: str | None = None  # The tag in the file's name, such as "en", which also finds "en-GB"
-    min_seconds: float = 0  # A shorter cue is merged with its neighbours,
-    max_gap: float = 1  # but not over a longer silence than this
+    min_seconds: float = 0  # A shorter cue is merged with its neighbours
+    max_gap: float = 1  # Cues are not merged over a longer silence than this, in seconds
     encoding: str | None = None  # Such as "cp1251", for files that are not Unicode
 
     splits, global_rng = True, False

@@ -47,18 +47,19 @@ def _text(value: Any) -> str:
 class Tokenize(Step):
     "Tokens from a sample's stored ids, or from its text."
 
+    # A transformers fast tokenizer, or a processor; None if the samples hold their ids
     tokenizer: Any = field(default=None, repr=False)
     _: KW_ONLY
     system: str | None = None  # For samples with no system prompt of their own
-    prompts: Mapping[str, str] = field(default_factory=dict)  # By `source`
-    prompt: str = "Describe this."
-    train_on: str = "assistant"  # Or "all", or the "last" reply
-    preference: bool = False
-    max_length: int | None = None
-    too_long: str = "drop"  # Or "truncate"
+    prompts: Mapping[str, str] = field(default_factory=dict)  # The question for a sample that has none, by its `source`
+    prompt: str = "Describe this."  # The question for any other sample that has none
+    train_on: str = "assistant"  # Which turns are supervised: "assistant", "all", or the "last" reply
+    preference: bool = False  # Encode both sides of a preference pair
+    max_length: int | None = None  # The most tokens in a sample
+    too_long: str = "drop"  # Over `max_length`: "drop" the sample, or "truncate" it
     chat: bool = True  # False gives the caption's own tokens, with no chat around them and no labels
     pad: bool = False  # With `chat=False`, pad every text to `max_length`, as SigLIP was trained
-    undesirable: str = "drop"  # Or "keep" the chats whose `label` is false, as in `Chat`
+    undesirable: str = "drop"  # "drop" or "keep" the chats whose `label` is false, as in `Chat`
     global_rng = False
 
     def __post_init__(self) -> None:

@@ -88,9 +88,10 @@ def encode_chat(
     messages: Sequence[Message],  # An image part holds a tensor, a PIL image or a path; a video part a `Clip`
     processor: Any,  # A transformers processor or fast tokenizer
     *,
+    # Which turns are supervised: "assistant", "last", "all", or a set of roles
     train_on: str | Collection[str] = "assistant",
     tools: Sequence[Any] | None = None,  # For the template
-    **options: Any,  # The fields of `ChatOptions` and `Layout`
-) -> dict[str, torch.Tensor]:  # 1-D `input_ids`, `attention_mask` and `labels` (unshifted), and the media tensors
+    **options: Any,  # `Chat`'s, from `clip_text` to `boxes`, such as `max_length` and `video_as`
+) -> dict[str, torch.Tensor]:
     "Encode a chat. A label is -100 where the token is not supervised."
     return encode(messages, processor, ChatOptions(train_on=train_on, **options), Extras(tools))

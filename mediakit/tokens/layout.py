@@ -45,14 +45,16 @@ _FRAMES = Unchosen("frames")
 class Layout:
     "The media options of `encode_chat` and `Chat`."
 
-    clip_text: str = "\nClip from {start} to {end}:"  # As MM:SS; also {start_seconds} and {end_seconds}
-    video_intro: str = ""  # May use {clips} and {frames}, in words, and {duration}, as H:MM:SS
-    video_outro: str = ""  # Likewise
-    image_intro: str = ""  # Before each run of images
-    image_outro: str = ""  # After it
-    video_as: str = _FRAMES  # Or "clips", with one placeholder for each; or "video": the processor's own form
+    # Leads each clip. The times are MM:SS; there are also {start_seconds} and {end_seconds}
+    clip_text: str = "\nClip from {start} to {end}:"
+    video_intro: str = ""  # Text before a video. It may use {clips} and {frames}, in words, and {duration}, as H:MM:SS
+    video_outro: str = ""  # Text after a video, with the same fields
+    image_intro: str = ""  # Text before each run of images
+    image_outro: str = ""  # Text after each run of images
+    # "frames": an image block for each frame; "clips": one for each clip; "video": the processor's own form
+    video_as: str = _FRAMES
     image_size: int | None = None  # The longer side before tiling; the processor's by default
-    video_size: int | None = None  # The same for frames, which are never tiled
+    video_size: int | None = None  # The longer side of a video's frames, which are never tiled
 
     @property
     def _sized(self) -> bool:

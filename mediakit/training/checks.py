@@ -99,8 +99,8 @@ def _compared(model: Any, batch: Batch, tolerance: float) -> ModelCheck:
 
 
 def check_model(
-    model: Any,
-    batch: Batch,
+    model: Any,  # A transformers model
+    batch: Batch,  # One from your loader, with two or more samples
     *,
     tolerance: float | None = None,  # As a share of the logits' standard deviation; 0.002, or 0.5 in half precision
 ) -> ModelCheck:

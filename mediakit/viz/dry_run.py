@@ -79,14 +79,14 @@ def _probed(steps: Steps) -> Steps:
 
 # %% ../../nbs/viz/dry_run.ipynb #6bbff72d
 def check(
-    ds: Dataset,
+    ds: Dataset,  # With the steps that training will use, or none
     *,
     limit: int | None = None,  # Only the first this many records
-    progress: bool = True,
-    seed: int = 0,  # This and the rest are as in `Loader`
-    workers: int | None = None,
-    executor: str = "process",
-    timeout: float | None = 300,
+    progress: bool = True,  # Show a progress bar
+    seed: int = 0,  # Fixes the steps' random draws
+    workers: int | None = None,  # None is this rank's share of the cores; 0 runs in the caller
+    executor: str = "process",  # What the workers are: "process", "thread" or "ray"
+    timeout: float | None = 300,  # Seconds for one sample in a worker process, before the worker is replaced
 ) -> Report:
     "A dry run of one epoch of `ds`, on this rank alone."
     if not isinstance(ds, Dataset):

@@ -71,7 +71,10 @@ def with_caption(record: Record, caption: str | None) -> Record:
 class Marks:
     "The marks and corrected captions in one `.json` file."
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    def __init__(
+        self,
+        path: str | os.PathLike[str],  # The file that the explorer wrote
+    ) -> None:
         self.path = Path(os.path.realpath(os.path.expanduser(path)))
         if self.path.suffix.lower() != ".json":
             raise ValueError(f"marks are kept in a .json file of their own, not in {os.fspath(path)}")
@@ -83,7 +86,10 @@ class Marks:
         keys = pd.Index(table["key"], dtype=object)
         return table[["drop", "caption"]].astype({"drop": bool}).set_axis(keys)
 
-    def apply(self, ds: Dataset) -> Dataset:
+    def apply(
+        self,
+        ds: Dataset,  # The dataset that was explored, or one that has grown from it
+    ) -> Dataset:
         "`ds` without the marked samples, and with the corrected captions."
         if not isinstance(ds, Dataset):
             raise TypeError(f"marks apply to a mediakit Dataset, not a {type(ds).__name__}")

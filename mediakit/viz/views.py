@@ -84,7 +84,7 @@ def _view(value: Any, frames: Frames | Mapping[str, Frames] | None = None) -> Pa
 
 # %% ../../nbs/viz/views.ipynb #b0202495
 def show(
-    value: Any,
+    value: Any,  # A picture, video, clip, sound, sample, chat, dataset, batch or report; or a list or dict of those
     *,
     frames: Frames | Mapping[str, Frames] | None = None,  # For a video or timeline: a sampler, or several by name
 ) -> Picture:

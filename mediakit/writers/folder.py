@@ -93,14 +93,14 @@ def _write_metadata(names: Names, keys: list[str]) -> None:
 
 
 def write_folder(
-    ds: Dataset,
-    folder: str | os.PathLike[str],
+    ds: Dataset,  # The samples, after their steps
+    folder: str | os.PathLike[str],  # A new or empty one, or an earlier run's
     *,
     video: Encode | None = None,  # Encode each video again, so that it is fast to read
-    progress: bool = True,
-    workers: int | None = None,  # This and the rest are as in `Loader`
-    executor: str = "process",
-    timeout: float | None = 3600,
+    progress: bool = True,  # Show a progress bar
+    workers: int | None = None,  # None is this rank's share of the cores; 0 runs in the caller
+    executor: str = "process",  # What the workers are: "process", "thread" or "ray"
+    timeout: float | None = 3600,  # Seconds for one sample in a worker process, before the worker is replaced
 ) -> Report:
     "Write `ds` into `folder`, or bring that up to date."
     if not isinstance(ds, Dataset) or not isinstance(video, Encode | None):

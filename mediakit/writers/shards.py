@@ -136,29 +136,29 @@ def _changes(comparison: Comparison, update: bool) -> tuple[Changes | None, list
 
 # %% ../../nbs/writers/shards.ipynb #9602cb35
 def write_shards(
-    ds: Dataset,
-    folder: str | os.PathLike[str],
+    ds: Dataset,  # The samples, after their steps
+    folder: str | os.PathLike[str],  # A new one, or an earlier run's
     *,
-    max_count: int = 10_000,  # Samples in a shard
-    max_bytes: int = 2**30,  # The size of its file
+    max_count: int = 10_000,  # The most samples in a shard
+    max_bytes: int = 2**30,  # The largest size of a shard's file
     video: Encode | None = None,  # Encode each video again, so that it is fast to read
     frames: Frames | None = None,  # Or a sampler: store these frames as JPEG in place of each video
     size: Size | None = None,  # Resize images and those frames, as JPEG; and videos, if `video` has no size
-    fit: str = "longer",
-    fill: Colour = 0,
-    quality: int = 90,  # Of those JPEGs
+    fit: str = "longer",  # How a picture gets to `size`: "crop", "pad", "stretch", "shorter" or "longer"
+    fill: Colour = 0,  # The colour of padding
+    quality: int = 90,  # Of the JPEGs that `frames` and `size` make, from 1 to 100
     tokenizer: Any = None,  # Store token ids too; `ds.map(mk.Tokenize(...))` does the same with more options
-    shuffle: bool = False,
-    seed: int = 0,
-    retry_failed: bool = False,  # Then try the failures that might pass, such as time-outs and 403s, once more
+    shuffle: bool = False,  # Write the samples in a random order
+    seed: int = 0,  # Fixes that order, and the steps' random draws
+    retry_failed: bool = False,  # Try the failures that might pass, such as time-outs and 403s, once more
     update: bool = False,  # If the data has changed, make the folder match it. Removed samples are taken out
-    progress: bool = True,
-    workers: int | None = None,  # This and the rest are as in `Loader`, and may change between runs
-    executor: str = "process",
-    timeout: float | None = 300,  # Raise it to encode videos of more than a few minutes
-    ordered: bool = True,
-    max_failure_rate: float = 0.8,
-) -> Report:  # Of the whole folder, earlier runs included
+    progress: bool = True,  # Show a progress bar
+    workers: int | None = None,  # As in `Loader`. It may change between runs
+    executor: str = "process",  # What the workers are: "process", "thread" or "ray"
+    timeout: float | None = 300,  # Seconds for one sample. Raise it to encode videos of more than a few minutes
+    ordered: bool = True,  # False writes samples as they finish, which is not repeatable
+    max_failure_rate: float = 0.8,  # Give up once a larger share of the samples has failed; 1 never gives up
+) -> Report:
     "Write `ds` into `folder`, or finish doing so."
     if not isinstance(ds, Dataset):
         raise TypeError(f"write_shards takes a mediakit Dataset, not {type(ds).__name__}")
