@@ -26,8 +26,18 @@ try() {
   test -f env/lib/python*/site-packages/mediakit/py.typed
 }
 
+# People bring their own torch. Borrow the development environment's, if there is one: it is 5 GB with CUDA.
+site="$(echo env/lib/python*/site-packages)"
+theirs="$(cd "$root" && realpath -m "${VENV:-.venv}")/${site#env/}"
+shopt -s nullglob
+for package in "$theirs"/{torch,torchgen,functorch,torchvision,triton}{,-*,.libs} "$theirs"/{nvidia,cuda}*; do
+  if [ -e "$package" ]; then cp -as "$package" "$site"; fi
+done
+
 env/bin/pip install -q --no-compile dist/*.whl
+env/bin/pip check
 try
+PATH="$work/env/bin:$work/bin" XDG_CACHE_HOME="$work/cache" python source/.ci/pages.py --install
 env/bin/pip uninstall -q -y mediakit
 env/bin/pip install -q --no-compile "git+file://$work/source"
 try

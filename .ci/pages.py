@@ -129,7 +129,8 @@ def main() -> int:
         groups.setdefault(needs(page) if options.install else (), []).append(page)
     # Forked from a process that has imported the slow libraries, none of which looks for an extra so early.
     processes = multiprocessing.get_context("forkserver")
-    processes.set_forkserver_preload(["IPython", "pandas", "torchvision", "matplotlib.figure"])
+    slow = [] if options.pages else ["pandas", "torchvision", "matplotlib.figure", "aiohttp.web"]
+    processes.set_forkserver_preload(["IPython", *slow])
     results = [passes(page, processes) for page in groups.pop((), [])]
     for arguments, pages in groups.items():
         with with_packages(arguments):
