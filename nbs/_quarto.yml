@@ -4,7 +4,10 @@ project:
 
 format:
   html:
-    theme: default # it loads no web fonts
+    theme: # neither loads web fonts
+      light: [default, light.scss]
+      dark: [default, dark.scss]
+    respect-user-color-scheme: true
     css: styles.css
     toc: true
     code-overflow: wrap
@@ -15,7 +18,6 @@ format:
 website:
   title: mediakit
   navbar:
-    background: light
     search: true
   sidebar:
     style: floating
