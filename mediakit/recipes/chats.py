@@ -11,27 +11,27 @@ from typing import Any
 
 import mediakit as mk
 
-# %% ../../nbs/recipes/chats.ipynb #1d368fb1
+
 def vlm_chats(
     source: str | os.PathLike[str] | mk.Dataset,  # A chat file, a mixture YAML file, or a dataset of undecoded chats
-    processor: Any,
+    processor: Any,  # The model's processor, or its tokenizer for text alone
     *,
-    root: str | os.PathLike[str] | None = None,
-    system: str | None = None,
-    split_turns: bool = False,
-    fps: float = 1,
-    frames_per_clip: int = 1,
-    max_clips: int = 32,
+    root: str | os.PathLike[str] | None = None,  # Where a file's media paths start; by default its folder
+    system: str | None = None,  # For a file's chats with no system turn of their own
+    split_turns: bool = False,  # Make a sample of each reply in a file, with only that reply learned
+    fps: float = 1,  # Frames a second, within a clip
+    frames_per_clip: int = 1,  # How many frames follow each other in a clip
+    max_clips: int = 32,  # The most clips of a video; a longer one has them spread over it
     video_size: int = 512,  # Frames are decoded straight to this longer side
-    train_on: Any = "assistant",
-    max_length: int | None = None,  # By default `batch_tokens`
-    too_long: str = "fewer_frames",
+    train_on: Any = "assistant",  # What is learned: "assistant", "last", "all", or a set of roles
+    max_length: int | None = None,  # The most tokens in a sample; by default `batch_tokens`
+    too_long: str = "fewer_frames",  # What a longer chat gets: "fewer_frames", "truncate" or "drop"
     chat: dict[str, Any] | None = None,  # More options for `Chat`
-    pack: bool = False,
+    pack: bool = False,  # Put a batch's samples end to end in one row, with no padding
     config: Any = None,  # The model's, which some need for packing
-    batch_tokens: int | None = None,
-    shuffle: bool = True,
-    seed: int = 0,
+    batch_tokens: int | None = None,  # The most tokens in a batch, padding included
+    shuffle: bool = True,  # A new order in each epoch
+    seed: int = 0,  # Fixes the order, a mixture's subsets and all other draws
     **loader: Any,  # More options for `Loader`, such as `batch_size`, `workers` and `device`
 ) -> mk.Loader:
     "Batches for `model(**batch.inputs)`, with videos sampled as SmolVLM2 does."

@@ -11,7 +11,7 @@ from typing import Any
 
 import mediakit as mk
 
-# %% ../../nbs/recipes/classification.ipynb #015d3fb8
+
 def _needs_video(sample: dict[str, Any]) -> dict[str, Any]:
     if sample.get("video") is None:
         raise mk.MediaError("the sample has no video", reason="no_video")
@@ -30,12 +30,12 @@ def video_classes(
     *,
     train: bool = True,  # Shuffle, and draw each clip and crop; False takes the centre
     views: mk.Views | None = None,  # For testing, such as mk.Views(clips=5, crops=3)
-    frames: int = 16,
+    frames: int = 16,  # How many a clip has
     stride: int = 4,  # Every so many of the video's own frames; a short video is looped
-    size: int = 224,
+    size: int = 224,  # The side of the square frames
     flip: bool = True,  # In training, mirror half of the clips
-    normalize: Any = "imagenet",  # None keeps uint8
-    batch_size: int = 8,
+    normalize: Any = "imagenet",  # As in `Loader`: "imagenet", "clip", "signed" or `(mean, std)`. None keeps uint8
+    batch_size: int = 8,  # The most videos in a batch
     **loader: Any,  # More options for `Loader`, such as `workers`, `seed` and `device`
 ) -> mk.Loader:
     "Batches for `model(**batch.inputs)`: `pixel_values` of `[B,T,3,H,W]`, and `labels`."

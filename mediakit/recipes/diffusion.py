@@ -20,7 +20,6 @@ import torch
 
 import mediakit as mk
 
-# %% ../../nbs/recipes/diffusion.ipynb #38806bf2
 Folder = str | os.PathLike[str] | mk.Dataset | Mapping[str, Any]
 
 
@@ -85,18 +84,19 @@ class FolderOptions:
 
     path: str | os.PathLike[str] | mk.Dataset  # A folder, `.tar` shards, or any dataset
     media: Sequence[str] | None = None  # As in `mk.from_folder`
-    repeats: int = 1
+    repeats: int = 1  # How often each file comes in an epoch
     resolution: int | Sequence[int] | None = None  # Every file comes once at each; by default that of `bucket`
     flip_copies: str = ""  # "x", "y" or "xy": every file also comes flipped in these ways
     is_reg: bool = False  # Regularisation images, whose captions get no trigger
-    loss_weight: float = 1
+    loss_weight: float = 1  # A field of each sample, for your loss to multiply by
     extra: Mapping[str, Any] = field(default_factory=dict)  # More fields for each sample
-    bucket: mk.Bucket = field(default_factory=mk.Bucket)
-    companions: Sequence[mk.Companions] = ()
+    bucket: mk.Bucket = field(default_factory=mk.Bucket)  # Chooses each picture's size and crop
+    companions: Sequence[mk.Companions] = ()  # Steps that find masks, controls and references
     generate: Mapping[str, Any] = field(default_factory=dict)  # Makers of companions, such as `{"mask": maker}`
-    decode: mk.Decode | Mapping[str, Any] = field(default_factory=lambda: _DECODE)  # Or changes to the default
-    augment: mk.Augment | None = None
-    captions: mk.Captions = field(default_factory=mk.Captions)
+    # The step, or a dict of changes to the default one
+    decode: mk.Decode | Mapping[str, Any] = field(default_factory=lambda: _DECODE)
+    augment: mk.Augment | None = None  # Varies the decoded pictures
+    captions: mk.Captions = field(default_factory=mk.Captions)  # Finds and varies the captions
 
     def _files(self) -> mk.Dataset:
         own = {"is_reg": bool(self.is_reg), "loss_weight": float(self.loss_weight)}
@@ -197,18 +197,17 @@ def _mixed(parts: list[mk.Dataset]) -> mk.Dataset:
 
 
 def diffusion_folder(
-    folders: Folder | Sequence[Folder],
+    folders: Folder | Sequence[Folder],  # Each a path, shards, a dataset, or a dict of `FolderOptions`
     *,
-    encoders: Mapping[str, mk.Encoder] | None = None,  # Run on each batch, unless there is a cache
-    cache: str
-    | os.PathLike[str]
-    | Mapping[str, Any]
-    | None = None,  # A folder, or a `folder` with options for `mk.cache`
+    # Frozen models by name, run on each batch unless there is a cache
+    encoders: Mapping[str, mk.Encoder] | None = None,
+    # Where the encoders' outputs are kept: a folder, or a dict of `folder` and other options for `mk.cache`
+    cache: str | os.PathLike[str] | Mapping[str, Any] | None = None,
     short_batches: str = "keep",  # Or "drop", or "fill" with repeats that are flagged in `is_repeat`
-    batch_size: int = 1,
-    shuffle: bool = True,
-    after: Iterable[Callable[[Any], Any]] = (),
-    **options: Any,  # Of `FolderOptions`, and of `Loader`
+    batch_size: int = 1,  # The most samples in a batch, where a `Bucket` sets none
+    shuffle: bool = True,  # A new order in each epoch
+    after: Iterable[Callable[[Any], Any]] = (),  # Functions from batch to batch, run after the encoders
+    **options: Any,  # Those of `FolderOptions`, for every folder that does not set them, and those of `Loader`
 ) -> mk.Loader:
     "Batches of one bucket each."
     if short_batches not in ("keep", "drop", "fill"):

@@ -14,7 +14,7 @@ import torch
 
 import mediakit as mk
 
-# %% ../../nbs/recipes/latents.ipynb #fd6958a4
+
 def _needs_video(sample: dict[str, Any]) -> dict[str, Any]:
     if sample.get("video") is None:
         raise mk.MediaError("the row has no video", reason="no_video")
@@ -36,23 +36,23 @@ def _as_encoder(model: Any) -> mk.Encoder:
 
 
 def video_latents(
-    source: Any,
-    encoder: Any,
+    source: Any,  # Anything that `mk.from_table` takes, or a dataset of undecoded videos
+    encoder: Any,  # An `mk.Encoder`, a diffusers VAE, or a function of the pixels
     *,
-    tokenizer: Any = None,  # By default `mk.byte_tokenizer()`
+    tokenizer: Any = None,  # For the captions; by default `mk.byte_tokenizer()`
     max_length: int | None = None,  # Longer captions are cut to this many tokens
-    table: Mapping[str, Any] | None = None,
-    fetch: mk.Fetch | None = None,
-    quality: mk.Quality | None = None,  # By default nothing is filtered
-    size: int | tuple[int, int] = 256,
-    fit: str = "crop",
-    n_frames: int = 17,  # Causal video VAEs take 4n+1
+    table: Mapping[str, Any] | None = None,  # Options for `mk.from_table`, such as `url` and `split`
+    fetch: mk.Fetch | None = None,  # How to download; by default `mk.Fetch()`
+    quality: mk.Quality | None = None,  # Filters out poor videos; by default nothing is filtered
+    size: int | tuple[int, int] = 256,  # Of the frames: `(height, width)`, or a square's side
+    fit: str = "crop",  # How a picture gets that size: "crop", "pad", "stretch", "shorter" or "longer"
+    n_frames: int = 17,  # How many are spread over each video; causal video VAEs take 4n+1
     max_samples: int | None = None,  # How many this rank delivers in an epoch
     shuffle_buffer: int = 4096,  # For a stream; a table with random access is shuffled whole
-    keep_video: bool = False,
-    batch_size: int = 4,
-    shuffle: bool = True,
-    after: Iterable[Callable[[Any], Any]] = (),
+    keep_video: bool = False,  # Leave the pixels in the batch, beside the latents
+    batch_size: int = 4,  # The most videos in a batch
+    shuffle: bool = True,  # A new order in each epoch
+    after: Iterable[Callable[[Any], Any]] = (),  # Functions from batch to batch, run after the encoder
     **loader: Any,  # More options for `Loader`, such as `device` and `workers`
 ) -> mk.Loader:
     "Batches of latents and caption tokens."

@@ -11,7 +11,7 @@ from typing import Any
 
 import mediakit as mk
 
-# %% ../../nbs/recipes/masked.ipynb #cc661a62
+
 def _needs_video(sample: dict[str, Any]) -> dict[str, Any]:
     if sample.get("video") is None:
         raise mk.MediaError("the sample has no video", reason="no_video")
@@ -21,13 +21,13 @@ def _needs_video(sample: dict[str, Any]) -> dict[str, Any]:
 def masked_video(
     source: str | os.PathLike[str] | mk.Dataset,  # A folder, or a dataset of undecoded videos
     *,
-    mask: mk.MaskPatches | None = None,  # By default mk.MaskPatches("tube")
-    frames: int = 16,
+    mask: mk.MaskPatches | None = None,  # Which patches are hidden; by default `mk.MaskPatches("tube")`
+    frames: int = 16,  # How many a clip has
     stride: int = 4,  # Every so many of the video's own frames; a short video is looped
-    size: int = 224,
-    normalize: Any = "imagenet",  # VideoMAE's loss undoes just this one
-    batch_size: int = 8,
-    shuffle: bool = True,
+    size: int = 224,  # The side of the square frames
+    normalize: Any = "imagenet",  # As in `Loader`. VideoMAE's loss undoes just "imagenet"
+    batch_size: int = 8,  # The most clips in a batch
+    shuffle: bool = True,  # A new order in each epoch
     **loader: Any,  # More options for `Loader`, such as `workers`, `seed` and `device`
 ) -> mk.Loader:
     "Batches of `pixel_values`, which are `[B,T,3,H,W]`, and `bool_masked_pos`, which is `[B,patches]`."

@@ -15,7 +15,7 @@ import numpy as np
 
 import mediakit as mk
 
-# %% ../../nbs/recipes/shards.ipynb #e91f11e6
+
 @dataclass(frozen=True)
 class _AtLeast:
     "A sampler that filters out a video with too few frames, before any is decoded."
@@ -39,26 +39,26 @@ def _holds_pairs(ds: mk.Dataset) -> bool:
 
 def vlm_shards(
     source: str | os.PathLike[str] | Iterable[str | os.PathLike[str]] | mk.Dataset,  # As for `mk.from_shards`
-    tokenizer: Any = None,  # Not needed for stored tokens
+    tokenizer: Any = None,  # A fast one from transformers; not needed for stored tokens
     *,
     stage: int = 2,  # 1 supervises all the text; 2 and 3 only the answer
     preference: bool | None = None,  # Chosen and rejected answers; by default the first sample decides
-    system: str | None = None,
+    system: str | None = None,  # For samples with no system prompt of their own
     prompts: Mapping[str, str] | None = None,  # The question for an empty user turn, by the sample's `source`
-    max_length: int | None = None,
-    too_long: str = "drop",
-    fps: float = 1,
-    max_frames: int = 64,
-    keep: str = "start",  # Or thin a long video over the "whole" of it
-    min_frames: int = 1,  # Images count with their copies; text-only samples are always kept
-    replicate_image_frames: int = 1,
-    size: int = 224,
-    fit: str = "crop",
-    frame_buckets: Iterable[int] = (),  # Such as (1, 8, 16, 32, 64), for few distinct shapes
-    batch_frames: int | None = 512,
-    batch_size: int | None = 64,
-    normalize: Any = "imagenet",  # None keeps uint8
-    shuffle: bool = True,
+    max_length: int | None = None,  # The most tokens in a sample
+    too_long: str = "drop",  # Or "truncate" a longer one
+    fps: float = 1,  # Frames a second to take of a video
+    max_frames: int = 64,  # The most frames of a video
+    keep: str = "start",  # Of a longer video, the "start"; or thin it over the "whole"
+    min_frames: int = 1,  # Filter out what has fewer; an image counts with its copies, and text alone is kept
+    replicate_image_frames: int = 1,  # How many frames an image fills
+    size: int = 224,  # The side of the square frames
+    fit: str = "crop",  # How a picture gets that size: "crop", "pad", "stretch", "shorter" or "longer"
+    frame_buckets: Iterable[int] = (),  # Lengths to pad a batch to, such as (1, 8, 16, 32, 64), for few distinct shapes
+    batch_frames: int | None = 512,  # The most frames in a batch, padding included
+    batch_size: int | None = 64,  # The most samples in a batch
+    normalize: Any = "imagenet",  # As in `Loader`: "imagenet", "clip", "signed" or `(mean, std)`. None keeps uint8
+    shuffle: bool = True,  # A new order in each epoch
     **loader: Any,  # More options for `Loader`, such as `batch_tokens`, `workers` and `device`
 ) -> mk.Loader:
     "Batches for supervised or preference training."

@@ -11,7 +11,7 @@ from typing import Any
 
 import mediakit as mk
 
-# %% ../../nbs/recipes/timed_captions.ipynb #3351d1ac
+
 def _needs_video(sample: dict[str, Any]) -> dict[str, Any]:
     if sample.get("video") is None:
         raise mk.MediaError("the sample has no video", reason="no_video")
@@ -20,16 +20,16 @@ def _needs_video(sample: dict[str, Any]) -> dict[str, Any]:
 
 def video_text(
     source: str | os.PathLike[str] | mk.Dataset,  # A folder of videos and subtitles, or undecoded, captioned videos
-    tokenizer: Any,
+    tokenizer: Any,  # The model's own; it gets the bare caption
     *,
-    frames: int = 8,  # Spread over each span
-    size: int = 224,
-    audio: bool = True,  # The span's sound, in one channel
-    sample_rate: int = 16000,
+    frames: int = 8,  # How many a clip has, spread over its span
+    size: int = 224,  # The side of the square frames
+    audio: bool = True,  # Also give the span's sound, in one channel
+    sample_rate: int = 16000,  # Of that sound, in Hz
     max_length: int | None = None,  # Longer captions are cut; by default the tokenizer's own limit
-    pad: bool = False,  # Pad every caption to that, as SigLIP needs
-    normalize: Any = "clip",  # None keeps uint8
-    batch_size: int = 8,
+    pad: bool = False,  # Pad every caption to `max_length`, as SigLIP needs
+    normalize: Any = "clip",  # As in `Loader`: "imagenet", "clip", "signed" or `(mean, std)`. None keeps uint8
+    batch_size: int = 8,  # The most clips in a batch
     shuffle: bool = True,  # Also spreads the clips of a file over batches, unless you pass spread=False
     **loader: Any,  # More options for `Loader`, such as `workers`, `seed` and `device`
 ) -> mk.Loader:

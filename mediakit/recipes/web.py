@@ -13,7 +13,6 @@ import torch
 
 import mediakit as mk
 
-# %% ../../nbs/recipes/web.ipynb #43aa3d5d
 Step = Callable[..., dict[str, Any]]
 
 
@@ -31,19 +30,19 @@ def web_media(
     source: Any,  # Anything that `mk.from_table` takes, or a `Dataset`
     *,
     table: Mapping[str, Any] | None = None,  # Options for `mk.from_table`, such as `url` and `split`
-    fetch: mk.Fetch | None = None,  # By default `mk.Fetch()`
-    quality: mk.Quality | None = None,  # By default `mk.Quality()`
-    size: int | tuple[int, int] = 256,
-    fit: str = "pad",
-    fill: Any = "white",
+    fetch: mk.Fetch | None = None,  # How to download; by default `mk.Fetch()`
+    quality: mk.Quality | None = None,  # Filters out poor pictures; by default `mk.Quality()`
+    size: int | tuple[int, int] = 256,  # Of the pictures: `(height, width)`, or a square's side
+    fit: str = "pad",  # How a picture gets that size: "crop", "pad", "stretch", "shorter" or "longer"
+    fill: Any = "white",  # The colour of padding
     filter: str | tuple[str, str] = ("bilinear", "bicubic"),  # For shrinking, which is antialiased, and for enlarging
-    n_frames: int = 16,  # From the whole of each video
+    n_frames: int = 16,  # How many are spread over each video
     extra_steps: Iterable[Step] = (),  # Run on each decoded sample
     endless: bool = False,  # Go round again, reshuffled, for ever
     numpy: bool = False,  # NumPy arrays with channels last, as JAX takes them
-    batch_size: int = 32,
-    shuffle: bool = True,
-    after: Iterable[Callable[[Any], Any]] = (),
+    batch_size: int = 32,  # The most samples in a batch
+    shuffle: bool = True,  # A new order in each epoch
+    after: Iterable[Callable[[Any], Any]] = (),  # Functions from batch to batch, run last
     **loader: Any,  # More options for `Loader`, such as `collate`, `rank`, `world_size` and `prefetch_bytes`
 ) -> mk.Loader:
     "Batches of images or videos, downloaded as they are needed."
