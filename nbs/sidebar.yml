@@ -8,6 +8,7 @@ website:
           - books/reasons.ipynb
       - section: Tutorials
         contents:
+          - recipes/one_sample.ipynb
           - recipes/classification.ipynb
           - recipes/chats.ipynb
           - recipes/diffusion.ipynb
@@ -28,29 +29,42 @@ website:
           - guides/from_ai_toolkit.ipynb
           - guides/from_kohya.ipynb
           - guides/limits.ipynb
+          - guides/upgrading.ipynb
       - section: Reference
         contents:
           - section: Loading
             contents:
               - engine/loader.ipynb
+              - stages/grouping.ipynb
+              - engine/lanes.ipynb
+              - engine/tickets.ipynb
               - data/dataset.ipynb
               - data/mixing.ipynb
               - batching/collate.ipynb
+              - batching/packing.ipynb
               - core/batch.ipynb
               - books/report.ipynb
               - training/trainer.ipynb
               - training/checks.ipynb
+              - data/torch_dataset.ipynb
           - section: Sources
             contents:
               - sources/folder.ipynb
               - sources/table.ipynb
+              - sources/table_cells.ipynb
               - sources/shards.ipynb
               - sources/chats.ipynb
+              - sources/chat_formats.ipynb
               - sources/mixture.ipynb
               - sources/items.ipynb
               - sources/sequence.ipynb
               - layouts/kohya.ipynb
               - layouts/config.ipynb
+          - section: Choosing samples
+            contents:
+              - data/joining.ipynb
+              - data/columns.ipynb
+              - data/splits.ipynb
           - section: Media steps
             contents:
               - steps/decode.ipynb
@@ -107,9 +121,11 @@ website:
               - encoders/encoder.ipynb
               - caching/cache.ipynb
               - controls/stored.ipynb
+              - controls/makers.ipynb
               - writers/shards.ipynb
               - writers/folder.ipynb
               - core/movie.ipynb
+              - cli/prepare.ipynb
           - section: Extending
             contents:
               - core/step.ipynb
@@ -122,14 +138,12 @@ website:
           - guides/architecture.ipynb
           - section: Sources
             contents:
-              - sources/chat_formats.ipynb
               - sources/files.ipynb
               - sources/labels.ipynb
               - sources/shard_bundles.ipynb
               - sources/shard_fields.ipynb
               - sources/shard_index.ipynb
               - sources/shard_layouts.ipynb
-              - sources/table_cells.ipynb
               - sources/table_columns.ipynb
               - sources/table_files.ipynb
               - sources/table_options.ipynb
@@ -175,17 +189,13 @@ website:
           - section: Datasets
             contents:
               - data/added_columns.ipynb
-              - data/columns.ipynb
               - data/contents.ipynb
               - data/deduping.ipynb
               - data/exclusion.ipynb
-              - data/joining.ipynb
               - data/opened.ipynb
               - data/records.ipynb
               - data/selection.ipynb
-              - data/splits.ipynb
               - data/streams.ipynb
-              - data/torch_dataset.ipynb
               - data/weighted.ipynb
               - data/wrappers.ipynb
           - section: Steps
@@ -272,19 +282,16 @@ website:
               - engine/driver.ipynb
               - engine/epoch.ipynb
               - engine/indexed_order.ipynb
-              - engine/lanes.ipynb
               - engine/order.ipynb
               - engine/pipeline.ipynb
               - engine/plan.ipynb
               - engine/setup.ipynb
               - engine/survey.ipynb
-              - engine/tickets.ipynb
           - section: Stages
             contents:
               - stages/assembly.ipynb
               - stages/batcher.ipynb
               - stages/fetching.ipynb
-              - stages/grouping.ipynb
               - stages/legs.ipynb
               - stages/prefetch.ipynb
               - stages/splitting.ipynb
@@ -310,7 +317,6 @@ website:
               - batching/budget.ipynb
               - batching/device.ipynb
               - batching/media_fields.ipynb
-              - batching/packing.ipynb
               - batching/similar.ipynb
               - batching/token_batches.ipynb
           - section: Reports and states
@@ -351,9 +357,6 @@ website:
               - caching/plans.ipynb
               - caching/served.ipynb
               - caching/slots.ipynb
-          - section: Controls
-            contents:
-              - controls/makers.ipynb
           - section: Writers
             contents:
               - writers/columns.ipynb
@@ -401,7 +404,6 @@ website:
               - cli/commands.ipynb
               - cli/measuring.ipynb
               - cli/messages.ipynb
-              - cli/prepare.ipynb
               - cli/upkeep.ipynb
           - section: Core
             contents:
