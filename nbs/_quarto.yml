@@ -10,10 +10,15 @@ format:
     respect-user-color-scheme: true
     css: styles.css
     toc: true
+    toc-depth: 4
+    tbl-colwidths: false # or the columns of a long table are all as wide
     code-overflow: wrap
     html-math-method: plain
     grid:
       body-width: 940px
+      sidebar-width: 230px
+      margin-width: 190px
+      gutter-width: 1rem
 
 website:
   title: mediakit

@@ -1,0 +1,48 @@
+"""Write the rendered site's search index anew, with an entry for each heading and each term, and no folded source.
+
+Quarto's own has one entry for each second-level heading, so a method or a reason is lost in a page of text.
+"""
+
+import json
+import re
+from collections.abc import Iterator
+from html import escape
+from pathlib import Path
+from typing import Any
+
+from bs4 import BeautifulSoup
+from site_links import SITE
+
+SKIPPED = "details, script, style, nav, .cell-output .mediakit, .cell-output .dataframe, .cell-output-stdout"
+
+
+def words(element: Any) -> str:
+    for block in element.select("p, li, td, th, div, pre"):
+        block.append(" ")
+    return " ".join(element.get_text().split())
+
+
+def entries(path: Path) -> Iterator[dict[str, str]]:
+    html = re.search(r"(?s)<main\b.*</main>", path.read_text(encoding="utf-8"))[0]  # the sidebar is most of a page
+    main = BeautifulSoup(html, "html.parser")
+    for element in main.select(SKIPPED):
+        element.extract()
+    title = words(main.h1.extract())
+
+    def entry(anchor: str, section: str, element: Any) -> dict[str, str]:
+        href = f"{path.relative_to(SITE).as_posix()}#{anchor}".rstrip("#")
+        return {"objectID": href, "href": href, "title": title, "section": section, "text": escape(words(element))}
+
+    # Inner parts are taken out first, so that no text is in two entries.
+    for term in main.select("td > .term"):
+        yield entry(term["id"], words(term), term.find_parent("tr").extract())
+    for section in reversed(main.select("section[id]")):
+        heading = section.find(re.compile(r"h\d")).extract()
+        yield entry(section["id"], words(heading), section.extract())
+    yield entry("", "", main)
+
+
+if __name__ == "__main__":
+    index = [entry for path in sorted(SITE.rglob("*.html")) for entry in reversed(list(entries(path)))]
+    (SITE / "search.json").write_text(json.dumps(index), encoding="utf-8")
+    print(f"The search index has {len(index)} entries.")
