@@ -4,18 +4,25 @@ project:
 
 format:
   html:
-    theme: default # it loads no web fonts
+    theme: # neither loads web fonts
+      light: [default, light.scss]
+      dark: [default, dark.scss]
+    respect-user-color-scheme: true
     css: styles.css
     toc: true
+    toc-depth: 4
+    tbl-colwidths: false # or the columns of a long table are all as wide
     code-overflow: wrap
     html-math-method: plain
     grid:
       body-width: 940px
+      sidebar-width: 230px
+      margin-width: 190px
+      gutter-width: 1rem
 
 website:
   title: mediakit
   navbar:
-    background: light
     search: true
   sidebar:
     style: floating
