@@ -56,15 +56,31 @@ def pytest_configure(config):
     os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # or importing it asks PyPI for its latest version
     # A shell's background job ignores Ctrl-C, and the programs that the tests interrupt would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    find_ffmpeg()
-    corpus()  # before xdist starts its workers, so that it is built once
+    if config.option.markexpr != "gpu":
+        find_ffmpeg()
+        corpus()  # before xdist starts its workers, so that it is built once
+
+
+def pytest_ignore_collect(collection_path, config):
+    """A GPU machine need not have what the other files import."""
+    if config.option.markexpr == "gpu" and collection_path.match("test_*.py"):
+        return "mark.gpu" not in collection_path.read_text(encoding="utf-8") or None
+    return None
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")
 
 
 def pytest_generate_tests(metafunc):
     """A test with a parameter such as `video_case` or `colour_case` runs on each file of that kind in the corpus."""
-    root, expected = corpus()
     for kind in ("video", "image", "audio", "colour", "made", "sound"):
         if f"{kind}_case" in metafunc.fixturenames:
+            root, expected = corpus()
             fitting = {name: facts for name, facts in expected.items() if facts["kind"] == kind or kind in facts}
             names = [name for name, facts in fitting.items() if not facts.get("error")]
             metafunc.parametrize(f"{kind}_case", [(root / name, expected[name]) for name in names], ids=names)

@@ -116,14 +116,6 @@ def test_every_tensor_moves_and_after_runs_there(files):
     assert batch["mean"].dtype == torch.float32
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_cuda_batches_equal_cpu_batches(files):
-    ds = mk.from_items([{"video": files / "h264.mkv"}] * 12).map(mk.Decode(clips=mk.clips.window(8), size=224))
-    loaders = (mk.Loader(ds, batch_size=2, device=device, normalize="clip") for device in ("cpu", "cuda"))
-    for on_cpu, on_gpu in zip(*loaders, strict=True):
-        torch.testing.assert_close(on_gpu["video"].cpu(), on_cpu["video"])
-
-
 @pytest.mark.parametrize("option", ["imagenet1k", (0.5, 0), ([1, 2], 1), 0.5])
 def test_bad_normalize(option):
     with pytest.raises(ValueError, match="normalize"):

@@ -2,12 +2,9 @@ import json
 import multiprocessing
 import os
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
-import torch
 
 NBS = Path(__file__).parents[1] / "nbs"
 NOTEBOOKS = sorted(
@@ -48,16 +45,6 @@ def test_notebook(path, tmp_path):
         process.kill()
     said = (tmp_path / "log").read_text()
     assert process.exitcode == 0 and "Success." in said, said
-
-
-GPU_NOTEBOOKS = [path for path in NOTEBOOKS if "#| gpu" in path.read_text()]
-
-
-@pytest.mark.parametrize("path", GPU_NOTEBOOKS, ids=lambda path: str(path.relative_to(NBS)))
-def test_gpu_cells(path):
-    if not torch.cuda.is_available():
-        pytest.skip("the cells flagged gpu need a CUDA device")
-    subprocess.run([Path(sys.executable).with_name("nbdev-test"), path, "--flags", "gpu"], check=True)
 
 
 @pytest.mark.parametrize("folder", sorted({path.parent for path in NOTEBOOKS}), ids=lambda folder: folder.name)

@@ -13,7 +13,7 @@ from tokenizers import AddedToken
 import mediakit as mk
 from mediakit.testing.models import tiny_smolvlm
 
-TEMPLATES = Path(find_spec("trl").origin).parent / "chat_templates"
+TEMPLATES = (trl := find_spec("trl")) and Path(trl.origin).parent / "chat_templates"  # The GPU tests do without
 QWEN = ["<|im_start|>", "<|im_end|>", "<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
 QWEN += ["<|box_start|>", "<|box_end|>", "<|object_ref_start|>", "<|object_ref_end|>"]
 # Large weights, so that a wrong position or a neighbour shows in the logits.
@@ -188,8 +188,7 @@ def processor(name):
     return parts_of(name)[0]
 
 
-@cache
-def model(name):
+def new_model(name):
     with torch.random.fork_rng():
         torch.manual_seed(0)
         made = hf.AutoModelForMultimodalLM.from_config(parts_of(name)[1]).eval()
@@ -197,3 +196,6 @@ def model(name):
             if weight.ndim > 1 and not weight.any():
                 torch.nn.init.normal_(weight, std=0.2)
     return made
+
+
+model = cache(new_model)

@@ -62,22 +62,22 @@ def _check_used(plans: Collection[Plan], encoders: Mapping[str, Encoder]) -> Non
 
 # %% ../../nbs/caching/cache.ipynb #f725750c
 def cache(
-    ds: Dataset,
-    folder: str | os.PathLike[str] | None,  # None keeps everything in memory alone
+    ds: Dataset,  # With the steps that decode it
+    folder: str | os.PathLike[str] | None,  # Where the entries are stored; None keeps them in memory alone
     *,
-    encoders: Mapping[str, Encoder],
-    variants: int | None = None,
+    encoders: Mapping[str, Encoder],  # By the name of their outputs; each needs a `version`
+    variants: int | None = None,  # How many draws of the random steps are stored for each sample
     keep: Collection[str] = (),  # Also store "pixels", as uint8, and "audio", as int16
     memory: bool = False,  # Hold each entry in memory once it has been read; a `Loader` then starts no workers
     normalize: Normalize | None = "signed",  # Of the pixels that the encoders get
-    device: torch.device | str | int | None = None,
-    batch_size: int = 8,  # For the encoders
-    seed: int = 0,  # For the variants
-    progress: bool = True,
-    workers: int | None = None,  # This and the rest are as in `Loader`
-    timeout: float | None = 300,
-    rank: int | None = None,
-    world_size: int | None = None,
+    device: torch.device | str | int | None = None,  # Where the encoders run; None leaves each where it is
+    batch_size: int = 8,  # The most rows in one call of an encoder
+    seed: int = 0,  # Fixes the draws of the variants
+    progress: bool = True,  # Show a progress bar
+    workers: int | None = None,  # Processes that decode; None is this rank's share of the cores, and 0 the caller
+    timeout: float | None = 300,  # Seconds for one sample in a worker, before the worker is replaced
+    rank: int | None = None,  # Which share this process fills first; by default its rank in `torch.distributed`
+    world_size: int | None = None,  # How many processes share the work; by default all the ranks
 ) -> Dataset:
     "Fill the cache, and give a dataset that serves it."
     if not isinstance(ds, Dataset) or not all(isinstance(encoder, Encoder) for encoder in encoders.values()):

@@ -51,7 +51,7 @@ class Filler:
         jobs = self.groups.pop(group)
         self.nbytes -= sum(weight(job.inputs) for job in jobs.values())
         for entry, outputs in zip(
-            jobs, self.encoders[group[0]]._encode(list(jobs.values()), self.transfer.for_encoder), strict=True
+            jobs, self.encoders[group[0]]._encode(list(jobs.values()), self.transfer), strict=True
         ):
             if is_sound(outputs):
                 self._write(entry, outputs)

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from ..batching.collate import masked_fields, plain_fields, shape_of
+from ..batching.device import Transfer, loader_device
 from ..core.audio import Audio
 from ..core.batch import Batch
 from ..core.clip import Clip
@@ -24,7 +25,7 @@ from ..core.notes import Notes
 from ..core.notices import notify
 from ..core.samples import MADE_BY_COLLATE, Sample
 from ..core.seeding import derive_rng
-from .frozen_models import call_model
+from .frozen_models import call_model, placed
 
 # %% ../../nbs/encoders/encoder.ipynb #b77f7dea
 _MEDIA = ("image", "video", "audio", "pixels", "first_frame")
@@ -66,6 +67,13 @@ def _column(values: list[Any]) -> Any:
     return None if values[0] is None else plain_fields("", values)[""]
 
 
+def _device_for(given: Batch, transfer: Transfer | None) -> torch.device | None:
+    "The device that was asked for. Tensors are on the CPU unasked, so that alone is no reason to move a model there."
+    asked = transfer.device if transfer else loader_device.get()
+    devices = [value.device for value in given.values() if isinstance(value, Tensor)]
+    return next((device for device in devices if device.type != "cpu"), asked)
+
+
 def is_sound(outputs: Outputs) -> bool:
     "Whether they are free of NaN and overflow. Minus infinity is a logarithm of zero, or a mask."
     floats = (value for value in outputs.values() if value.is_floating_point() and value.numel() and not value.is_meta)
@@ -84,15 +92,13 @@ def from_uint8(value: Tensor) -> Tensor:
 class Encoder:
     "A step from batch to batch that adds a model's outputs."
 
-    load: Callable[[], Any]  # Gives the model
+    load: Callable[[], Any]  # Gives the model, on first use: a torch module, or a function of a `Batch`
     _: KW_ONLY
-    inputs: Sequence[str] = ("pixels",)
-    version: str | int | None = None  # Change it when the model does
-    name: str = "latents"  # In a cache, the name that it is listed under
+    inputs: Sequence[str] = ("pixels",)  # The fields that the model is given
+    version: str | int | None = None  # A cache needs it. Change it when the model does
+    name: str = "latents"  # The field of the outputs. A cache uses the name that it is listed under
     channels_first: bool = False  # Give video as `[B,3,T,H,W]`, as a VAE always gets it
-    as_uint8: bool = (
-        False  # The outputs lie from -1 to 1, as pixels do: round them to 256 levels, and store a byte each
-    )
+    as_uint8: bool = False  # The outputs lie from -1 to 1: round them to 256 levels, and store a byte each
     unconditional: str | None = None  # Also encode a "blank" (zeros) or fixed "noise" input, as `<name>_unconditional`
     pool: int = 1  # Encode this many noises, of which each sample gets one, drawn anew in each epoch
     _loaded: list[Any] = field(default_factory=list, repr=False, compare=False)
@@ -134,12 +140,14 @@ class Encoder:
                 jobs.append(Job(UNCONDITIONAL, dict.fromkeys(inputs) | {first: values.to(like.device)}))
         return jobs
 
-    def _outputs(self, jobs: Sequence[Job], prepare: Callable[[str, Tensor], Tensor] | None) -> list[dict[str, Any]]:
+    def _outputs(self, jobs: Sequence[Job], transfer: Transfer | None) -> list[dict[str, Any]]:
         "Run jobs of one form, and give each its row of what the model returned."
         if not self._loaded:
             self._loaded.append(self.load())
         given = Batch({name: _column([job.inputs[name] for job in jobs]) for name in self.inputs})
-        given.update({n: prepare(n, v) for n, v in given.items() if prepare and isinstance(v, Tensor)})
+        if (device := placed(self._loaded[0], _device_for(given, transfer))) is not None:
+            given = given.to(device)
+        given.update({n: transfer.for_encoder(n, v) for n, v in given.items() if transfer and isinstance(v, Tensor)})
         if isinstance(pixels := given.get("pixels"), Tensor):
             given.setdefault("video" if pixels.ndim == 5 else "image", pixels)
         rows: list[dict[str, Any]] = [{} for _ in jobs]
@@ -152,9 +160,9 @@ class Encoder:
                 row["" if name == self.name else str(name)] = value
         return rows
 
-    def _encode(self, jobs: Sequence[Job], prepare: Callable[[str, Tensor], Tensor] | None = None) -> list[Outputs]:
+    def _encode(self, jobs: Sequence[Job], transfer: Transfer | None = None) -> list[Outputs]:
         "Those as tensors. Outputs that are to be bytes come as bytes, unless that would hide NaN."
-        rows = ({name: torch.as_tensor(v) for name, v in row.items()} for row in self._outputs(jobs, prepare))
+        rows = ({name: torch.as_tensor(v) for name, v in row.items()} for row in self._outputs(jobs, transfer))
         return [{n: to_uint8(v) for n, v in row.items()} if self.as_uint8 and is_sound(row) else row for row in rows]
 
     def _fields(self, suffix: str, outputs: Outputs) -> Outputs:
@@ -191,7 +199,7 @@ class Encoder:
                     columns.setdefault(name, [None] * len(rows))[number] = value
         is_text = any(map(self._reads_text, rows))
         for name, values in columns.items():
-            device = next(value.device for value in values if value is not None)
+            device = loader_device.get() or next(value.device for value in values if value is not None)
             fields = masked_fields(name, values, columns) if is_text else plain_fields(name, values)
             result.update(Batch(fields).to(device))
         result._shapes = {**result._shapes, **{name: list(map(shape_of, values)) for name, values in columns.items()}}

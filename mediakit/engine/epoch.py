@@ -62,6 +62,7 @@ class Epoch:
         self.setup, self.ended, self.waiting, self.next_look = pipeline.setup, set[int](), 0.0, 0.0
         self.orders = orders_of(self.setup.source, self.setup.share_in(books.epoch), books.lanes)
         self.entries: Driver | Generator[Entry, None, None] | None = None
+        pipeline.assembly.transfer.choose_gpu()
 
     def _start(self) -> Iterator[Entry]:
         pipeline, books = self.pipeline, self.books

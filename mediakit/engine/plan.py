@@ -95,7 +95,7 @@ def plan_of(pipeline: Pipeline) -> Plan:
     if transfer.device is not None:
         plan.append(Row("device", f"to {transfer.device}", collating))
     if transfer.statistics:
-        plan.append(Row("normalize", "uint8 to float", collating if transfer.stream is None else str(transfer.device)))
+        plan.append(Row("normalize", "uint8 to float", str(transfer.device) if transfer.is_cuda else collating))
     if assembly.after:
         plan.append(Row("after", " > ".join(map(step_name, assembly.after)), caller))
     return plan

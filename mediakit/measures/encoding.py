@@ -36,7 +36,7 @@ class Batches:
 
     def _run(self, group: tuple[Measure, object]) -> None:
         (tokens, jobs), encoder = zip(*self.groups.pop(group), strict=True), self.encoders[group[0].name]
-        for token, outputs in zip(tokens, encoder._outputs(jobs, self.transfer.for_encoder), strict=True):
+        for token, outputs in zip(tokens, encoder._outputs(jobs, self.transfer), strict=True):
             self.done(group[0].folder, token, _columns(encoder, outputs))
 
     def add(self, measure: Measure, token: int, inputs: Sample) -> None:

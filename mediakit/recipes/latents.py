@@ -21,18 +21,23 @@ def _needs_video(sample: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in sample.items() if name != "image"}
 
 
+class _OnVideo(torch.nn.Module):
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, batch: mk.Batch) -> Any:
+        return self.model(batch["video"])
+
+
 def _as_encoder(model: Any) -> mk.Encoder:
     if isinstance(model, mk.Encoder):
         return replace(model, channels_first=True)
     if not callable(model):
         raise TypeError(f"encoder is an mk.Encoder, a diffusers VAE or a function, not {type(model).__name__}")
 
-    def encode(batch: mk.Batch) -> Any:
-        ready = model.eval().to(batch["video"].device) if isinstance(model, torch.nn.Module) else model
-        return ready(batch["video"])
-
     is_vae = hasattr(model, "encode") and hasattr(model, "config")
-    return mk.Encoder(lambda: model if is_vae else encode, inputs=["video"], channels_first=True)
+    return mk.Encoder(lambda: model if is_vae else _OnVideo(model), inputs=["video"], channels_first=True)
 
 
 def video_latents(

@@ -110,7 +110,9 @@ class Assembly:
         "The batch as the model gets it. This part runs on the training thread."
         batch, entry.batch = self.transfer.receive(entry.batch), None
         for number in range(len(self.after) + 1):
-            batch = self._call(number, batch, when) if number else batch
+            if number:
+                with self.transfer.announced():
+                    batch = self._call(number, batch, when)
             if isinstance(batch, Batch):
                 batch.ticket = ticket
         return batch
