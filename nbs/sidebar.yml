@@ -257,6 +257,7 @@ website:
               - tokens/options.ipynb
               - tokens/pairs.ipynb
               - tokens/pictures.ipynb
+              - tokens/expansion.ipynb
               - tokens/records.ipynb
               - tokens/senses.ipynb
               - tokens/spans.ipynb

@@ -15,10 +15,15 @@ import numpy as np
 import psutil
 import pytest
 import torch
+from packaging.version import Version
 from PIL import Image
 
 import mediakit as mk
 from mediakit.core.identity import describe
+
+
+def is_before(package, release):
+    return Version(package.__version__) < Version(release)
 
 
 def hwc(pixels):

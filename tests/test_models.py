@@ -147,6 +147,8 @@ def test_the_model_takes_a_mixed_batch(name):
 def test_packed_logits_equal_unpacked_ones_or_packing_is_refused(name, with_config):
     model, ours, claim = zoo.model(name), list(samples(name).values()), CLAIMS[name]["packing"]
     options = {"pack": True, "pad_to_multiple_of": 16, "config": model.config if with_config else None}
+    if name == "Qwen2-Audio" and not hasattr(hf, "Qwen2AudioModel"):  # nothing can be asked about its positions
+        claim = "refused" if with_config else claim
     if claim.startswith("refused") and with_config:
         with pytest.raises(ValueError, match=f"cannot be packed for {model.config.model_type}"):
             mk.Collate(**options)

@@ -3,6 +3,7 @@
 import itertools
 import json
 import shutil
+from contextlib import nullcontext
 from pathlib import Path
 
 import accelerate
@@ -10,6 +11,7 @@ import lightning
 import pytest
 import torch
 import transformers as hf
+from helpers import is_before
 
 import mediakit as mk
 
@@ -42,6 +44,8 @@ class Trainer(mk.TrainerMixin, hf.Trainer):
 
 
 def train(folder, checkpoint=None, batches=None, **arguments):
+    if checkpoint and is_before(torch, "2.6"):
+        pytest.skip("Trainer reads a checkpoint only with torch 2.6 or newer")
     arguments = {"save_steps": 1, "use_cpu": True, "disable_tqdm": True, "learning_rate": 0.01} | arguments
     loader = loader_of(decoded := [], **batches or {})
     trainer = Trainer(gpt2(), hf.TrainingArguments(folder, **arguments), train_dataset=loader)
@@ -62,8 +66,11 @@ def train(folder, checkpoint=None, batches=None, **arguments):
     ],
 )
 def test_trainer_resumes_from_every_checkpoint(tmp_path, batches, arguments, steps):
-    whole, _, weights = train(tmp_path / "whole", None, batches, **arguments)
-    assert whole[-1][0] + 1 == steps
+    # 8 batches in rounds of 3: an older Trainer takes no step for the last two of each epoch.
+    carries = arguments.get("gradient_accumulation_steps") == 3 and is_before(hf, "5.27")
+    with pytest.warns(UserWarning, match="takes no step there") if carries else nullcontext():
+        whole, _, weights = train(tmp_path / "whole", None, batches, **arguments)
+    assert whole[-1][0] + 1 == steps - carries
     for checkpoint in (tmp_path / "whole").glob("checkpoint-*"):
         step = int(checkpoint.name.split("-")[1])
         rest, decoded, resumed = train(tmp_path / "rest", checkpoint, batches, **arguments | {"save_strategy": "no"})

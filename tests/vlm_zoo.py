@@ -6,8 +6,10 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import chat_models as cm
+import pytest
 import torch
 import transformers as hf
+from helpers import is_before
 from tokenizers import AddedToken
 
 import mediakit as mk
@@ -181,6 +183,8 @@ MODELS = {
 
 @cache
 def parts_of(name):
+    if name == "Gemma 4" and not hasattr(hf, "Gemma4Processor"):
+        pytest.skip("this transformers has no Gemma 4")
     return MODELS[name]()
 
 
@@ -189,9 +193,15 @@ def processor(name):
 
 
 def new_model(name):
+    if name == "Gemma 3" and is_before(torch, "2.6"):
+        pytest.skip("transformers runs Gemma 3 only with torch 2.6 or newer")
+    if name == "Qwen2.5-VL" and is_before(hf, "5.6"):
+        pytest.skip("this transformers' Qwen2.5-VL fails on its own processor's images and videos together")
+    # On a CPU, the default attention of torch 2.4 gives NaN for a packed row of more than 512 tokens.
+    options = {"attn_implementation": "eager"} if is_before(torch, "2.5") else {}
     with torch.random.fork_rng():
         torch.manual_seed(0)
-        made = hf.AutoModelForMultimodalLM.from_config(parts_of(name)[1]).eval()
+        made = hf.AutoModelForMultimodalLM.from_config(parts_of(name)[1], **options).eval()
         for weight in made.parameters():  # some projections start at zero, which would hide the pictures
             if weight.ndim > 1 and not weight.any():
                 torch.nn.init.normal_(weight, std=0.2)

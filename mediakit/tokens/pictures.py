@@ -22,8 +22,9 @@ from ..core.clip import Clip
 from ..core.errors import Filtered, MediaError
 from ..core.notices import notify
 from ..core.padding import concat_media
+from .expansion import expanded
 from .layout import Layout, Slot
-from .senses import senses_of
+from .senses import placeholder_of, senses_of
 from .video_times import video_metadata
 
 # %% ../../nbs/tokens/pictures.ipynb #fcf2a600
@@ -65,7 +66,8 @@ def _image_inputs(processor: Any, pictures: list[Any], layout: Layout, frames: b
         options["do_image_splitting"] = False
     if layout._sized:
         options["do_resize"] = False
-    return {"text": [processor.image_token * len(pictures)], "images": [pictures], "images_kwargs": options}
+    written = [placeholder_of(processor, "image")] * len(pictures)
+    return {"text": written, "images": [pictures], "images_kwargs": options}
 
 
 def _video_inputs(processor: Any, clip: Clip, layout: Layout, written: str) -> dict[str, Any]:
@@ -77,10 +79,10 @@ def _video_inputs(processor: Any, clip: Clip, layout: Layout, written: str) -> d
     count = max(len(clip), getattr(processor.video_processor, "temporal_patch_size", None) or 1)
     if count > len(clip):
         frames = frames[np.minimum(np.arange(count), len(clip) - 1)]
-    options |= {"do_sample_frames": False, "video_metadata": [video_metadata(clip, count)]}
+    options |= {"do_sample_frames": False, "video_metadata": [video_metadata(clip, count)], "return_tensors": "pt"}
     if layout._sized:
         options["do_resize"] = False
-    return {"text": [written], "videos": [frames], "videos_kwargs": options}
+    return {"text": [written], "videos": [[frames]], "videos_kwargs": options}
 
 
 def mono(sound: Audio) -> Wave:
@@ -103,7 +105,10 @@ def _sound_inputs(processor: Any, sounds: list[Any]) -> dict[str, Any]:
             raise Filtered("too_long", f"a sound lasts {len(waves[-1]) / rate:.1f} s, and the model hears {most:g}")
         if len(waves[-1]) < rate / 20:
             raise MediaError("a sound lasts under 0.05 s, which gives the model nothing to hear", reason="too_short")
-    return {"text": [processor.audio_token * len(waves)], "audio": waves, "audio_kwargs": {"sampling_rate": rate}}
+    # As the template writes it. Given the token alone, an older Qwen2-Audio processor adds these two itself.
+    before, after = (getattr(processor, f"audio_{end}_token", "") for end in ("bos", "eos"))
+    written = [f"{before}{processor.audio_token}{after}"] * len(waves)
+    return {"text": written, "audio": waves, "audio_kwargs": {"sampling_rate": rate}}
 
 # %% ../../nbs/tokens/pictures.ipynb #6618e36f
 class Replacement(NamedTuple):
@@ -127,19 +132,16 @@ def _call(processor: Any, run: Sequence[Slot], layout: Layout, video_text: str) 
         inputs = _sound_inputs(processor, [slot.pictures for slot in run])
     else:
         inputs = _image_inputs(processor, [p for slot in run for p in slot.pictures], layout, kind == "frames")
-    common = {"return_tensors": "pt", "return_text_replacement_offsets": True, "add_special_tokens": False}
+    token = placeholder_of(processor, "image" if kind == "frames" else kind)
     try:
-        output = dict(processor(**inputs, **common))
+        found, output = expanded(processor, token, inputs.pop("text"), inputs)
     except ValueError as error:  # such as Qwen's limit on the aspect ratio
         raise MediaError(f"the processor refuses the {kind}: {error}", reason="unsupported") from error
-    if not (found := output.pop("text_replacement_offsets", [None])[0]):
-        problem = f"{type(processor).__name__} does not say what its placeholders become"
-        raise TypeError(f"{problem}, so labels would be a guess")
     tensors = {name: torch.as_tensor(value) for name, value in output.items() if name not in PER_TOKEN}
     starts = np.cumsum([0, *(len(slot.pictures) if kind == "frames" else 1 for slot in run[:-1])])
-    blocks = [Replacement(found[start]["replacement"]) for start in starts]
+    blocks = [Replacement(found[start].text) for start in starts]
     if kind == "video":  # Qwen3-VL's also replaces the markers that its template puts around the placeholder
-        before, _, after = found[0]["text"].partition(processor.video_token)
+        before, _, after = found[0].replaced.partition(token)
         blocks = [Replacement(blocks[0].text, len(before), len(after))]
     if kind == "image" and "image_grid_thw" in tensors:
         sizes = (tensors["image_grid_thw"][:, 1:] * processor.image_processor.patch_size).tolist()

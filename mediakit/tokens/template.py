@@ -21,6 +21,7 @@ from jinja2 import TemplateError
 from ..core.errors import MediaError
 from .call_styles import CALLED, CallStyle, call_style
 from .messages import Message, Part, text_part
+from .senses import placeholder_of
 from .vocabulary import Vocabulary, any_of
 
 # %% ../../nbs/tokens/template.ipynb #5833995d
@@ -65,7 +66,7 @@ class Template:
         # A bare tokenizer's one marker stands for every kind.
         markers = {"image": ("<image>", "<video>"), "video": ("<video>",), "audio": ("<audio>", "<video>")}
         self.placeholders: dict[str, str | None] = {
-            kind: getattr(processor, f"{kind}_token", None) or next((m for m in options if m in names), None)
+            kind: placeholder_of(processor, kind) or next((m for m in options if m in names), None)
             for kind, options in markers.items()
         }
         self.source = RAW if plain else None if processor.chat_template else tokenizer.chat_template or PLAIN

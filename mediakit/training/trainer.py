@@ -8,9 +8,11 @@ __all__ = ['FILE', 'VERSION', 'TrainerMixin']
 # %% ../../nbs/training/trainer.ipynb #7e2abddb
 import json
 import sys
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+from unittest.mock import patch
 
 from ..core.batch import Batch
 from ..data.dataset import Dataset
@@ -23,6 +25,12 @@ if TYPE_CHECKING:
     _Trainer = Any
 else:
     _Trainer = object
+
+
+def _carries_gradients() -> bool:
+    from transformers import __version__
+
+    return tuple(map(int, __version__.split(".")[:2])) < (5, 27)
 
 
 def _saved_states(checkpoint: str) -> Any:
@@ -56,12 +64,27 @@ class TrainerMixin(_Trainer):  # type: ignore[misc]
         epochs, *others = super().set_initial_training_values(args, dataloader)
         return sys.maxsize if self._loader and args.max_steps > 0 else epochs, *others
 
-    def get_batch_samples(self, epoch_iterator: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
+    def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, *args: Any, **kwargs: Any) -> Any:
         inputs = (batch.inputs if isinstance(batch, Batch) else batch for batch in epoch_iterator)
-        return super().get_batch_samples(inputs, *args, **kwargs)
+        batches, count = super().get_batch_samples(inputs, num_batches, *args, **kwargs)
+        if self._loader and 0 < len(batches) < num_batches and _carries_gradients():
+            warnings.warn(
+                "the epoch ended part of the way through an accumulation, and this transformers takes no step there: "
+                "those gradients join the next epoch's, or are lost if the run stops first. Give the loader steps=, "
+                "or use transformers 5.27 or newer",
+                stacklevel=2,
+            )
+        return batches, count
 
     def get_resumed_dataloader(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
         return dataloader if self._loader else super().get_resumed_dataloader(dataloader, *args, **kwargs)
+
+    def _run_epoch(self, *args: Any, **kwargs: Any) -> Any:
+        if not self._loader or hasattr(super(), "get_resumed_dataloader"):
+            return super()._run_epoch(*args, **kwargs)
+        # An older `Trainer` has no such hook, and has accelerate skip the batches that the loader is already past.
+        with patch("transformers.trainer.skip_first_batches", lambda loader, _: loader):
+            return super()._run_epoch(*args, **kwargs)
 
     def _init_training_state(self, steps: int, per_epoch: int, epochs: int, checkpoint: str | None, *args: Any) -> Any:
         "The epoch, and the batches done in it. `Trainer` would count them as if no sample was ever dropped."
