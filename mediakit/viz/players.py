@@ -18,6 +18,7 @@ import numpy as np
 from ..core.audio import Audio
 from ..core.errors import MediaError
 from ..decode.audio import read_audio
+from ..decode.container import ANY_TAGS
 from ..decode.video import Video
 from ..io.location import Location, reading
 from .parts import Part, Player, Text, column
@@ -82,7 +83,7 @@ def _as_it_is(video: Video) -> tuple[bytes, list[str]] | None:
         data = file.read()
     if data[4:12] not in (b"ftypisom", b"ftypmp41", b"ftypmp42"):
         return None
-    with reading(location.name), av.open(io.BytesIO(data), metadata_errors="ignore") as container:
+    with reading(location.name), av.open(io.BytesIO(data), **ANY_TAGS) as container:
         codecs = sorted(getattr(stream.codec_context, "name", "") for stream in container.streams)
         if codecs not in (["h264"], ["aac", "h264"]) or container.streams.video[0].profile not in _PROFILES:
             return None
