@@ -3,19 +3,35 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 CONDA ?= micromamba
 SPEC := pyproject.toml settings.ini setup.py
-export PATH := $(abspath $(BIN)):$(PATH)
+OLDEST ?= .venv-oldest
+JOBS ?= 2
 
-.PHONY: demo test test-gpu test-install test-docs lab export outputs check workflows docs bench
+ifdef WHEELS  # With no network: $(PYTHON) as it is, and beside it the wheels that `make wheels` gathered
+GPU_ENV := $(VENV)/wheels
+GPU_PYTHON := PYTHONPATH="$(CURDIR):$(abspath $(VENV))/wheels$(if $(PYTHONPATH),:$(PYTHONPATH))" $(PYTHON)
+else
+GPU_ENV := $(VENV)/.dev
+GPU_PYTHON := $(BIN)/python
+export PATH := $(abspath $(BIN)):$(PATH)
+endif
+
+.PHONY: demo test test-oldest test-gpu wheels test-install test-docs lab export outputs check workflows docs bench
 
 demo: $(VENV)/.base  ## FOLDER=path loads your own files
 	$(BIN)/mediakit demo $(if $(FOLDER),"$(FOLDER)")
 
-test: $(VENV)/.dev
-	$(BIN)/pytest -q -n 2
+test: $(VENV)/.dev  ## TESTS="tests/test_loader.py -k resume" chooses
+	$(BIN)/pytest -q -n $(JOBS) $(TESTS)
 
-test-gpu: $(VENV)/.dev
-	$(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "torch sees no CUDA device")'
-	$(BIN)/pytest -q tests/test_notebooks.py -k gpu_cells
+test-oldest: $(OLDEST)/.oldest  ## with every floor of settings.ini
+	PATH="$(abspath $(OLDEST))/bin:$$PATH" $(OLDEST)/bin/pytest -q -n $(JOBS) $(TESTS)
+
+test-gpu: $(GPU_ENV)
+	$(GPU_PYTHON) -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "torch sees no CUDA device")'
+	HF_HUB_OFFLINE=1 $(GPU_PYTHON) -m pytest -q -m gpu $(TESTS)
+
+wheels: $(VENV)/.base  ## HAVE=packages.txt FOR=3.12 describe the machine with no network
+	$(BIN)/python .ci/wheels.py "$(HAVE)" .wheels --python "$(FOR)" $(if $(MACHINE),--machine $(MACHINE))
 
 test-install:
 	PYTHON=$(PYTHON) .ci/install.sh
@@ -56,9 +72,14 @@ test-docs: $(VENV)/.dev  ## prepare every page, and render the tutorials
 workflows: $(VENV)/.dev
 	$(call tool,actionlint) actionlint
 
+ifeq ($(firstword $(PARTS)),gpu)
+bench: $(GPU_ENV)  ## PARTS="gpu --tiny" tries it on the CPU
+	$(GPU_PYTHON) benchmarks/gpu.py $(filter-out gpu,$(PARTS))
+else
 bench: $(VENV)/.bench  ## PARTS="video loader" chooses; benchmarks/run.py lists them
 	@command -v ffmpeg >/dev/null || { echo "The benchmarks need FFmpeg: it makes the footage, and torchcodec loads its libraries."; exit 1; }
 	$(BIN)/python benchmarks/run.py $(PARTS)
+endif
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "mediakit needs Python 3.11 or newer: make PYTHON=python3.11")'
@@ -71,3 +92,17 @@ $(VENV)/.base: $(SPEC) | $(BIN)/pip
 $(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: $(SPEC) | $(BIN)/pip
 	$(BIN)/pip install -e ".[$*,decord]"
 	@touch $@ $(VENV)/.base
+
+$(VENV)/wheels: $(wildcard $(WHEELS)/*.whl)
+	rm -rf $@
+	$(PYTHON) -m pip install -q --no-index --no-deps --no-compile --target $@ $(WHEELS)/*.whl
+
+# With uv, since pip searches for very long among the tools' versions. trl asks for a newer torch, and is never
+# imported: the tests only read its chat templates.
+$(OLDEST)/.oldest: $(SPEC) .ci/oldest.py
+	$(PYTHON) -m venv $(OLDEST)
+	$(OLDEST)/bin/pip install -q uv
+	$(OLDEST)/bin/python .ci/oldest.py > $(OLDEST)/oldest.txt
+	grep -v '^trl=' $(OLDEST)/oldest.txt | $(OLDEST)/bin/uv pip install -q -p $(OLDEST) -r - -e .
+	grep '^trl=' $(OLDEST)/oldest.txt | $(OLDEST)/bin/uv pip install -q -p $(OLDEST) --no-deps -r -
+	@touch $@

@@ -8,6 +8,8 @@ permissions:
   pages: write
   id-token: write
 concurrency: pages
+env:
+  PIP_NO_CACHE_DIR: "1"
 jobs:
   deploy:
     runs-on: ubuntu-24.04
