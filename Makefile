@@ -15,7 +15,7 @@ GPU_PYTHON := $(BIN)/python
 export PATH := $(abspath $(BIN)):$(PATH)
 endif
 
-.PHONY: demo test test-oldest test-gpu wheels test-install test-docs lab export outputs check workflows docs bench
+.PHONY: demo test test-oldest test-gpu wheels test-install test-docs lab export outputs check workflows docs check-site bench
 
 demo: $(VENV)/.base  ## FOLDER=path loads your own files
 	$(BIN)/mediakit demo $(if $(FOLDER),"$(FOLDER)")
@@ -62,7 +62,11 @@ tool = $(if $(shell command -v $(1)),,test -x $(VENV)/$(1)/bin/$(1) || $(CONDA) 
 docs test-docs: export PYTHONPATH := $(abspath .ci)
 docs: $(VENV)/.dev  ## the site, in _docs
 	$(call tool,quarto) $(BIN)/nbdev-docs
+	$(BIN)/python .ci/site_search.py
 	$(BIN)/python .ci/site_links.py
+
+check-site: docs  ## the layout and the search, in Chromium
+	$(BIN)/python .ci/site_browser.py
 
 test-docs: $(VENV)/.dev  ## prepare every page, and render the tutorials
 	$(call tool,quarto) $(BIN)/nbdev-proc-nbs

@@ -55,7 +55,7 @@ def visible_code(page: str) -> Iterator[str]:
         flags = set(re.findall(r"(?m)^#\| *(.+?) *$", source))
         if kind == "markdown":
             yield from re.findall(r"(?s)```python\n(.*?)```", source)
-        elif flags & {"hide", "echo: false", "include: false", "notest", "gpu"}:
+        elif flags & {"hide", "echo: false", "include: false", "notest"}:
             continue
         elif "export" not in flags or is_recipe(page, source):
             yield re.sub(r"(?m)^#\|.*\n?|^.*#\| *hide_line *$", "", source)

@@ -22,6 +22,7 @@ import mediakit as mk
 from mediakit.cli.commands import main
 from mediakit.core.audio import as_wav
 from mediakit.decode import registry
+from mediakit.decode.container import ANY_TAGS
 from mediakit.testing.edited import edited_folder
 from mediakit.testing.samples import sample_folder
 from mediakit.testing.server import serve
@@ -59,7 +60,7 @@ def test_the_facts_of_every_video_of_the_corpus(video_case):
     row = measure(mk.from_items([{"key": "a", "video": path}]), None, measures=ALL).loc["a"]
     assert (row.height, row.width, row.frames) == (video.height, video.width, len(video))
     assert row.duration == pytest.approx(video.duration) and 0 <= row.brightness <= 1
-    with av.open(str(path), metadata_errors="ignore") if path.suffix == ".mp4" else open(os.devnull) as file:
+    with av.open(str(path), **ANY_TAGS) if path.suffix == ".mp4" else open(os.devnull) as file:
         assert not hasattr(file, "streams") or row.has_sound == bool(file.streams.audio)
 
 
