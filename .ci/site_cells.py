@@ -49,7 +49,7 @@ class exported_cells(Processor):
         elif self.page in user_pages():
             self.source += [*lines, ""]
         elif names:
-            text += folded(", ".join(names), lines)
+            text += folded(", ".join(dict.fromkeys(names)), lines)
         cell.update(cell_type="markdown", source=text or None)
         for name in ("outputs", "execution_count"):
             cell.pop(name, None)

@@ -159,5 +159,5 @@ def sample_view(sample: Sample, only: Collection[str] | None = None, animate: bo
     fields = [
         name for name in (sample if only is None else only) if not str(name).startswith("_") and name not in drawn
     ]
-    cells = [Group([Text(str(name), "quiet", 130), _field_view(sample, name, animate)]) for name in fields]
+    cells = [Group([Text(str(name), "quiet", 200), _field_view(sample, name, animate)]) for name in fields]
     return column(*parts, Group(cells, gap=12), gap=6)
