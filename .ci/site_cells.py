@@ -44,6 +44,8 @@ class exported_cells(Processor):
         nodes = ast.parse("\n".join(lines)).body
         text = "".join(described(node, self.module, lines) for node in nodes)
         names = [name for node in nodes if (name := assigned(node) or getattr(node, "name", None))]
+        if "\n#### " in text and self.example_follows(cell):
+            text += "\n### Examples\n\n"  # or they would seem to be of the last method
         if is_recipe(self.page, cell.source):
             text = f"{fenced(lines)}\n{text}"
         elif self.page in user_pages():
@@ -53,6 +55,10 @@ class exported_cells(Processor):
         cell.update(cell_type="markdown", source=text or None)
         for name in ("outputs", "execution_count"):
             cell.pop(name, None)
+
+    def example_follows(self, cell: Any) -> bool:
+        later = self.nb.cells[cell.idx_ + 1 :]
+        return bool(later) and not later[0].directives_ and not later[0].source.startswith("#")
 
     def begin(self) -> None:
         exports = (cell.directives_["default_exp"] for cell in self.nb.cells if "default_exp" in cell.directives_)

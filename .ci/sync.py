@@ -32,7 +32,8 @@ def write_readme(root: Path) -> None:
     for name, content in resources["outputs"].items():
         (root / "nbs" / name).parent.mkdir(exist_ok=True)
         (root / "nbs" / name).write_bytes(content)
-    text = re.sub(r"```\s*```python\n", "\n", re.sub(r"```python\s*```", "", text))  # empty cells, and neighbours
+    text = re.sub(r"```python\s*```", "", text)  # empty cells
+    text = re.sub(r"(```python\n[^`]*)```\s*```python\n", r"\1\n", text)  # neighbours
     text = re.sub(r"\]\((?!https?:|#)", "](nbs/", text)
     text = re.sub(r"\n{3,}", "\n\n", re.sub(r"(?m)^ +$", "", text))
     (root / "README.md").write_text(f"<!-- Made from nbs/index.ipynb by `make export`. -->\n\n{text.strip()}\n")

@@ -192,6 +192,7 @@ website:
               - data/contents.ipynb
               - data/deduping.ipynb
               - data/exclusion.ipynb
+              - data/reported.ipynb
               - data/opened.ipynb
               - data/records.ipynb
               - data/selection.ipynb

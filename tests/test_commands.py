@@ -36,6 +36,44 @@ def test_pictures_beside_a_tar_are_not_passed_as_clear(tmp_path, run):
     assert "1 failed" in said and "1 .tar" in said and ".txt" not in said
 
 
+def test_a_stray_tar_is_named_in_the_page_and_stops_the_commands_that_write(tmp_path, run):
+    folder = write_files(tmp_path / "in", {"a.jpg": picture(0), "b.jpg": picture(9)})
+    write_tar(folder / "old.tar", {"x.jpg": picture(0)})
+    run("check", folder, "--html", tmp_path / "a.html")
+    assert "passes over these files: 2 .jpg" in (tmp_path / "a.html").read_text()
+    for command in ("prepare", "measure"):
+        status, said = run(command, folder, tmp_path / command)
+        assert status == 1 and "choose with --kind" in said and not (tmp_path / command).exists()
+        status, said = run(command, folder, tmp_path / command, "--kind", "folder")
+        assert status == 0 and "2 delivered" in said and "1 .tar" in said
+
+
+@pytest.mark.parametrize(
+    ("words", "expected"),
+    [
+        ("check a.csv --span a b c", "--span takes one or two columns"),
+        ("check a.csv --encoding klingon", "--encoding is a name"),
+        ("check a.csv --delimiter ab", "--delimiter is one character"),
+        ("check in --root x", "--root does nothing"),
+        ("check in --span a", "--span does nothing"),
+        ("check nothere", "mediakit: nothere: No such file"),
+        ("prepare in out --size 0", "--size must be"),
+        ("prepare in out --per-host 0", "--per-host must be"),
+        ("prepare in out --video-quality 300", "--video-quality is from"),
+    ],
+)
+def test_a_wrong_flag_is_named(tmp_path, monkeypatch, run, words, expected):
+    monkeypatch.chdir(write_files(tmp_path, {"a.csv": "path\nin/a.jpg", "in/a.jpg": picture(0)}))
+    assert expected in run(*words.split())[1]
+
+
+def test_the_page_names_flags_too(tmp_path, run):
+    write_files(tmp_path, {"a.csv": "url\nhttp://127.0.0.1:9/a.jpg"})
+    run("check", tmp_path / "a.csv", "--html", tmp_path / "a.html")
+    page = (tmp_path / "a.html").read_text()
+    assert "--allow-private" in page and "allow_private" not in page
+
+
 def test_a_report_in_the_folder_changes_no_later_check(tmp_path, run):
     write_files(tmp_path, {"a.jpg": picture(0), "b.jpg": picture(9)})
     for name in ("report.parquet", "report.csv", "report.parquet"):
@@ -52,6 +90,7 @@ def test_a_name_that_is_not_utf8_loses_no_report(tmp_path, run):
         assert [sample["key"] for sample in ds.exclude(tmp_path / name)] == [good]
     report = mk.check(ds, workers=0)
     assert report.samples.key.tolist() == [good] == [sample["key"] for sample in ds.exclude(report)]
+    assert b"b\\udce9.jpg" in str(report).encode()
     assert run("measure", folder, tmp_path / "facts")[0] == run("prepare", folder, tmp_path / "shards")[0] == 0
 
 

@@ -93,6 +93,11 @@ def test_a_users_page_shows_public_names_and_plain_results(page):
         assert not re.findall(r"from mediakit\.(?!testing)\S+", code)
 
 
+def test_the_readme_keeps_shell_and_python_apart():
+    blocks = re.findall(r"(?s)```(\w+)\n(.*?)```", (NBS.parent / "README.md").read_text(encoding="utf-8"))
+    assert [kind for kind, code in blocks if "import mediakit" in code] == ["python"]
+
+
 def test_the_runner_of_pages_sees_only_what_the_site_shows(tmp_path):
     """A page that leans on a hidden cell or on its folded source must fail."""
     script = tmp_path / ".ci/pages.py"

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..core.display import Visible
+from ..formats.text import storable
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -181,4 +182,4 @@ class Report(Visible):
         if self.timings:
             slowest = Counter(self.timings).most_common()
             lines.append("seconds: " + ", ".join(f"{name} {seconds:.2f}" for name, seconds in slowest))
-        return "\n  ".join(lines)
+        return str(storable("\n  ".join(lines)))  # or a file name that is not UTF-8 could not be printed

@@ -16,7 +16,7 @@ from time import perf_counter
 import mediakit as mk
 from .checking import add_check_options, check
 from .measuring import add_measure_options, measure
-from .messages import say
+from .messages import error_text, say
 from .prepare import add_options, prepare
 
 # %% ../../nbs/cli/commands.ipynb #02718e4e
@@ -92,14 +92,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
     sheet = getattr(options, "sheet", None)
     if sheet and (sheet.suffix.lower() not in (".jpg", ".jpeg", ".png") or not sheet.parent.is_dir()):
         command.error("--sheet must be a .jpg or .png file in a folder that exists")
-    if (getattr(options, "workers", None) or 0) < 0:
-        command.error("--workers must be 0 or more")
+    for name in ("workers", "limit"):
+        if (getattr(options, name, None) or 0) < 0:
+            commands.choices[options.command].error(f"--{name} must be 0 or more")
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_: say(f"mediakit: warning: {message}", options, sys.stderr)
             return _run(options)
     except (mk.MediaError, OSError, ValueError, ImportError) as error:
-        say(f"mediakit: {error}", options, sys.stderr)
+        say(f"mediakit: {error_text(error, options)}", options, sys.stderr)
         return 2 if options.command == "check" else 1
     except KeyboardInterrupt:
         return 130

@@ -26,7 +26,7 @@ def add_measure_options(command: argparse.ArgumentParser) -> None:
 def measure(options: argparse.Namespace) -> int:
     "Run the command, and give its exit status."
     ds = source_of(options) if options.limit is None else source_of(options).take(options.limit)
-    name_passed_over(options.path, options.kind or kind_of(options.path))
+    name_passed_over(options.path, options.kind or kind_of(options.path), bool(options.kind))
     names, executor = options.measures.replace(",", " ").split(), "ray" if options.ray else "process"
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "measure: ")  # the report says it better

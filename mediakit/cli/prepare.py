@@ -98,12 +98,13 @@ def _holds_only_tables(folder: str) -> bool:
 
 
 def _source(paths: list[str], kind: str | None, options: dict[str, Any]) -> mk.Dataset:
+    is_chosen = kind is not None
     if kind is None and (kind := kind_of(paths[0])) == "folder":
         kind = "table" if options.keys() & _FOR_TABLES or _holds_only_tables(paths[0]) else kind
     if kind not in ("folder", "shards"):
         return mk.from_table(paths, **options)
     for path in paths:
-        name_passed_over(path, kind)
+        name_passed_over(path, kind, is_chosen)
     own = {"folder": ("media", "labels", "encoding"), "shards": ("stream",)}[kind]
     _refuse({name: value for name, value in options.items() if name not in own}, f"for a table, not for a {kind}")
     given = {name: options[name] for name in own if options.get(name)}

@@ -30,6 +30,7 @@ from .added_columns import after_splits
 from .exclusion import Unseen, matches, unclaimed
 from .opened import Column, column_values
 from .records import Chosen, LeftOut, Records, Share, Stream
+from .reported import keys_here
 from .selection import choose
 from .splits import balanced_indices, split_mask
 from .streams import Laps, Sifted, Taken
@@ -59,6 +60,21 @@ def _unmatched(named: frozenset[str], records: Records, splits: bool) -> list[st
     parents = {parent for key in keys if "@" in key for parent, _ in ancestors(key)}
     missing = (key for key in named if key not in keys and key not in parents)
     return sorted(key for key in missing if not (splits and any(parent in keys for parent, _ in ancestors(key))))
+
+
+def _drops_of(report: Report | str | os.PathLike[str], records: Stream) -> dict[str, str]:
+    "Each dropped key, with its file if that is known."
+    from mediakit.books.report_files import files_by_key, saved_drops  # they need pandas
+
+    if isinstance(report, Report):
+        return files_by_key(report.failures)
+    if not os.fspath(report).lower().endswith((".csv", ".parquet")):
+        raise TypeError("exclude takes a list of keys, a report or its .csv or .parquet file, not one key")
+    drops = saved_drops(report)
+    if not isinstance(records, Records):
+        return drops
+    keys = real_keys(list(drops), map(records.key, range(len(records))))  # published shards hide a key's folders
+    return dict(zip(keys, real_keys(list(drops.values()), ()), strict=True))
 
 
 def _warn_of_unmatched(keys: list[str], what: str, stacklevel: int = 3) -> None:
@@ -188,25 +204,21 @@ class Dataset(Visible):
 
     def exclude(
         self,
-        # Keys, a dataset, a report, or the path of a saved report
+        # Keys, a dataset, a report, or the path of a saved report. A report takes the repeats of its drops too
         keys: "Iterable[str] | Dataset | Report | str | os.PathLike[str]",
     ) -> "Dataset":
         "Without the samples that have these keys, are in this dataset, or were dropped by this (saved) report."
         if isinstance(keys, Dataset):
             return self._without(keys)
-        if isinstance(keys, str | os.PathLike):
-            if not os.fspath(keys).lower().endswith((".csv", ".parquet")):
-                raise TypeError("exclude takes a list of keys, a report or its .csv or .parquet file, not one key")
-            from mediakit.books.report_files import failed_keys  # it needs pandas
-
-            keys = failed_keys(keys)
-            if isinstance(records := self._records, Records):  # published shards hide a key's folders
-                keys = real_keys(keys, map(records.key, range(len(records))))
-        given: Iterable[Any] = keys.failures["key"] if isinstance(keys, Report) else keys
+        records, strangers = self._records, list[str]()
+        if isinstance(keys, str | os.PathLike | Report):
+            drops = _drops_of(keys, records)
+            keys, strangers = keys_here(drops, records, self._steps) if isinstance(records, Records) else (drops, [])
+        given: Iterable[Any] = keys
         named = frozenset(str(key["key"] if isinstance(key, Mapping) else key) for key in given)
         left_out = _by_parent(named) if self._splits else {}
-        if isinstance(self._records, Records):
-            _warn_of_unmatched(_unmatched(named, self._records, self._splits), "keys")
+        if isinstance(records, Records):
+            _warn_of_unmatched(strangers + _unmatched(named, records, self._splits), "keys")
         return self._sift(named, keep=False, left_out=left_out)
 
     def join(

@@ -122,7 +122,7 @@ def _warn_of_stray_tags(sample: Sample) -> None:
     found = _STRAY.search(_texts(sample["messages"], "user"))
     if found and (kind := found[1] or found[2]) not in sample:
         problem = f"a question has <{kind}>, and its record no '{kind}' or '{kind}s', so the tag is text"
-        notify(f'{problem}; if that is meant, pass modality="text"')
+        notify(f'{problem}; if that is meant, pass modality="text" to from_chats')
     if "image" in sample and not sample.get("objects") and "<bbox>" in _texts(sample["messages"], "assistant"):
         notify("a reply has <bbox>, and its record no 'objects', so the tag is text")
 

@@ -64,7 +64,8 @@ def _media(
     messages, slots = lay_out(messages, options)
     if isinstance(options.video_as, Unchosen) and senses_of(processor).video and any(s.clip >= 0 for s in slots):
         problem = "videos are written as a run of images, which is not the prompt that this model gets at inference"
-        notify(f'{problem}; pass video_as="video", or video_as="frames" to keep this')
+        advice = 'pass video_as="video" to Chat, or "frames" to keep this; vlm_chats takes chat={"video_as": "video"}'
+        notify(f"{problem}; {advice}")
     return messages, slots, known or process(processor, slots, options, template.video_text)
 
 

@@ -7,6 +7,7 @@ __all__ = ['report_bars', 'report_view', 'report_tables', 'plan_view']
 
 # %% ../../nbs/viz/reports.ipynb #412b4003
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 from ..books.reasons import explained
@@ -46,12 +47,12 @@ def report_view(report: Report) -> Part:
 _MOST_ROWS = 2000
 
 
-def report_tables(report: Report) -> Part:
+def report_tables(report: Report, worded: Callable[[str], str] = str) -> Part:
     "What to do about each reason, the dropped samples and the good ones, for a page of its own."
     from pandas import DataFrame
 
     parts, counts = [], report._reasons.most_common()
-    known = [(reason, count, *texts) for (_, reason), count in counts if (texts := explained(reason))]
+    known = [(reason, count, *map(worded, texts)) for (_, reason), count in counts if (texts := explained(reason))]
     remedies = DataFrame(known, columns=["reason", "samples", "meaning", "what to do"])
     samples = report.samples
     cut = samples["cut_off"].eq(True) if "cut_off" in samples else samples["key"].isna()

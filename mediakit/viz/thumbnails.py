@@ -76,7 +76,7 @@ def dataset_view(ds: Dataset, most: int = 10, seconds: float = 3, drops: Iterabl
     tiles, began, chain = [], monotonic(), Traced(ds._steps)
     with closing(ds._records.read(Share(buffer_bytes=2**24))) as records:
         for trace in (trace for record, _ in records for trace in traces(chain, record, Leg())):
-            if trace.job.error is None and (drop := failed.get(trace.job.key)):
+            if drop := failed.get(trace.job.key):
                 trace.job.fail(MediaError(drop.message, reason=drop.reason), drop.stage)
             tiles.append(column(face(trace), Key(trace.job.key, SIDE), Text(blurb(trace), width=SIDE, lines=2), gap=1))
             if len(tiles) == most or monotonic() - began > seconds:

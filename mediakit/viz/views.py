@@ -22,7 +22,7 @@ from ..core.timeline import Frames, Timeline, select
 from ..data.dataset import Dataset
 from ..decode.video import Video
 from ..engine.plan import Plan
-from .batches import batch_view
+from .batches import batch_text, batch_view
 from .media import as_image, audio_view, filmstrip, thinned, timeline_view, video_view
 from .parts import Group, Part, Picture, Text, column, tile
 from .reports import plan_view, report_view
@@ -89,7 +89,9 @@ def show(
     frames: Frames | Mapping[str, Frames] | None = None,  # For a video or timeline: a sampler, or several by name
 ) -> Picture:
     "Draw `value`."
-    tokens = token_view(value) if isinstance(value, Mapping) and not isinstance(value, Batch) else None
+    if isinstance(value, Batch):
+        return Picture(_view(value, frames), batch_text(value))
+    tokens = token_view(value) if isinstance(value, Mapping) else None
     if tokens is None or not any(value.get(kind) is not None for kind in ("image", "video", "audio")):
         return tokens or Picture(_view(value, frames))
     return Picture(_view(value, frames), repr(tokens))
