@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import keys, movie, noise, picture, run, saved, script, write_files, write_tar
+from helpers import is_before, keys, movie, noise, picture, run, saved, script, write_files, write_tar
 from lab import wait_until
 from PIL import Image
 
@@ -89,6 +89,10 @@ NAMES = ["my score", "class", "a`b", "it's", 'a"b', "a@b", "#", "größe", "1st"
 @pytest.mark.parametrize("name", [*NAMES, "sin", "x) or (True", "columns", "datetime", "first"])
 def test_a_columns_name_stays_a_name(name):
     explorer = mk.explore(with_columns(**{name: [1, None, 3]}), marks='it\'s "odd".json')
+    if is_before(pd, "3") and set(name) & set("`'\"#\\"):  # it cannot quote these
+        with pytest.raises(ValueError, match="query: "):
+            explorer.keep(name, 2)
+        return
     explorer.keep(name, 2)
     explorer.correct(2, "'\"\n\\ \udcff")
     assert result(explorer) == [("1", "c1"), ("2", "'\"\n\\ \udcff")]

@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 import pytest
+from helpers import needs_checkpoints
 
 NBS = Path(__file__).parents[1] / "nbs"
 NOTEBOOKS = sorted(
@@ -35,7 +36,10 @@ def run(path, log):
     nbdev_test(str(path), n_workers=0)
 
 
-@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: str(path.relative_to(NBS)))
+RUNS = [pytest.param(path, marks=[needs_checkpoints] if path.match("training/trainer.*") else []) for path in NOTEBOOKS]
+
+
+@pytest.mark.parametrize("path", RUNS, ids=lambda path: str(path.relative_to(NBS)))
 def test_notebook(path, tmp_path):
     process = PROCESSES.Process(target=run, args=(path, tmp_path / "log"))
     process.start()

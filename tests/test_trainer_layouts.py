@@ -7,7 +7,7 @@ from collections import Counter
 
 import pytest
 import torch
-from helpers import barcodes, levels, movie, noise, picture, reasons, run, saved, write_files
+from helpers import barcodes, is_before, levels, movie, noise, picture, reasons, run, saved, write_files
 from numbered import numbered
 from PIL import Image
 
@@ -398,6 +398,7 @@ def test_ways_past_a_refusal_and_a_file_from_windows(tmp_path):
         opened(tmp_path, text.replace("'a'", r"'C:\hoge'"), **options)
 
 
+@pytest.mark.skipif(is_before(torch, "2.5"), reason="diffusers runs Wan only from torch 2.5")
 def test_wan_trains_from_a_musubi_file_through_the_cache_and_resumes(tmp_path):
     from diffusers import WanTransformer3DModel
 

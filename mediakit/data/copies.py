@@ -42,7 +42,8 @@ def _vectors(cells: "pd.Series[Any]") -> NDArray[np.float32]:
 def _space(column: "pd.Series[Any]", threshold: float | None) -> _Space:
     if threshold is not None:
         check_share("threshold", threshold)
-    filled = (column.notna() & (column != "" if column.dtype != object else True)).to_numpy()
+    blank = column.map(lambda cell: isinstance(cell, str) and not cell) if column.dtype == object else column == ""
+    filled = (column.notna() & ~blank.astype("boolean").fillna(False)).to_numpy(bool)
     first = column[filled].iloc[0] if filled.any() else b""
     if np.ndim(first):
         vectors, places = _vectors(column[filled]), np.where(filled, filled.cumsum() - 1, -1)
