@@ -26,9 +26,6 @@ def is_before(package, release):
     return Version(package.__version__) < Version(release)
 
 
-needs_checkpoints = pytest.mark.skipif(is_before(torch, "2.6"), reason="Trainer reads a checkpoint only from torch 2.6")
-
-
 def hwc(pixels):
     return pixels.movedim(-3, -1).numpy()
 

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import isolated, needs_checkpoints, torchrun
+from helpers import isolated, torchrun
 
 from mediakit.workers.ranks import spare_cores
 
@@ -72,8 +72,8 @@ def test_a_machines_ranks_share_its_cores(monkeypatch, variables, cores):
     assert spare_cores() == cores
 
 
-@needs_checkpoints
 def test_the_trainer_examples_give_each_sample_once_an_epoch(tmp_path):
+    pytest.importorskip("torch", minversion="2.6")  # before that, Trainer reads no checkpoint
     isolated(torchrun(2, PROGRAMS / "examples.py"), tmp_path)
     first, second = results(tmp_path, 2)
     assert list(first) == ["transformers.Trainer", "Accelerate", "Lightning", "torch's DataLoader"]

@@ -29,7 +29,7 @@ def saved(format, mode="RGB", **options):
 def test_pillows_rarer_formats(format):
     data = saved(format, {"BLP": "P", "XBM": "1", "MSP": "1"}.get(format, "RGB"))
     assert np.array_equal(hwc(mk.read_image(data)), Image.open(io.BytesIO(data)).convert("RGB"))
-    if format == "DDS" and is_before(PIL, "12.1"):
+    if format == "DDS" and is_before(PIL, "12.3"):
         pytest.skip("this Pillow fills the missing end of a DDS file with black")
     assert reason(mk.read_image, data[: len(data) * 9 // 10]) in ("truncated", "corrupt")
 

@@ -5,7 +5,6 @@ import re
 from pathlib import Path
 
 import pytest
-from helpers import needs_checkpoints
 
 NBS = Path(__file__).parents[1] / "nbs"
 NOTEBOOKS = sorted(
@@ -36,11 +35,10 @@ def run(path, log):
     nbdev_test(str(path), n_workers=0)
 
 
-RUNS = [pytest.param(path, marks=[needs_checkpoints] if path.match("training/trainer.*") else []) for path in NOTEBOOKS]
-
-
-@pytest.mark.parametrize("path", RUNS, ids=lambda path: str(path.relative_to(NBS)))
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: str(path.relative_to(NBS)))
 def test_notebook(path, tmp_path):
+    if path.match("training/trainer.ipynb"):
+        pytest.importorskip("torch", minversion="2.6")  # before that, Trainer reads no checkpoint
     process = PROCESSES.Process(target=run, args=(path, tmp_path / "log"))
     process.start()
     try:
