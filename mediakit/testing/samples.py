@@ -82,7 +82,8 @@ def write_video(path: Path, frames: list[Image.Image], fps: int, wave: np.ndarra
             picture = file.add_stream("libx264", fps, {"x264-params": "keyint=25:scenecut=0:b-adapt=0"})
         assert isinstance(picture, av.VideoStream)
         picture.width, picture.height = frames[0].size
-        sound = None if wave is None else file.add_stream("aac", 16000, layout="mono")
+        # The default coder of PyAV 19's FFmpeg never returns from a click in silence.
+        sound = None if wave is None else file.add_stream("aac", 16000, {"aac_coder": "fast"}, layout="mono")
         for frame in frames:
             file.mux(picture.encode(av.VideoFrame.from_ndarray(np.asarray(frame))))
         file.mux(picture.encode())
