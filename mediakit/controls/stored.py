@@ -64,13 +64,13 @@ def _made(maker: Maker, pixels: Any) -> Image.Image:
 def _write_video(file: IO[bytes], video: Video, maker: Maker) -> None:
     with av.open(file, "w", "matroska") as container, reading(video._name):
         stream: Any = container.add_stream("ffv1", Fraction(video.fps).limit_denominator(1001))
-        stream.pix_fmt, stream.codec_context.time_base = "bgr0", Fraction(1, 1000)
+        stream.codec_context.pix_fmt, stream.codec_context.time_base = "bgr0", Fraction(1, 1000)
         ends = np.round(1000 * np.append(video.times[1:], video.duration)).astype(int)
         for number, pixels in video._reader.frames(range(len(video)), Fit(), False):
             if (image := _made(maker, pixels)).has_transparency_data:
                 raise MediaError("a video's control cannot be transparent; make a mask", reason="unsupported")
             if not number:
-                stream.width, stream.height = image.size
+                stream.codec_context.width, stream.codec_context.height = image.size
             frame = av.VideoFrame.from_ndarray(np.asarray(image.convert("RGB")))
             frame.pts, frame.time_base = round(1000 * video.times[number]), Fraction(1, 1000)
             for packet in stream.encode(frame):

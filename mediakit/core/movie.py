@@ -87,7 +87,9 @@ def _sound_packets(stream: Any, sound: Sound) -> Iterator[Any]:
 
     at = 0
     for wave in (wave for wave in sound.waves if wave.size):
-        frame = av.AudioFrame.from_ndarray(np.ascontiguousarray(wave, np.float32), "fltp", stream.layout.name)
+        frame = av.AudioFrame.from_ndarray(
+            np.ascontiguousarray(wave, np.float32), "fltp", stream.codec_context.layout.name
+        )
         frame.sample_rate, frame.pts, frame.time_base = sound.rate, at, Fraction(1, sound.rate)
         at += wave.shape[1]
         yield from stream.encode(frame)
@@ -104,7 +106,9 @@ def _picture_packets(stream: Any, frames: Iterable[Pixels], when: Timing) -> Ite
         rgb = av.VideoFrame(pixels.shape[2], pixels.shape[1], "gbrp")
         for plane, levels in zip(rgb.planes, (pixels[1], pixels[2], pixels[0]), strict=True):
             np.ndarray(levels.shape, np.uint8, plane, strides=(plane.line_size, 1))[:] = levels  # type: ignore[arg-type]
-        frame = scaler.reformat(rgb, stream.width, stream.height, "yuv420p", threads=1, **how)
+        frame = scaler.reformat(
+            rgb, stream.codec_context.width, stream.codec_context.height, "yuv420p", threads=1, **how
+        )
         frame.pts, frame.time_base = stamp, when.tick
         if stamp == when.stamps[-2] and np.ptp(np.diff(when.stamps)):
             frame.pict_type = av.video.frame.PictureType.I  # an MP4 keeps only the length of its last packet

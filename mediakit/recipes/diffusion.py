@@ -214,7 +214,8 @@ def diffusion_folder(
         raise ValueError(f"short_batches must be 'keep', 'drop' or 'fill', not {short_batches!r}")
     common = {name: options.pop(name) for name in list(options) if name in FolderOptions.__dataclass_fields__}
     folders = [folders] if isinstance(folders, str | os.PathLike | Mapping | mk.Dataset) else folders
-    parts = [FolderOptions(**common | _as_options(f, "path")).dataset() for f in folders]
+    # A generator, since the warnings count frames, and a comprehension has one only in Python 3.11.
+    parts = [*(FolderOptions(**common | _as_options(f, "path")).dataset() for f in folders)]
     ds, options = parts[0] if len(parts) == 1 else _mixed(parts), {"normalize": "signed", **options}
     if cache is None:
         after = [*(replace(encoder, name=name) for name, encoder in (encoders or {}).items()), *after]

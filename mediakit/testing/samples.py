@@ -81,7 +81,7 @@ def write_video(path: Path, frames: list[Image.Image], fps: int, wave: np.ndarra
         else:
             picture = file.add_stream("libx264", fps, {"x264-params": "keyint=25:scenecut=0:b-adapt=0"})
         assert isinstance(picture, av.VideoStream)
-        picture.width, picture.height = frames[0].size
+        picture.codec_context.width, picture.codec_context.height = frames[0].size
         # The default coder of PyAV 19's FFmpeg never returns from a click in silence.
         sound = None if wave is None else file.add_stream("aac", 16000, {"aac_coder": "fast"}, layout="mono")
         for frame in frames:

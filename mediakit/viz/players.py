@@ -45,7 +45,7 @@ def _mp4(video: Video, sound: Audio | str, seconds: float, side: int) -> bytes:
     height, width = (max(round(length * scale / 2), 1) * 2 for length in (video.height, video.width))
     with av.open(file := io.BytesIO(), "w", "mp4") as container:
         pictures: Any = container.add_stream("libx264", fps, {"preset": "superfast", "crf": "27"})
-        pictures.height, pictures.width = height, width
+        pictures.codec_context.height, pictures.codec_context.width = height, width
         if isinstance(sound, Audio):
             track: Any = container.add_stream("aac", _RATE, {"aac_coder": "fast"}, layout="stereo", bit_rate=96000)
             wave = av.AudioFrame.from_ndarray(sound.samples.clamp(-1, 1).contiguous().numpy(), "fltp", "stereo")
@@ -85,7 +85,9 @@ def _as_it_is(video: Video) -> tuple[bytes, list[str]] | None:
         return None
     with reading(location.name), av.open(io.BytesIO(data), **ANY_TAGS) as container:
         codecs = sorted(getattr(stream.codec_context, "name", "") for stream in container.streams)
-        if codecs not in (["h264"], ["aac", "h264"]) or container.streams.video[0].profile not in _PROFILES:
+        if codecs not in (["h264"], ["aac", "h264"]):
+            return None
+        if container.streams.video[0].codec_context.profile not in _PROFILES:
             return None
     return data, [] if "aac" in codecs else ["no sound"]
 
