@@ -128,7 +128,7 @@ def movie(levels, fps=1, size=(32, 32)):
     """An MP4 with a flat grey frame for each level."""
     with av.open(file := io.BytesIO(), "w", "mp4") as container:
         stream = container.add_stream("libx264", fps, {"qp": "0", "preset": "ultrafast"})
-        stream.height, stream.width = size
+        stream.codec_context.height, stream.codec_context.width = size
         for level in levels:
             container.mux(stream.encode(av.VideoFrame.from_ndarray(np.full((*size, 3), level, np.uint8))))
         container.mux(stream.encode())

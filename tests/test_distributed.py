@@ -74,6 +74,7 @@ def test_a_machines_ranks_share_its_cores(monkeypatch, variables, cores):
 
 def test_the_trainer_examples_give_each_sample_once_an_epoch(tmp_path):
     pytest.importorskip("torch", minversion="2.6")  # before that, Trainer reads no checkpoint
+    pytest.importorskip("transformers", minversion="5.18")  # or none on several CPU ranks
     isolated(torchrun(2, PROGRAMS / "examples.py"), tmp_path)
     first, second = results(tmp_path, 2)
     assert list(first) == ["transformers.Trainer", "Accelerate", "Lightning", "torch's DataLoader"]

@@ -183,8 +183,8 @@ MODELS = {
 
 @cache
 def parts_of(name):
-    if name == "Gemma 4" and not hasattr(hf, "Gemma4Processor"):
-        pytest.skip("this transformers has no Gemma 4")
+    if name == "Gemma 4" and is_before(hf, "5.19"):
+        pytest.skip("this transformers has no Gemma 4, or cannot batch its videos of different lengths")
     return MODELS[name]()
 
 
