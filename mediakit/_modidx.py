@@ -182,6 +182,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                        'mediakit.books.report._frame': ('books/report.html#_frame', 'mediakit/books/report.py')},
             'mediakit.books.report_files': { 'mediakit.books.report_files._is_csv': ( 'books/report_files.html#_is_csv',
                                                                                       'mediakit/books/report_files.py'),
+                                             'mediakit.books.report_files.failed_keys': ( 'books/report_files.html#failed_keys',
+                                                                                          'mediakit/books/report_files.py'),
                                              'mediakit.books.report_files.files_by_key': ( 'books/report_files.html#files_by_key',
                                                                                            'mediakit/books/report_files.py'),
                                              'mediakit.books.report_files.saved_drops': ( 'books/report_files.html#saved_drops',
