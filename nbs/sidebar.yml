@@ -22,6 +22,7 @@ website:
         contents:
           - guides/models.ipynb
           - guides/long_runs.ipynb
+          - guides/decode_once.ipynb
           - guides/extending.ipynb
           - guides/from_decord.ipynb
           - guides/from_webdataset.ipynb
@@ -243,6 +244,7 @@ website:
               - steps/companion_files.ipynb
               - steps/found_companions.ipynb
               - steps/measured.ipynb
+              - steps/decoded_pictures.ipynb
               - steps/plain_tokens.ipynb
               - steps/sample_media.ipynb
               - steps/uncut.ipynb
@@ -252,6 +254,7 @@ website:
               - steps/field_readers/boxes.ipynb
               - steps/field_readers/pictures.ipynb
               - steps/field_readers/videos.ipynb
+              - steps/field_readers/decoded_clips.ipynb
               - steps/field_readers/sound.ipynb
               - steps/field_readers/companions.ipynb
               - steps/field_readers/views.ipynb
@@ -405,6 +408,10 @@ website:
             contents:
               - stored/cache/pending.ipynb
               - stored/cache/entries.ipynb
+              - stored/cache/raw_entries.ipynb
+              - stored/cache/packing.ipynb
+              - stored/cache/decoded.ipynb
+              - stored/cache/room.ipynb
               - stored/cache/filling.ipynb
               - stored/cache/planning.ipynb
               - stored/cache/plans.ipynb

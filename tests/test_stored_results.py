@@ -75,6 +75,11 @@ def cache(ds, folder):
     return {s["key"]: (round(float(s["level"])), s["caption"]) for s in served}
 
 
+def decoded_cache(ds, folder):
+    served = mk.cache(ds.map(noted, mk.Decode()), folder, **QUIET)
+    return {s["key"]: (level_of(s["image"]), s["caption"]) for s in served}
+
+
 def seen(sample):
     ran.append(sample["key"])
     return {"level": level_of(sample["image"]), "words": sample["caption"]}
@@ -96,7 +101,7 @@ def plain_folder(ds, folder):
     return decoded(mk.from_folder(folder))
 
 
-STORES = [own_store, cache, measure, shards, plain_folder]
+STORES = [own_store, cache, decoded_cache, measure, shards, plain_folder]
 LEVELS = {"a.bmp": 10, "b.bmp": 20, "c.bmp": 30}
 
 

@@ -5,13 +5,15 @@
 # %% auto #0
 __all__ = ['info', 'prune']
 
-# %% ../../nbs/cli/upkeep.ipynb #67aaaf12
+# %% ../../nbs/cli/upkeep.ipynb #4a28259f
 import re
 import time
+from dataclasses import dataclass
 from pathlib import Path
 
 from ..io.storage import locked, replacing
 from ..stored.cache.plans import LAYOUT, CachePlan, Plans, sample_plans, still_good
+from ..stored.cache.raw_entries import RawEntries
 from ..stored.update.logs import line_of
 
 # %% ../../nbs/cli/upkeep.ipynb #3a49ee32
@@ -21,40 +23,46 @@ def _home(folder: Path) -> Path:
     return home
 
 
-def _survey(home: Path) -> tuple[list[CachePlan], list[Path], list[Path]]:
-    "The plans that hold, and the files that are and are not in use."
-    (plans := Plans(home)).catch_up()
-    good = [plan for plan in (still_good(plan, None) for plan in plans.latest.values()) if plan]
-    names = {f"{name}.safetensors" for plan in good for name in plan["entries"]}
-    ours = re.compile(r"[0-9a-f]{32}\.safetensors|\.[0-9a-f]{32}\.safetensors\.\w+\.part")
-    files = [path for path in home.glob("entries/*/*") if ours.fullmatch(path.name)]
-    return good, [path for path in files if path.name in names], [path for path in files if path.name not in names]
+@dataclass
+class _Survey:
+    home: Path
 
+    def __post_init__(self) -> None:
+        (plans := Plans(self.home)).catch_up()
+        self.plans: list[CachePlan] = list(filter(None, (still_good(plan, None) for plan in plans.latest.values())))
+        self.names = {name for plan in self.plans for name in plan["entries"]}
+        ours = re.compile(r"[0-9a-f]{32}\.safetensors|\.[0-9a-f]{32}\.safetensors\.\w+\.part")
+        self.files = [path for path in self.home.glob("entries/*/*") if ours.fullmatch(path.name)]
+        self.raw = RawEntries(self.home)
+        self.raw.catch_up()
 
-def _size(files: list[Path]) -> str:
-    return f"{len(files):,} entries, {sum(path.stat().st_size for path in files) / 1e6:,.1f} MB"
+    def size(self, in_use: bool) -> str:
+        sizes = [path.stat().st_size for path in self.files if (path.stem in self.names) == in_use]
+        sizes += [place.size for name, place in self.raw.places.items() if (name in self.names) == in_use]
+        return f"{len(sizes):,} entries, {sum(sizes) / 1e6:,.1f} MB"
 
 
 def info(folder: Path) -> None:
-    plans, used, unused = _survey(_home(folder))
+    plans = (survey := _Survey(_home(folder))).plans
     first = [own for plan in plans if plan["slot"].endswith(":0") for own in sample_plans(plan).values()]
     failed = sum("failure" in plan for plan in first)
     print(f"samples: {len(first) - failed:,}" + f", and {failed:,} that failed or were filtered out" * bool(failed))
     names = {use[0] for plan in plans for own in sample_plans(plan).values() for use in own.get("uses", ())}
-    print(f"encoders: {', '.join(sorted(names))}")
-    print(f"in use: {_size(used)}\nunused: {_size(unused)}")
+    print(f"encoders: {', '.join(sorted(names)) or 'none'}")
+    print(f"in use: {survey.size(in_use=True)}\nunused: {survey.size(in_use=False)}")
 
 
 def prune(folder: Path, dry_run: bool = False) -> None:
     if dry_run:
-        print(f"would delete: {_size(_survey(_home(folder))[2])}")
+        print(f"would delete: {_Survey(_home(folder)).size(in_use=False)}")
         return
     with locked((home := _home(folder)) / "lock"):
-        (plans, _, unused), logs = _survey(home), list(home.glob("plans/*.jsonl"))
+        survey, logs = _Survey(home), list(home.glob("plans/*.jsonl"))
         # Under a new name, since a reader remembers how far it has read each log.
         with replacing(home / "plans" / f"pruned-{time.time_ns()}.jsonl", durable=True) as file:
-            file.writelines(map(line_of, plans))
-        summary = _size(unused)
-        for path in [*logs, *unused]:
+            file.writelines(map(line_of, survey.plans))
+        summary = survey.size(in_use=False)
+        for path in [*logs, *(path for path in survey.files if path.stem not in survey.names)]:
             path.unlink()
+        survey.raw.keep_only(survey.names)
     print(f"deleted: {summary}")

@@ -26,6 +26,7 @@ from ..core.media import PICTURE_KINDS, media_of
 from ..core.notes import Notes
 from ..core.samples import Sample
 from ..core.step import Step, step_name
+from .decoded_pictures import pixels_of
 from .field_readers.boxes import has_objects
 from .field_readers.views import each_view, joined_views
 
@@ -182,11 +183,7 @@ def _apply(transform: Any, pictures: Pictures) -> Pictures:
             moved[name] = _called(own, pictures[name])
     return moved
 
-# %% ../../nbs/steps/augment.ipynb #34a6eed1
-def _pixels(picture: Clip | Tensor) -> Tensor:
-    return picture.frames if isinstance(picture, Clip) else picture
-
-
+# %% ../../nbs/steps/augment.ipynb #da768953
 @built_in
 @dataclass(frozen=True)
 class Augment(Step):
@@ -216,7 +213,7 @@ class Augment(Step):
         "A picture or a clip, and its companions."
         if not isinstance(main, Clip | Tensor):
             raise TypeError(f"Augment needs decoded pictures, not a {type(main).__name__}; it goes after mk.Decode")
-        pictures = {"": _pixels(main), **companions}
+        pictures = {"": pixels_of(main), **companions}
         if self.keep_original or self.views > 1:  # a transform may work in place
             pictures = {name: pixels.clone() for name, pixels in pictures.items()}
         result = (pictures := self._varied(pictures, rng)).pop("")
@@ -237,7 +234,7 @@ class Augment(Step):
             return sample | changed
         if isinstance(main, list | tuple):
             return sample | changed | {"unaugmented": list(main)}
-        return Notes.add(sample | changed | {"unaugmented": _pixels(main)}, pictures=(*notes.pictures, "unaugmented"))
+        return Notes.add(sample | changed | {"unaugmented": pixels_of(main)}, pictures=(*notes.pictures, "unaugmented"))
 
     def __call__(self, sample: Sample, rng: np.random.Generator | None = None) -> Sample:
         notes, rng = Notes.of(sample), np.random.default_rng(rng)

@@ -26,6 +26,7 @@ from ..core.unused_fields import refuse_unread
 from ..decode.audio.audio import check_sound
 from ..decode.video.registry import Backend, check_backend
 from .field_readers.boxes import move_boxes
+from .field_readers.decoded_clips import choose_decoded_frames, clip_fields
 from .field_readers.decoding import Decoding, FieldReader
 from .field_readers.pictures import check_aligned_arrays, image_as_video, read_pictures
 from .field_readers.sound import read_sound
@@ -111,9 +112,12 @@ class Decode(Step):
             if "objects" in sample and sample.get("image") is not None:
                 yield move_boxes
             yield read_pictures
-        if self._reads("video", sample):
+        is_decoded = self.only in (None, "video") and clip_fields(sample, notes)
+        if is_decoded:
+            yield choose_decoded_frames
+        elif self._reads("video", sample):
             yield read_videos
-        if self.fields:
+        if self.fields and not is_decoded:
             yield note_cameras
         if self.audio or (self.audio is not False and sample.get("audio") is not None):
             yield read_sound
@@ -129,10 +133,13 @@ class Decode(Step):
             yield join_views
 
     def needs_rng(self, sample: Sample) -> bool:
-        return sample.get("video") is not None or bool(self.fields or Notes.of(sample).get(FoundCompanions).slots)
+        notes = Notes.of(sample)
+        return sample.get("video") is not None or bool(self.fields or notes.cameras or notes.get(FoundCompanions).slots)
 
     def plan(self, sample: Sample, rng: np.random.Generator | None = None) -> Sample | None:
         "For `batch_frames` and buckets: count the frames that a call would give, and keep the videos open."
+        if clip_fields(sample, Notes.of(sample)):
+            return None
         if sample.get("video") is not None or self.fields:
             return with_frames_counted(Decoding(self, sample, rng)) if self._reads("video", sample) else None
         if (images := sample.get("image")) is None and Notes.of(sample).frames:
@@ -143,7 +150,7 @@ class Decode(Step):
 
     def foresee(self, sample: Sample, rng: np.random.Generator | None = None) -> None:
         "Says which frames a call would read, so that clips of one file share a decode."
-        if self._reads("video", sample):
+        if self._reads("video", sample) and not clip_fields(sample, Notes.of(sample)):
             announce_frames(Decoding(self, sample, rng))
 
     def __call__(self, sample: Sample, rng: np.random.Generator | None = None) -> Sample:

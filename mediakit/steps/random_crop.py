@@ -12,13 +12,15 @@ from math import exp, log, sqrt
 import numpy as np
 
 from ..core.errors import check_positive, check_share
-from ..core.geometry import NO_BARS, Fit, Placement, Size, inside_size
+from ..core.geometry import NO_BARS, Bars, Fit, Placement, Size, inside_size
 from ..core.identity import built_in
 from ..core.limits import MAX_PIXELS, Limits
 from ..core.media import PICTURE_KINDS, media_of
 from ..core.notes import Notes
 from ..core.samples import Sample
 from ..core.step import Step
+from .decoded_pictures import check_can_be_cropped, cropped, decoded_fields, pixels_of
+from .field_readers.views import each_view, joined_views
 from .measured import with_size
 
 # %% ../../nbs/steps/random_crop.ipynb #f5d9209b
@@ -58,18 +60,32 @@ class RandomResizedCrop(Step):
         columns = max(min(round(height * self.ratio[1]), width), 1)
         return (height - rows) // 2, (width - columns) // 2, rows, columns
 
+    def _drawn(self, height: int, width: int, bars: Bars, rng: np.random.Generator) -> Placement:
+        top, left, rows, columns = self._box(*inside_size((height, width), bars), rng)
+        top, left = top + bars[0], left + bars[1]
+        part = top / height, left / width, (top + rows) / height, (left + columns) / width
+        size = (int(self.size[0]), int(self.size[1])) if isinstance(self.size, tuple | list) else (int(self.size),) * 2
+        return Placement(size, size, flip_x=bool(rng.random() < self.flip_x), part=part)
+
+    def _cropped(self, sample: Sample, pictures: list[str], notes: Notes, rng: np.random.Generator) -> Sample:
+        "For one view of a decoded sample."
+        moved = [name for name in (*pictures, *notes.aligned) if sample.get(name) is not None]
+        check_can_be_cropped(sample, notes, moved)
+        height, width = pixels_of(sample[pictures[0]]).shape[-2:]
+        crop = self._drawn(height, width, NO_BARS, rng)
+        return sample | {name: cropped(sample[name], crop) for name in moved}
+
     def __call__(self, sample: Sample, rng: np.random.Generator | None = None) -> Sample:
         notes, rng = Notes.of(sample), np.random.default_rng(rng)
-        if notes.crop is not None:
+        pictures = decoded_fields(sample, notes)
+        if notes.crop is not None or (pictures and notes.bucket is not None):
             raise ValueError("an earlier step, such as Bucket, has chosen the crop; keep one of the two")
+        if pictures:
+            views = [self._cropped(view, pictures, notes, rng) for view in each_view(sample)]
+            return joined_views(sample, views) if notes.views else views[0]
         if not media_of(sample, PICTURE_KINDS):
             if "url" in sample and sample.get("audio") is None and "messages" not in sample:
                 raise ValueError("RandomResizedCrop needs the picture's size, so it goes after mk.Fetch")
             return sample
         sample, (height, width) = with_size(sample, "RandomResizedCrop", Limits(self.max_pixels))
-        bars = notes.bars or NO_BARS
-        top, left, rows, columns = self._box(*inside_size((height, width), bars), rng)
-        top, left = top + bars[0], left + bars[1]
-        part = top / height, left / width, (top + rows) / height, (left + columns) / width
-        size = (int(self.size[0]), int(self.size[1])) if isinstance(self.size, tuple | list) else (int(self.size),) * 2
-        return Notes.add(sample, crop=Placement(size, size, flip_x=bool(rng.random() < self.flip_x), part=part))
+        return Notes.add(sample, crop=self._drawn(height, width, notes.bars or NO_BARS, rng))

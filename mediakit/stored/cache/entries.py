@@ -54,7 +54,11 @@ class Entries:
     def path(self, name: str) -> str:
         return f"{self.folder}/entries/{name[:2]}/{name}.safetensors"
 
-    def write(self, name: str, tensors: Mapping[str, Tensor]) -> None:
+    def catch_up(self) -> None:
+        "Each entry is looked at when it is checked."
+
+    def write(self, name: str, tensors: Mapping[str, Tensor]) -> list[int] | None:
+        "It gives what `checked` would."
         own = {key or "output": value.detach().to("cpu", copy=True).contiguous() for key, value in tensors.items()}
         data = save(own, {"format": "1", "id": name, "crc32": _ZEROS.decode()})
         place, checksum = _checksum(data)
@@ -65,6 +69,10 @@ class Entries:
                 file.write(data)
         if self.memory is not None:
             self.memory[name] = data
+        return self.checked(name, stamp(self.path(name)))
+
+    def finish(self) -> None:
+        "Each entry is finished when it is written."
 
     def _whole(self, name: str) -> bytes | None:
         if self.memory is not None and (name in self.memory or self.folder is None):

@@ -13,10 +13,10 @@ from torch import Tensor
 
 from ...batching.device import Transfer
 from ...core.samples import Sample
-from ...io.files_read import stamp
 from ...steps.encoder import OVERFLOW, Encoder, EncoderInput, is_sound
 from .entries import Entries
 from .plans import CachePlan
+from .raw_entries import RawEntries
 from ..update.batches import EncoderBatches
 
 # %% ../../../nbs/stored/cache/filling.ipynb #04df4e03
@@ -27,7 +27,7 @@ _MOST_PLANS = 2048  # Waiting for their entries
 class Filler:
     "Takes what a `Planner` gives, and hands each finished plan to `done`."
 
-    entries: Entries
+    entries: Entries | RawEntries
     encoders: Mapping[str, Encoder]
     transfer: Transfer
     batch_size: int
@@ -46,8 +46,7 @@ class Filler:
         return self.stamps[entry] is None
 
     def _write(self, entry: str, tensors: Mapping[str, Tensor]) -> None:
-        self.entries.write(entry, tensors)
-        self.stamps[entry] = self.entries.checked(entry, stamp(self.entries.path(entry)))
+        self.stamps[entry] = self.entries.write(entry, tensors)
 
     def _encode(self, name: str, batch: dict[str, EncoderInput]) -> None:
         for entry, outputs in zip(batch, self.encoders[name]._encode(list(batch.values()), self.transfer), strict=True):

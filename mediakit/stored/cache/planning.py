@@ -37,6 +37,7 @@ from ...data.running.run import outcomes
 from ...io.files_read import current_notes, recording
 from ...steps.captions import Captions, HeldBack
 from ...steps.encoder import Encoder, EncoderInput
+from .decoded import packed_sample
 from .entries import entry_id
 from .plans import CachePlan
 from ..signature.reading import foreign_steps
@@ -96,7 +97,7 @@ class _CachingChain(Chain):
             return function(sample, **given)
         finally:  # a random filter draws and then raises
             if (rng and rng.bit_generator.state) != own or (shared and shared.has_changed()):
-                advice = "pass variants=N to store N draws, of which epoch e serves number e % N"
+                advice = "map it over the cache, or pass variants=N to store N draws, of which epoch e serves e % N"
                 raise ValueError(f"{link.name} draws random numbers, and a cache would freeze them; {advice}")
 
 # %% ../../../nbs/stored/cache/planning.ipynb #31142702
@@ -106,8 +107,8 @@ def _plain(value: Any) -> Any:
     raise TypeError(f"a {type(value).__name__} cannot be stored in a cache; drop or convert it in a step")
 
 
-def _split(sample: Sample, keep: Collection[str]) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    "A sample's plain fields, and its arrays."
+def _split(sample: Sample, keep: Collection[str]) -> tuple[CachePlan, dict[str, Tensor]]:
+    "For a cache with encoders: the sample's plain fields as a plan holds them, and its arrays."
     fields, arrays = stored_notes(Notes.of(sample)), dict[str, Tensor]()
     for name, value in sample.items():
         if name == "key" or str(name).startswith("_"):
@@ -131,7 +132,8 @@ def _split(sample: Sample, keep: Collection[str]) -> tuple[dict[str, Any], dict[
             fields["_bytes"] = [*fields.get("_bytes", ()), name]
         else:
             fields[name] = value
-    return json.loads(json.dumps(fields if "urls" in keep else without_secrets(fields), default=_plain)), arrays
+    fields = json.loads(json.dumps(fields if "urls" in keep else without_secrets(fields), default=_plain))
+    return {"fields": fields}, arrays
 
 # %% ../../../nbs/stored/cache/planning.ipynb #87d55ef9
 class Planner(Step):
@@ -174,8 +176,8 @@ class Planner(Step):
             failure = {"failure": ["failed", error.reason, error.message, error.source]}
             return {"plan": failure | ({"passing": True} if passing else {}), "jobs": {}, "arrays": {}}
         sample = outcome.result()
-        fields, arrays = _split(sample, self.keep)
-        plan: CachePlan = {"fields": fields, "uses": self._uses(sample, jobs)}
+        plan, arrays = _split(sample, self.keep) if self.encoders else packed_sample(sample, "urls" in self.keep)
+        plan["uses"] = self._uses(sample, jobs)
         plan["kept"] = entry_id("kept", arrays) if arrays else None
         held_back = Notes.of(sample).get(HeldBack)
         if captions := held_back.found:

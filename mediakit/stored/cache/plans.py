@@ -14,6 +14,7 @@ from typing import Any
 from ...io.file_signatures import content_hash
 from ...io.files_read import renewed, stamp
 from .entries import Entries
+from .raw_entries import RawEntries
 from ..update.logs import append, entry_in
 
 # %% ../../../nbs/stored/cache/plans.ipynb #0a637386
@@ -26,7 +27,7 @@ def sample_plans(plan: CachePlan) -> dict[str, CachePlan]:
     return dict(plan.get("children", {"": plan}))
 
 
-def still_good(plan: CachePlan, entries: Entries | None) -> CachePlan | None:
+def still_good(plan: CachePlan, entries: Entries | RawEntries | None) -> CachePlan | None:
     "`plan` if nothing has changed, a copy with new times if only those have, and otherwise None."
     notes = [renewed(note, plan["time"]) for note in plan["notes"]]
     if None in notes:
