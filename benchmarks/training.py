@@ -46,7 +46,7 @@ PHOTO_PEERS = {
 }
 
 
-def _epoch(batches: Iterable[Any], count: int) -> None:
+def epoch(batches: Iterable[Any], count: int) -> None:
     assert sum(len(batch["key"] if isinstance(batch, dict) else batch) for batch in batches) == count
 
 
@@ -59,7 +59,7 @@ def _row(
         options: dict[str, Any] = {"batch_size": size, "shuffle": True, "num_workers": 2, "persistent_workers": True}
         loaders = {peer: torch.utils.data.DataLoader(Files(folder, read), **options) for peer, read in peers.items()}
         with mk.Loader(ds, batch_size=size, shuffle=True, workers=2) as ours:
-            runners = {each: partial(_epoch, loader, count) for each, loader in ({"ours": ours} | loaders).items()}
+            runners = {each: partial(epoch, loader, count) for each, loader in ({"ours": ours} | loaders).items()}
             mine, *others = (1000 * count / ms for ms in race(runners, max(rounds // 2, 1)).values())
     rates = ", ".join(f"{peer} {rate:.0f}" for peer, rate in zip(peers, others, strict=True))
     row(name, f"{mine:.0f}", rates, verdict(mine / max(others), target))

@@ -288,7 +288,6 @@ website:
               - decode/image/resizing.ipynb
               - decode/image/stills.ipynb
               - decode/video/reuse.ipynb
-              - decode/revisions.ipynb
               - decode/video/scaling.ipynb
               - decode/video/seeking.ipynb
               - decode/video/sequences.ipynb
@@ -379,6 +378,9 @@ website:
               - stored/signature/reading.ipynb
               - stored/signature/watching.ipynb
               - stored/signature/writers.ipynb
+              - stored/earlier/pixels.ipynb
+              - stored/earlier/folders.ipynb
+              - stored/earlier/shards.ipynb
               - stored/update/passes.ipynb
               - stored/update/batches.ipynb
               - stored/update/logs.ipynb

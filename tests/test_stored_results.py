@@ -484,6 +484,27 @@ def test_an_own_store_loses_nothing_to_a_kill_or_a_deleted_result(data, tmp_path
         mk.update(ds.filter(lambda sample: False), store, **QUIET)
 
 
+def test_an_own_store_keeps_a_current_result_through_a_failure_that_may_pass(data, tmp_path):
+    def flaky(sample):
+        if sample["key"] in down:
+            raise mk.MediaError("the server is busy", reason="http_503", retryable=True)
+        return sample
+
+    flaky.version, down = 1, set()
+    ds = mk.from_folder(data).map(flaky).filter(lambda sample: True)
+    before = own_store(ds, tmp_path / "store")
+    down |= {"a.bmp", "b.bmp"}
+    write_files(data, {"b.bmp": flat(99)})
+    with pytest.warns(UserWarning, match="2 samples failed"):
+        assert own_store(ds, tmp_path / "store") == {key: before[key] for key in ("a.bmp", "c.bmp")}
+    (data / "c.bmp").unlink()
+    down.clear()
+    ran.clear()
+    with pytest.warns(UserWarning, match="1 samples cannot be read now, such as 'c.bmp'"):
+        assert own_store(ds, tmp_path / "store")["c.bmp"] == before["c.bmp"]
+    assert ran == ["b.bmp"]
+
+
 def test_an_own_store_takes_children_failures_and_ranks(data, tmp_path):
     def parts(sample):
         return [sample | {"caption": letter} for letter in sample["caption"]]

@@ -76,14 +76,17 @@ def _usual_gap(times: Seconds, near: int) -> float:
 def cut_timeline(timeline: Timeline, start: float, end: float) -> tuple[int, float, Timeline]:
     "The number of the first frame from `start` to `end`, its time, and the timeline that counts from it."
     times = timeline.times
-    first, stop = np.searchsorted(times, [start - ROUNDING, end - ROUNDING]).tolist()
-    if first < stop and (first == 0 or times[first] - start <= max(PAUSE, 1.5 * _usual_gap(times, first))):
+    first, stop = bisect_left(times.data, start - ROUNDING), bisect_left(times.data, end - ROUNDING)
+    wait = times[first] - start if first < stop else np.inf
+    if first < stop and (first == 0 or wait <= PAUSE or wait <= 1.5 * _usual_gap(times, first)):
         zero = float(times[first])
     else:
         first, stop, zero = max(first - 1, 0), max(stop, 1), start
-    own = np.append(0, times[first + 1 : stop] - zero)
+    own = times[first:stop] - zero
+    own[0] = 0
     last_end = float(times[stop]) if stop < len(times) else timeline.duration
     duration = (end if end < last_end - ROUNDING else last_end) - zero
-    keyframes = timeline.keyframes[slice(*np.searchsorted(timeline.keyframes, [first, stop]))] - first
+    keys = timeline.keyframes
+    keyframes = keys[bisect_left(keys.data, first) : bisect_left(keys.data, stop)] - first
     fps = len(own) / max(last_end - float(times[first]), EPSILON)
     return first, zero, Timeline(own, keyframes=keyframes, duration=max(duration, EPSILON), fps=fps)

@@ -31,7 +31,6 @@ from ..core.samples import Sample
 from ..data.dataset import Dataset
 from ..data.reports.report import Report
 from ..decode.image.image import read_image
-from ..decode.revisions import READING, is_revised
 from ..decode.video.video import Video
 from ..io.archives.paths import exists
 from ..io.file_signatures import content_hash, status
@@ -41,6 +40,7 @@ from ..io.location import reading
 from ..io.roots import SourceFolders
 from ..io.storage import locked, replacing, unless_read_only
 from ..steps.sample_media import local_file, main_media, open_video
+from ..stored.earlier.pixels import READING, is_revised
 from ..stored.signature.steps import CannotCompare, signature
 from ..stored.signature.watching import Watcher
 from ..stored.update.passes import Passes, store_folder

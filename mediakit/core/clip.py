@@ -37,9 +37,11 @@ class LazyTensor:
     def __get__(self, holder: object, owner: Any = None) -> "Tensor":
         if holder is None:
             raise AttributeError(f"{self.name} has no default")
-        from torch import as_tensor
+        import torch
 
-        vars(holder)[self.name] = tensor = as_tensor(vars(holder)[self.name])
+        value = vars(holder)[self.name]
+        tensor = torch.from_numpy(value) if isinstance(value, np.ndarray) else torch.as_tensor(value)
+        vars(holder)[self.name] = tensor
         return tensor
 
 # %% ../../nbs/core/clip.ipynb #1de24ac4

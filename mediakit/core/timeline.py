@@ -33,9 +33,9 @@ class Timeline(Visible):
         fps: float | None = None,  # By default the number of frames over `duration`
     ) -> None:
         self.times: Seconds = np.array(times, np.float64)
-        if self.times.ndim != 1 or not len(self) or self.times[0] != 0 or not (np.diff(self.times) >= 0).all():
+        if self.times.ndim != 1 or not len(self) or self.times[0] != 0 or not (self.times[1:] >= self.times[:-1]).all():
             raise ValueError("times must be a list that starts at 0 and never falls")
-        self.keyframes: Indices = np.union1d(np.asarray(keyframes, np.int64), [0])
+        self.keyframes: Indices = np.array(sorted({0, *np.asarray(keyframes, np.int64).ravel().tolist()}), np.int64)
         if self.keyframes[0] < 0 or self.keyframes[-1] >= len(self):
             raise ValueError(f"keyframes must be frame indices from 0 to {len(self) - 1}")
         if duration is None:

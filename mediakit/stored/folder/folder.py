@@ -15,8 +15,8 @@ from pathlib import Path
 from typing import Any
 
 from ...core.errors import Filtered, MediaError, check_share
-from ...core.identity import describe, digest
-from ...core.media import MEDIA_KINDS, media_of
+from ...core.identity import describe
+from ...core.media import media_of
 from ...core.mp4_writer import Encode
 from ...core.notes import Notes
 from ...core.samples import Sample
@@ -26,13 +26,12 @@ from ...data.dataset import Dataset
 from ...data.reports.report import Report
 from ...data.running.job import ancestors
 from ...decode.formats import kind_by_name
-from ...decode.stamps import content_of, stamp_of
 from ...io.classes import store_classes
 from ...io.storage import replacing
 from ...io.written_items import store_items
 from ...steps.field_readers.sound import UNHEARD
-from ...steps.found_companions import FoundCompanions
 from ...steps.sample_media import local_file
+from ..earlier.folders import had_token
 from .names import COMPANIONS, Names, file_name
 from ..signature.reading import Stamped
 from ..signature.samples import has_changed, stamp
@@ -44,24 +43,9 @@ from ..writing.keys import stored_key
 from ..writing.members import Members
 from ..writing.spans import other_cameras
 
-# %% ../../../nbs/stored/folder/folder.ipynb #4d7073b4
-def _is_as_in_version_1(sample: Sample, token: str) -> bool:
-    "Its tokens told nothing of bytes or companions."
-    fields = {
-        name: v for name, v in sample.items() if name not in (*MEDIA_KINDS, "url") and not str(name).startswith("_")
-    }
-    if (notes := Notes.of(sample)).get(FoundCompanions).slots or any(
-        isinstance(value, bytes) for value in fields.values()
-    ):
-        return False
-    media = [content_of(stamp_of({kind: value})) for kind, value in media_of(sample).items()]
-    return token == digest([media, notes.crop, notes.bars, *map(describe, fields.items())])
-
-
+# %% ../../../nbs/stored/folder/folder.ipynb #f97c6345
 def _is_current(sample: Sample, then: str, now: str) -> bool:
-    if ":" not in then:
-        return _is_as_in_version_1(sample, then)
-    return not (has_changed(then, now) and has_changed(then, stamp([sample], by_address=True)))
+    return (":" in then and not has_changed(then, now)) or had_token(sample, then)
 
 
 @dataclass(frozen=True, eq=False)

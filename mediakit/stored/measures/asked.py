@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ...core.identity import digest
 from ...core.step import step_name
-from ...decode.revisions import READING
+from ..earlier.pixels import READING
 from .scanning import OF_STILLS, OVER_TIME
 from ..signature.steps import signature
 

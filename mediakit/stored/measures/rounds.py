@@ -18,11 +18,11 @@ from ...data.opened import opened, source_steps
 from ...data.records import Share
 from ...data.running.chain import Chain
 from ...data.running.job import Record, ancestors
-from ...decode.revisions import READING
 from ...decode.stamps import without_part
 from ...io.formats.text import storable
 from ...steps.decode import Decode
 from ...steps.fetch import Fetch
+from ..earlier.pixels import READING
 from .asked import FACTS, Measure
 from .encoding import EncodedMeasures
 from .store import FILES_READ, TOKEN, ResultFiles

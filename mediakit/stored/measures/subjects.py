@@ -18,9 +18,9 @@ from ...core.notes import Notes
 from ...core.samples import Sample, as_list
 from ...core.step import Origin
 from ...data.records import SourceStep
-from ...decode.revisions import READING
 from ...decode.stamps import content_of, lead_media, span_of, stamp_of, with_part
 from ...io.network.guard import scheme_of
+from ..earlier.pixels import READING
 from .asked import FACTS, Measure
 
 # %% ../../../nbs/stored/measures/subjects.ipynb #121a12f8

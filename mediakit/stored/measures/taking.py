@@ -25,7 +25,6 @@ from ...core.span import Span, bounds
 from ...core.step import Origin, Step
 from ...data.reports.report import Drop
 from ...decode.probing import probe
-from ...decode.revisions import is_revised
 from ...decode.stamps import lead_media
 from ...decode.video.frame_lists import media_source
 from ...decode.video.video import Video
@@ -37,6 +36,7 @@ from ...steps.field_readers.decoding import Decoding
 from ...steps.field_readers.videos import choose_frames
 from ...steps.measured import JITTER
 from ...steps.sample_media import is_decoded, is_several, span_in, video_as_it_is, with_span
+from ..earlier.pixels import is_revised
 from .asked import BUILT_IN, FACTS, Measure
 from .scanning import Scan, scan_image, scan_video
 from .store import SubjectIds, holds

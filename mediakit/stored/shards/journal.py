@@ -21,6 +21,7 @@ from ...data.reports.report import Drop
 from ...io.location import local_path
 from ...io.own_paths import without_folders
 from ...io.storage import locked, replacing, sync_folder, unless_read_only
+from ..earlier.shards import with_all_fixed
 from ..signature.writers import STEP_SETTINGS, comparable_options
 
 # %% ../../../nbs/stored/shards/journal.ipynb #e7dd6baf
@@ -80,9 +81,9 @@ class Journal(ExitStack):
         self.version = then["version"]
         self.draws = then.pop("draws", False)  # a folder goes on with the extra copies that it was begun with
         old, new = _fixed(then), _fixed(settings)
-        if self.version == 1:  # it has no stamps, so nothing may differ
-            old |= {"data": then.get("data"), **comparable_options(then, filters=True)}
-            new |= {"version": 1, "data": settings.get("data"), **comparable_options(as_version_1, filters=True)}
+        if self.version == 1:
+            old = with_all_fixed(old, then, comparable_options(then, filters=True))
+            new = with_all_fixed(new, settings, comparable_options(as_version_1, filters=True))
         if changed := list(differences(old, new)):
             raise ValueError(f"{self.folder} was written with other settings: {'; '.join(changed)}. Use a new folder")
 

@@ -36,6 +36,7 @@ from ...io.formats.text import storable
 from ...io.own_paths import public_key
 from ...io.storage import replacing, unless_read_only
 from ...steps.tokenize import Tokenize
+from ..earlier.shards import notices_of_version_1
 from .journal import Journal, public_drop
 from .ray_rounds import RayRound
 from .rounds import Round
@@ -102,22 +103,20 @@ def _changes(comparison: Comparison, update: bool) -> tuple[Changes | None, list
     if not journal.heads:
         return None, []
     if journal.version == 1:
-        problem = f"{journal.folder} was begun by an earlier mediakit, which noted nothing of its samples' content"
-        if update:
-            raise ValueError(f"{problem}, so it cannot be updated. Use a new folder")
-        return None, [f"{problem}, so a change to them is not noticed"] if journal.is_finished else []
+        return None, notices_of_version_1(journal.folder, journal.is_finished, update)
     was_updating = not journal.is_finished and journal.heads[-1].get("update", False)
     is_resumable = journal.is_finished or (journal.can_resume and not was_updating)
     steps = step_changes(journal.then, journal.settings, comparison.ds._steps)
+    whole = update or journal.is_finished
     if steps.options and not update:
         raise ValueError(f"{journal.folder} was written with other settings: {'; '.join(steps.options)}. {advice}")
     if not is_resumable and not update:
         problem = "an update of it was cut short" if was_updating else "it was begun with other settings or data"
         raise ValueError(f"{journal.folder} is unfinished, and {problem}. {advice}")
     has_same_steps = steps.code is False and not steps.filters
-    if has_same_steps and not (update or journal.is_finished or isinstance(comparison.ds._records, Records)):
+    if has_same_steps and not (whole or isinstance(comparison.ds._records, Records)):
         return None, []  # a stream would have to be read again
-    changes = comparison.changes(whole=update or journal.is_finished)
+    changes = comparison.changes(steps, whole)
     if not journal.is_finished and is_resumable and not (changes.changed or changes.removed):
         changes = Changes(unreadable=changes.unreadable)  # the rest is just not written yet
     if changes and not update:

@@ -26,7 +26,7 @@ from .journal import Journal
 from .remaking import differing, filtered_otherwise, trial_copy
 from ..signature.reading import FilesRead, Stamped, read_log, rewrite_log
 from ..signature.samples import UNREADABLE, has_changed, stamped, through_last
-from ..signature.writers import step_changes
+from ..signature.writers import StepChanges
 from ..update.passes import Passes, check_removal
 
 # %% ../../../nbs/stored/shards/updating.ipynb #a8520795
@@ -81,9 +81,8 @@ class Comparison:
             report = passes.run(replace(ds, _steps=(*through_last(stamped(ds._steps, **options)), _only_stamp)), keep)
         return found | {drop.key: f"{UNREADABLE}:{drop.reason}" for drop in report._drops}
 
-    def _by_steps(self, found: Changes, records: set[str]) -> None:
+    def _by_steps(self, steps: StepChanges, found: Changes, records: set[str]) -> None:
         "Adds those of `records` of which today's steps make something else."
-        steps = step_changes(self.journal.then, self.journal.settings, self.ds._steps)
         logged, is_changed = read_log(self.log), bool(steps.options or steps.code)
         records = records - found.changed - (set() if is_changed else found.unreadable)
         renewed = {key: logged[key].renewed(self.places[key]) for key in logged.keys() & records & self.places.keys()}
@@ -125,7 +124,7 @@ class Comparison:
         if keys and isinstance(self.ds._records, Records):
             self._store(self.dropped | self.stamps(self.ds._only(keys, ()), deep=True, progress=False))
 
-    def changes(self, whole: bool) -> Changes:
+    def changes(self, steps: StepChanges, whole: bool) -> Changes:
         "Unless `whole`, only among the samples that the journal knows."
         written = {row["key"]: row.get("stamp") for rows in self.journal.rows() for row in rows}
         dropped = {
@@ -153,7 +152,7 @@ class Comparison:
         with unless_read_only():
             self.journal.restamp({key: now[owner] for key in written if (owner := owners[key]) in only_touched})
         self._store(self.dropped | {key: now[key] for key in only_touched & self.dropped.keys()})
-        self._by_steps(found, {owner for owner in owners.values() if owner is not None})
+        self._by_steps(steps, found, {owner for owner in owners.values() if owner is not None})
         return found
 
     def _share_dropped(self, keys: list[str]) -> float:

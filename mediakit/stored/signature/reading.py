@@ -19,7 +19,7 @@ from ...data.running.routes import Link
 from ...io.files_read import Note, Question, recording, renewed
 from ...io.storage import replacing, unless_read_only
 from .steps import own_code
-from .watching import Watcher
+from .watching import HasWatcher, Watcher
 from .writers import is_filter
 from ..update.logs import append, entries_in, line_of, own_log
 
@@ -49,8 +49,8 @@ class WatchingChain(Chain):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self.foreign = foreign_steps(self)
-        watchers = (getattr(link.step, "watcher", None) for links in self.routes.values() for link in links)
-        self.watcher = next((own for own in watchers if isinstance(own, Watcher)), Watcher(()))
+        steps = (link.step for links in self.routes.values() for link in links)
+        self.watcher = next((step.watcher for step in steps if isinstance(step, HasWatcher)), Watcher(()))
 
     def invoke(self, link: Link, function: StepFunction, sample: Sample, given: dict[str, Any]) -> Any:
         if (own := Notes.of(sample).get(Stamped)).notes is None:

@@ -52,7 +52,7 @@ from ...steps.sample_media import local_file
 from ...steps.subtitles import Subtitles
 from .reading import Stamped
 from .steps import array_checksum
-from .watching import Watcher
+from .watching import HasWatcher, Watcher
 from ..writing.keys import stored_key
 from ..writing.spans import other_cameras
 from ...tokens.messages import ChatForm
@@ -158,9 +158,9 @@ def stamp(
 def has_changed(then: str, now: str) -> bool:
     return not any(old == new for old, new in zip(then.split(":"), now.split(":"), strict=True))
 
-# %% ../../../nbs/stored/signature/samples.ipynb #8e0a7464
+# %% ../../../nbs/stored/signature/samples.ipynb #a9e25e71
 @built_in
-class Stamp(SourceStep):
+class Stamp(SourceStep, HasWatcher):
     "Notes a record's stamp, and the key to store it under."
 
     global_rng, needs_torch = False, False

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 from ...core.identity import describe_steps, differences, digest, function_versions, is_built_in
 from ...core.step import Branch, StepFunction, Steps, declared, every_step
 from ...io.archives.paths import exists
+from ..earlier.shards import unsigned_code_differs
 from .steps import CannotCompare, own_code, signature
 
 # %% ../../../nbs/stored/signature/writers.ipynb #85c7d29b
@@ -94,5 +95,5 @@ def step_changes(then: Mapping[str, Any], now: Mapping[str, Any], steps: Steps) 
     code = _differs(then.get("code"), now["code"])
     if "code" not in then:
         making = (step for _, step in making_steps(steps) if not is_filter(step))
-        code = False if all(hasattr(own, "version") for step in making for own in own_code(step)) else None
+        code = unsigned_code_differs(own for step in making for own in own_code(step))
     return StepChanges(options, code, _differs(then.get("filters"), now["filters"]) is not False)

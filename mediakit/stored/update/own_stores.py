@@ -22,10 +22,11 @@ from ...core.step import Origin, Step, declared, every_step
 from ...data.dataset import Dataset
 from ...data.records import Share
 from ...data.reports.report import Report
+from ...data.running.job import ancestors
 from ...io.files_read import Note, Question
 from ...io.storage import locked, unless_read_only
 from ..signature.reading import FilesRead, Stamped
-from ..signature.samples import UNREADABLE, has_changed, place_after, stamped
+from ..signature.samples import UNREADABLE, has_changed, place_after, stamped, through_last
 from ..signature.steps import CannotCompare, signature
 from ..signature.watching import Watcher
 from ..signature.writers import is_filter, making_steps
@@ -90,7 +91,16 @@ class _Written:
         return {key for key, entry in self.entries.items() if not entry.get("removed")}
 
 
-_CURRENT = "up_to_date"
+_CURRENT, _UNREADABLE = "up_to_date", "its file cannot be read now"
+
+
+def _files_if_current(then: Mapping[str, Any], now: Stamped) -> FilesRead | None:
+    read = FilesRead(*then["read"]).renewed(now.place)
+    return None if has_changed(then["stamp"], now.stamp) else read
+
+
+def _only_stamp(sample: Sample) -> Sample:
+    return {"stamped": Notes.of(sample).get(Stamped)}
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,14 +116,14 @@ class _Compare(Step):
         now = Notes.of(sample).get(Stamped)
         if (then := self.entries.get(origin.key)) is None:
             return sample
-        if not now.stamp.startswith(UNREADABLE):
-            read = FilesRead(*then["read"]).renewed(now.place)
-            if read is None or has_changed(then["stamp"], now.stamp):
-                return sample
-            if (now.stamp, read.notes) != (then["stamp"], then["read"][1]):
-                with unless_read_only():  # so that a file which was only touched is not read again
-                    entry = {**then, "stamp": now.stamp, "read": read, "time": then["time"] + 1}
-                    append(self.folder / own_log(), [entry])
+        if now.stamp.startswith(UNREADABLE):
+            raise Filtered(_CURRENT, _UNREADABLE)
+        if (read := _files_if_current(then, now)) is None:
+            return sample
+        if (now.stamp, read.notes) != (then["stamp"], then["read"][1]):
+            with unless_read_only():  # so that a file which was only touched is not read again
+                entry = {**then, "stamp": now.stamp, "read": read, "time": then["time"] + 1}
+                append(self.folder / own_log(), [entry])
         raise Filtered(_CURRENT)
 
 
@@ -137,6 +147,8 @@ class _Update:
         self.ds, self.store, self.passes, self.written = ds, store, passes, _Written(home)
         self.steps, self.watcher = _signature(ds, store), Watcher(tuple(every_step(ds._steps)))
         self.current: set[str] = set()
+        self.unreadable: list[str] = []  # Those of them whose files cannot be read now
+        self.unsettled: set[str] = set()  # They failed in a way that may pass, and their results still hold
 
     def _write(self, sample: Sample) -> None:
         key, own, opened = sample["key"], Notes.of(sample).get(Stamped), dict[Question, Note]()
@@ -157,12 +169,30 @@ class _Update:
         place = place_after(steps, lambda step: is_filter(step) or declared(step).splits)
         steps = *steps[:place], _Compare(entries, self.written.folder), *steps[place:], _with_key
         report = self.passes.run(share_of(replace(self.ds, _steps=steps), share), self._write)
-        self.current.update(drop.key for drop in report._drops if drop.reason == _CURRENT)
+        compared = [drop for drop in report._drops if (drop.stage, drop.reason) == (_Compare.step_name, _CURRENT)]
+        self.current.update(drop.key for drop in compared)
+        self.unreadable += [drop.key for drop in compared if drop.message == _UNREADABLE]
+        self._spare({drop.key for drop in report._drops if drop.retryable}, entries, known)
+
+    def _spare(self, failed: set[str], entries: Mapping[str, Mapping[str, Any]], known: Mapping[str, str]) -> None:
+        "A sample may fail before it is compared, as in a download that a filter needs."
+        keys = (key for key in entries if key in failed or not failed.isdisjoint(dict(ancestors(key))))
+        if not (doubted := {key: entries[key] for key in keys if key not in self.current}):
+            return
+        found: list[Stamped] = []
+        records = self.ds._only({entry["record"] for entry in doubted.values()}, ())
+        steps = *through_last(stamped(self.ds._steps, known=known, watcher=self.watcher)), _only_stamp
+        with Passes("", False, **self.passes.options) as passes:
+            passes.run(replace(records, _steps=steps), lambda own: found.append(own["stamped"]))
+        now = {own.key: own for own in found}
+        for key, then in doubted.items():
+            if then["record"] in now and _files_if_current(then, now[then["record"]]) is not None:
+                self.unsettled.add(key)
 
     def remove_the_rest(self, max_removed: float) -> None:
         with locked(self.written.folder / "removing.lock"):
             self.written.catch_up()
-            gone = self.written.keys() - self.current
+            gone = self.written.keys() - self.current - self.unsettled
             why = "they have left the dataset, or fail now. See mk.check"
             check_removal(self.store.folder, len(gone), len(self.written.keys()), max_removed, why)
             for key in sorted(gone):
@@ -195,6 +225,11 @@ def update(
         for share in passes.shares(home, rank, world_size):
             updating.share(share)
     updating.remove_the_rest(max_removed)
-    if (report := passes.report(len(updating.current), but=_CURRENT)).failed:
+    report = passes.report(len(updating.current), but=updating.current)
+    if lost := updating.unreadable:
+        notice = f"{len(lost):,} samples cannot be read now, such as {min(lost)!r}; their stored results stay"
+        report = replace(report, notices=(*report.notices, notice))
+        warnings.warn(f"update: {notice}", stacklevel=2)
+    if report.failed:
         warnings.warn(f"update: {report.failed:,} samples failed; see the report that it returns", stacklevel=2)
     return report

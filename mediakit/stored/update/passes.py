@@ -8,7 +8,7 @@ __all__ = ['Sift', 'check_dataset', 'store_folder', 'check_removal', 'share_of',
 # %% ../../../nbs/stored/update/passes.ipynb #30d93e4f
 import os
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import ExitStack, closing, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -125,10 +125,10 @@ class Passes(ExitStack):
         self.reports.append(report)
         return report
 
-    def report(self, delivered: int, drops: Iterable[Drop] = (), but: str = "") -> Report:
+    def report(self, delivered: int, drops: Iterable[Drop] = (), but: Container[str] = ()) -> Report:
         "Of the whole dataset: what the store holds, and what these passes or, with `drops`, earlier ones dropped."
         by_key = {drop.key: drop for drop in (*drops, *(drop for own in self.reports for drop in own._drops))}
-        by_key = {key: drop for key, drop in by_key.items() if drop.reason != but}
+        by_key = {key: drop for key, drop in by_key.items() if key not in but}
         outcomes = Counter(drop.outcome for drop in by_key.values())
         return Report(
             read=delivered + len(by_key),
