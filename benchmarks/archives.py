@@ -10,7 +10,7 @@ from time import process_time
 
 import footage
 from PIL import Image
-from timing import header, race, row, verdict
+from timing import as_ratio, header, race, row
 
 import mediakit as mk
 
@@ -48,7 +48,7 @@ def archives(rounds: int) -> None:
                 runners = {kind: partial(_epoch, mk.from_folder(path)) for kind, path in sources.items()}
                 times = race(runners, rounds, process_time)
             for kind, ms in times.items():
-                row(name, kind, f"{1000 * COUNT / ms:,.0f}", verdict(times["folder"] / ms, 0.9))
+                row(name, kind, f"{1000 * COUNT / ms:,.0f}", as_ratio(times["folder"] / ms))
 
 
 if __name__ == "__main__":

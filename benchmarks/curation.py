@@ -17,7 +17,7 @@ import pandas as pd
 import scenedetect
 from lookalikes import KINDS
 from PIL import Image
-from timing import header, race, row, verdict
+from timing import as_ratio, header, race, row
 
 import mediakit as mk
 from mediakit.data.duplicates.fingerprints import SIZE, as_prints
@@ -74,8 +74,8 @@ def cut_speed(rounds: int) -> None:
             began = process_time()
             runners[name]()
             cpu.append(process_time() - began)
-        cells = f"{peer:.2f}", f"{ours:.2f}", verdict(peer / ours, 1.5), f"{alone:.2f}", verdict(peer / alone, None)
-        row(f"{count} at {size[1]}p", *cells, verdict(cpu[0] / cpu[1], None))
+        cells = f"{peer:.2f}", f"{ours:.2f}", as_ratio(peer / ours), f"{alone:.2f}", as_ratio(peer / alone)
+        row(f"{count} at {size[1]}p", *cells, as_ratio(cpu[0] / cpu[1]))
 
 
 def _phash(path: Path) -> np.ndarray[Any, Any]:

@@ -12,9 +12,10 @@ import footage
 import psutil
 import torch
 from engine import links
-from peers import SEEK_MODES, SIDE
+from peers import SIDE
 from timing import header, race, row
-from training import FRAMES, PHOTO_PEERS, STRIDE, Files, epoch, with_torchcodec
+from training import CROP as THEIR_CROP
+from training import FRAMES, PHOTO_PEERS, STRIDE, VIDEO_PEERS, epoch, peer_loader, with_litdata
 
 import mediakit as mk
 
@@ -35,12 +36,10 @@ def _row(name: str, files: list[Path], count: int, size: int, peers: dict[str, A
         decode = mk.Decode(clips=slice(None, None, STRIDE), size=256, fit="shorter")
         kept = mk.cache(mk.from_folder(folder).map(decode, _distinct), Path(temporary, "cache"), progress=False)
         ds = kept.map(mk.Decode(clips=mk.clips.window(FRAMES)), CROP) if "video" in kept[0] else kept.map(CROP)
-        ratios = []
+        ratios, theirs = [], [make(folder) for make in peers.values()]
         for workers, clock in ((0, process_time), (2, perf_counter)):
-            options: dict[str, Any] = {"batch_size": size, "shuffle": True}
-            theirs = options | {"num_workers": workers, "persistent_workers": bool(workers)}
-            loaders = [torch.utils.data.DataLoader(Files(folder, read), **theirs) for read in peers.values()]
-            with mk.Loader(ds, workers=workers, **options) as ours:
+            loaders = [peer_loader(peer, size, workers) for peer in theirs]
+            with mk.Loader(ds, batch_size=size, shuffle=True, workers=workers) as ours:
                 runners = {str(n): partial(epoch, loader, count) for n, loader in enumerate([ours, *loaders])}
                 mine, *others = race(runners, max(rounds // 2, 1), clock).values()
             ratios.append(f"{min(others) / mine:.1f}× ({1000 * count / mine:,.0f} a second)")
@@ -61,9 +60,11 @@ def _frame(sample: dict[str, Any]) -> dict[str, Any]:
 def decoded(rounds: int) -> None:
     header("kept at 256, then cropped", "one process, CPU time", "two workers, wall time")
     photos = [footage.photo(500, 375, tiled) for tiled in (False, True)]
-    _row("ImageNet, 500x375", photos, 2000, 64, PHOTO_PEERS, rounds)
+    _row("ImageNet, 500x375", photos, 2000, 64, {"torchvision": PHOTO_PEERS["torchvision"]}, rounds)
+    raw = partial(with_litdata, stored=lambda path: mk.read_image(path, size=256, fit="shorter"), read=THEIR_CROP)
+    _row("the same, against the same pixels in litdata", photos, 2000, 64, {"litdata": raw}, rounds)
     videos = [footage.video(source, "456x256", 10) for source in footage.SOURCES]
-    _row("Kinetics, 456x256", videos, 64, 4, {mode: partial(with_torchcodec, mode) for mode in SEEK_MODES}, rounds)
+    _row("Kinetics, 456x256", videos, 64, 4, VIDEO_PEERS, rounds)
 
     with tempfile.TemporaryDirectory(dir=footage.DATA) as temporary:
         ds = mk.from_folder(links(photos, 4000, Path(temporary, "files"))).map(mk.Decode(size=SIDE), _distinct)

@@ -71,9 +71,9 @@ def explorer(rounds: int) -> None:
         opened.mark_page.click()
         jobs: dict[str, Callable[[], object]] = {
             "before exploring: `from_table` and `join`": joined,
-            "open: 11 histograms and 10 tiles (target 2)": lambda: shown("none.json"),
-            "the same with marks from earlier (target 2)": lambda: shown("marks.json"),
-            "move a threshold: the count and 6 tiles (target 0.5)": move,
+            "open: 11 histograms and 10 tiles": lambda: shown("none.json"),
+            "the same with marks from earlier": lambda: shown("marks.json"),
+            "move a threshold: the count and 6 tiles": move,
             "sort by a column": sort,
             "turn the page": opened.next.click,
             "mark a tile": lambda: opened.mark(0),

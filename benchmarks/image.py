@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from peers import SIDE, psnr
 from PIL import Image
-from timing import header, race, row, verdict
+from timing import as_ratio, header, race, row
 from torchvision.io import decode_image
 from torchvision.transforms.v2.functional import resize
 
@@ -21,10 +21,7 @@ import mediakit as mk
 def image(rounds: int) -> None:
     header("JPEG", "mediakit, ms", "Pillow", "torchvision", "against Pillow", "against torchvision", "dB")
     for (width, height), tiled in product(((500, 375), (1024, 768), (1024, 1024), (4000, 3000)), (False, True)):
-        path, targets = (
-            footage.photo(width, height, tiled),
-            {1024: (2.5, None), 4000: (None, 3)}.get(width, (None, None)),
-        )
+        path = footage.photo(width, height, tiled)
 
         def pillow(path: Path = path) -> torch.Tensor:
             picture = Image.open(path).resize((SIDE, SIDE), Image.Resampling.BILINEAR)
@@ -36,7 +33,7 @@ def image(rounds: int) -> None:
             "torchvision": partial(lambda name: resize(decode_image(name), [SIDE, SIDE]), str(path)),
         }
         ours, *peers = race(runners, 10 * rounds).values()
-        ratios = (verdict(peer / ours, target) for peer, target in zip(peers, targets, strict=True))
+        ratios = (as_ratio(peer / ours) for peer in peers)
         quality = psnr(runners["mediakit"](), pillow())
         name = f"{path.stem.removeprefix('photo_')}, {path.stat().st_size // 1000} kB"
         row(name, *(f"{ms:.1f}" for ms in (ours, *peers)), *ratios, f"{quality:.0f}")

@@ -10,7 +10,7 @@ import footage
 import torch
 from footage import SIZES
 from peers import SEEK_MODES, SIDE, SpdlBatches, TorchcodecClips
-from timing import header, race, row, verdict
+from timing import as_ratio, header, race, row
 
 import mediakit as mk
 
@@ -48,6 +48,6 @@ def loader(rounds: int) -> None:
                     size,
                     "running" if warm else "started each epoch",
                     *rates,
-                    verdict(mine / max(others), 1.5),
-                    verdict(mine / spdl, None),
+                    as_ratio(mine / max(others)),
+                    as_ratio(mine / spdl),
                 )

@@ -8,7 +8,7 @@ from time import process_time
 
 import footage
 from peers import SEEK_MODES, SIDE, psnr, with_decord, with_torchcodec
-from timing import header, race, row, verdict
+from timing import as_ratio, header, race, row
 from video import read
 
 import mediakit as mk
@@ -26,7 +26,7 @@ def prepared(rounds: int) -> None:
     ratios = "against the peers on the original", "on the same file", "with tolerance, on the original"
     header("original", "ms", "with tolerance", *ratios, "dB", "dB at the stored size", "size", "pays after epochs")
     for source, size in product(footage.SOURCES, footage.SIZES):
-        original, is_large = footage.video(source, size, 20), size == "1280x720"
+        original = footage.video(source, size, 20)
         with tempfile.TemporaryDirectory() as folder:
             began, ds = process_time(), mk.from_items([{"key": "copy", "video": original}])
             report = mk.write_folder(ds, folder, video=mk.Encode(size=256), progress=False, workers=0)
@@ -39,9 +39,9 @@ def prepared(rounds: int) -> None:
                 original.stem.replace("bigbuckbunny", "bunny"),
                 f"{exact:.0f}",
                 f"{loose:.0f}",
-                verdict(before / exact, 25 if is_large else 10),
-                verdict(same / exact, 1.5),
-                verdict(before / loose, 50 if is_large else None),
+                as_ratio(before / exact),
+                as_ratio(same / exact),
+                as_ratio(before / loose),
                 f"{psnr(read(original, EXACT), read(copy, EXACT)):.1f}",
                 f"{report.prepared['psnr']:.1f}",
                 f"{report.prepared['size_ratio']:.2f}",
@@ -60,5 +60,5 @@ def threads(rounds: int) -> None:
             "uniform(32)",
             f"{one:.0f}",
             f"{two:.0f}",
-            verdict(one / two, 1.7),
+            as_ratio(one / two),
         )

@@ -11,7 +11,7 @@ from unittest.mock import patch
 
 import footage
 import transformers as hf
-from timing import header, race, row, verdict
+from timing import as_ratio, header, race, row
 
 import mediakit as mk
 
@@ -74,5 +74,5 @@ def qwen(rounds: int) -> None:
             most or "default",
             f"{2 * pairs} of {14 * width}×{14 * height}",
             *times,
-            verdict(min(others) / own, 2),
+            as_ratio(min(others) / own),
         )

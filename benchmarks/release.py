@@ -12,7 +12,7 @@ from engine import links
 from probes import PROBES
 from timing import header, row
 
-RELEASE = "8aae796"
+RELEASE = "4e1c683"
 HERE = Path(__file__).resolve().parent
 
 
@@ -31,7 +31,7 @@ def release(rounds: int) -> None:
             command, env = [sys.executable, HERE / "probes.py", name, *data], os.environ | {"PYTHONPATH": str(package)}
             return float(subprocess.run(command, env=env, stdout=subprocess.PIPE, check=True).stdout)
 
-        header("", "now", "0.1.0")
+        header("", "now", "0.2")
         for name in PROBES:
             pairs = [(measure(name, HERE.parent), measure(name, root)) for _ in range(rounds // 2)]
             row(name, *(f"{median(values):.3g}" for values in zip(*pairs, strict=True)))

@@ -2,12 +2,14 @@
 
 import argparse
 from importlib.metadata import version
+from time import perf_counter
 
 import torch
 from archives import archives
 from caching import cache, table
 from colour import colour
 from curation import curation
+from decoded import beyond_memory, decoded
 from engine import engine
 from explorer import explorer
 from image import image
@@ -24,9 +26,25 @@ from video import codecs, layouts, video
 from web import web
 
 if __name__ == "__main__":
-    # The first five fork, so they go before decord loads.
-    order = [loader, training, shards, web, engine, release, video, codecs, layouts, prepared, threads, spans, image]
-    order += [archives, colour, chat, qwen, cache, table, scale, curation, explorer]
+    # The first six fork, so they go before decord loads.
+    order = [
+        loader,
+        training,
+        decoded,
+        shards,
+        web,
+        engine,
+        release,
+        video,
+        codecs,
+        layouts,
+        prepared,
+        threads,
+        spans,
+        image,
+    ]
+    order += [threads, spans, image, archives, colour, chat, qwen, cache, table, scale, curation, explorer]
+    order += [beyond_memory]
     parts = {part.__name__: part for part in order}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; all by default")
@@ -38,9 +56,11 @@ if __name__ == "__main__":
     print(
         ", ".join(
             f"{name} {version(name)}"
-            for name in ("av", "decord", "torchcodec", "spdl", "pillow", "torch", "transformers")
+            for name in ("av", "decord", "torchcodec", "spdl", "datasets", "litdata", "pillow", "torch", "transformers")
         )
     )
     for name, part in parts.items():
         if name in (arguments.parts or parts):
+            began = perf_counter()
             part(arguments.rounds)
+            print(f"\n({name} took {perf_counter() - began:.0f} s)", flush=True)

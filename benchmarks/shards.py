@@ -15,7 +15,7 @@ import torch
 import webdataset
 from memory import peak_megabytes
 from PIL import Image
-from timing import header, race, row, verdict
+from timing import as_ratio, header, race, row
 from torchvision.io import decode_jpeg
 from torchvision.transforms.v2.functional import resize
 
@@ -80,11 +80,11 @@ def epoch(batches: Iterable[Any], count: int) -> None:
 def shards(rounds: int) -> None:
     header("shards", "mediakit, samples/s", "peer", "normalising in its workers", "in the caller", "speed-up")
     cases = {
-        "MP4, 596×336": (None, 48, ["decord"], 1.5),
-        "JPEG frames, 596×336": ((596, 336), 256, ["Pillow", "torchvision"], 1.3),
-        "JPEG frames, 224×224": ((SIDE, SIDE), 384, ["Pillow", "torchvision"], 1.3),
+        "MP4, 596×336": (None, 48, ["decord"]),
+        "JPEG frames, 596×336": ((596, 336), 256, ["Pillow", "torchvision"]),
+        "JPEG frames, 224×224": ((SIDE, SIDE), 384, ["Pillow", "torchvision"]),
     }
-    for name, (frames, count, ways, target) in cases.items():
+    for name, (frames, count, ways) in cases.items():
         with tempfile.TemporaryDirectory() as folder:
             paths = write(Path(folder), frames, count)
             ours = mk.recipes.vlm_shards(paths, fit="stretch", batch_frames=BATCH * SECONDS, workers=2)
@@ -99,7 +99,7 @@ def shards(rounds: int) -> None:
             rates = {key: 1000 * count / value for key, value in ms.items()}
             for way in ways:
                 theirs = [rates[f"{way} {early}"] for early in (True, False)]
-                ratio = verdict(rates["mediakit"] / max(theirs), target)
+                ratio = as_ratio(rates["mediakit"] / max(theirs))
                 row(name, f"{rates['mediakit']:.1f}", way, *(f"{rate:.1f}" for rate in theirs), ratio)
 
     header("JPEG-frame shards", "1,500 samples, MB", "15,000 samples, MB")

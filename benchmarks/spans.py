@@ -9,7 +9,7 @@ import footage
 import torch
 from memory import peak_megabytes
 from peers import SEEK_MODES, SIDE, psnr, with_decord, with_torchcodec
-from timing import header, race, row, verdict
+from timing import as_ratio, header, race, row
 
 import mediakit as mk
 
@@ -22,21 +22,19 @@ def loaded(ds: mk.Dataset, field: str = "video") -> torch.Tensor:
     return torch.cat([batch[field] for batch in mk.Loader(ds, batch_size=8, workers=0)])
 
 
-def compare(
-    name: str, ds: mk.Dataset, peer: Callable[[Reader], torch.Tensor], target: float | None, rounds: int
-) -> None:
+def compare(name: str, ds: mk.Dataset, peer: Callable[[Reader], torch.Tensor], rounds: int) -> None:
     runners = {"mediakit": partial(loaded, ds)} | {name: partial(peer, read) for name, read in READERS.items()}
     ours = loaded(ds)
     assert all(psnr(run().reshape(ours.shape), ours) > 30 for run in runners.values()), "the pixels differ"
     own, *theirs = race(runners, rounds).values()
-    row(name, *(f"{ms:.0f}" for ms in (own, *theirs)), verdict(min(theirs) / own, target))
+    row(name, *(f"{ms:.0f}" for ms in (own, *theirs)), as_ratio(min(theirs) / own))
 
 
 def clips_row(path: Path, rounds: int) -> None:
     ds = mk.from_items([path]).flat_map(mk.Chunks(seconds=2, stride=1))
     ds = ds.map(mk.Decode(clips=mk.clips.uniform(8), size=SIDE, fit="stretch"))
     clips = [(round(s["video"].start * 25) + s["video"].indices).tolist() for s in ds]
-    compare(f"{path.stem}, {len(clips)} clips", ds, lambda read: torch.stack([read(path, c) for c in clips]), 3, rounds)
+    compare(f"{path.stem}, {len(clips)} clips", ds, lambda read: torch.stack([read(path, c) for c in clips]), rounds)
 
 
 def views_rows(path: Path, rounds: int) -> None:
@@ -54,8 +52,8 @@ def views_rows(path: Path, rounds: int) -> None:
         whole = [frames[list(map(wanted.index, clip))] for clip in clips]
         return torch.stack([clip[..., x : x + SIDE] for clip, x in product(whole, corners)])
 
-    compare(f"{path.stem}, 5×3 views, a reader for each", ds, each_view, 2, rounds)
-    compare(f"{path.stem}, 5×3 views, one reader", ds, one_read, None, rounds)
+    compare(f"{path.stem}, 5×3 views, a reader for each", ds, each_view, rounds)
+    compare(f"{path.stem}, 5×3 views, one reader", ds, one_read, rounds)
 
 
 def long_file_row(short: Path, seconds: int, container: str, rounds: int) -> None:

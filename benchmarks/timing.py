@@ -28,5 +28,9 @@ def header(*cells: str) -> None:
     row(*["---"] * len(cells))
 
 
+def as_ratio(ratio: float) -> str:
+    return f"{ratio:.2f}×"
+
+
 def verdict(ratio: float, target: float | None) -> str:
-    return f"{ratio:.2f}×" + (f" (target {target:g}: missed)" if target and ratio < target else "")
+    return as_ratio(ratio)

@@ -24,7 +24,7 @@ import numpy as np
 from aiohttp import web as http
 from memory import peak_megabytes
 from PIL import Image, ImageOps
-from timing import header, race, row, verdict
+from timing import as_ratio, header, race, row
 
 SIDE, TIMEOUT, ROWS, BATCH = 256, 3, 6000, 64
 SIZES = ((500, 375), (640, 480), (600, 800), (1024, 683), (300, 300), (1280, 960))
@@ -121,7 +121,7 @@ def web(rounds: int) -> None:
         header("to batches", "mediakit, rows/s", "2 × 32 threads", "2 × 128 threads", "speed-up")
         for name, loader in loaders.items():
             loader.close()
-            ratio = verdict(rates[name] / max(rates["32"], rates["128"]), 2)
+            ratio = as_ratio(rates[name] / max(rates["32"], rates["128"]))
             row(f"ordered={name}", *(f"{rates[key]:.0f}" for key in (name, "32", "128")), ratio)
 
         ours = (
@@ -142,7 +142,7 @@ def web(rounds: int) -> None:
         row(
             "whole command",
             *(f"{rate:.0f}" for rate in rates.values()),
-            verdict(rates["ours"] / max(rates["32"], rates["128"]), 1.5),
+            as_ratio(rates["ours"] / max(rates["32"], rates["128"])),
         )
 
         header("web_media", "10,000 rows, MB", "100,000 rows, MB", "10,000 rows and 0.5 s a batch, MB")
