@@ -21,6 +21,7 @@ from torchvision.transforms import v2
 
 import mediakit as mk
 from mediakit.cli.upkeep import prune
+from mediakit.steps.decoded_pictures import cropped
 from mediakit.stored.cache import raw_entries
 from mediakit.stored.cache.packing import unpack
 from mediakit.testing.samples import sample_folder
@@ -305,3 +306,18 @@ def test_version_1_of_raw_entries(tmp_path):
     sample = unpack(json.loads((home / "sample.json").read_text()), entries.read(name, place))
     assert sample["video"].frames.flatten().tolist() == list(range(24))
     assert (sample["video"].times.tolist(), sample["span"]) == ([0, 0.5], mk.Span(1, 2))
+
+
+def test_any_crop_has_pillows_pixels():
+    rng = np.random.default_rng(0)
+    for number in range(60):
+        height, width, rows, columns = rng.integers(1, 24, 4).tolist()
+        frames, flip = pixels(number, (2, 3, height, width)), bool(number % 2)
+        crop = mk.Placement((rows, columns), (rows, columns), part=(0, 0, 1, 1), flip_x=flip)
+        planes = (Image.fromarray(plane.numpy()) for plane in frames.flatten(0, 1))
+        expected = np.array([plane.resize((columns, rows), Image.Resampling.BILINEAR) for plane in planes], int)
+        expected = expected[..., ::-1] if flip else expected
+        for given in (frames, frames.float()):
+            assert np.abs(cropped(given, crop).flatten(0, 1).numpy() - expected).max() <= 1.5, (given.dtype, crop)
+    classes = cropped(torch.tensor([[1, 9]]), mk.Placement((1, 4), (1, 4), part=(0, 0, 1, 1), flip_x=True))
+    assert classes.tolist() == [[9, 9, 1, 1]]

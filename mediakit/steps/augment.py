@@ -8,7 +8,7 @@ __all__ = ['Pictures', 'Augment']
 # %% ../../nbs/steps/augment.ipynb #1b2cec59
 import random
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from copy import copy, deepcopy
 from dataclasses import KW_ONLY, dataclass, replace
 from importlib import import_module
@@ -122,17 +122,23 @@ def _chosen(container: Any) -> list[Any] | None:
     return inner if isinstance(container, v2.Compose) else None
 
 
+def _draws_from_torch_alone(transform: Any) -> bool:
+    "Saving the other global generators would take longer than most transforms do."
+    is_theirs = type(transform).__module__.startswith("torchvision.transforms.v2") and not hasattr(transform, "lambd")
+    return is_theirs and all(map(_draws_from_torch_alone, getattr(transform, "transforms", ())))
+
+
 @contextmanager
-def _seeded(seed: int) -> Iterator[None]:
-    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
-    for restart in (random.seed, np.random.seed, torch.default_generator.manual_seed):
-        restart(seed)
-    try:
+def _seeded(seed: int, *transforms: Any) -> Iterator[None]:
+    with ExitStack() as restoring:
+        restoring.callback(torch.set_rng_state, torch.get_rng_state())
+        torch.default_generator.manual_seed(seed)
+        if not all(map(_draws_from_torch_alone, transforms)):
+            restoring.callback(random.setstate, random.getstate())
+            restoring.callback(np.random.set_state, np.random.get_state())
+            random.seed(seed)
+            np.random.seed(seed)
         yield
-    finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
-        torch.set_rng_state(states[2])
 
 
 def _albumentations(pipeline: Any, pictures: Pictures, seed: int) -> Pictures:
@@ -179,7 +185,7 @@ def _apply(transform: Any, pictures: Pictures) -> Pictures:
         own = transform
         if name and pictures[name].shape[-3] != 3 and hasattr(transform, "_fill"):
             (own := copy(transform))._fill = dict.fromkeys(transform._fill, 0)
-        with _seeded(seed):
+        with _seeded(seed, own):
             moved[name] = _called(own, pictures[name])
     return moved
 
@@ -204,7 +210,7 @@ class Augment(Step):
         check_count("views", self.views)
 
     def _varied(self, pictures: Pictures, rng: np.random.Generator) -> Pictures:
-        with _seeded(int(rng.integers(2**31))):
+        with _seeded(int(rng.integers(2**31)), *self.transforms):
             for n in rng.permutation(len(self.transforms)) if self.shuffle else range(len(self.transforms)):
                 pictures = _apply(self.transforms[n], pictures)
         return pictures

@@ -9,6 +9,9 @@ __all__ = []
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from ..core.clip import Clip
 from ..core.errors import MediaError
 from ..core.geometry import Placement, in_pixels
@@ -52,22 +55,41 @@ def check_can_be_cropped(sample: Sample, notes: Notes, moved: list[str]) -> None
 def pixels_of(picture: Any) -> "Tensor":
     return picture.frames if isinstance(picture, Clip) else picture
 
-# %% ../../nbs/steps/decoded_pictures.ipynb #f06d79d1
-def cropped(picture: Any, crop: Placement) -> Any:
-    "An image, a mask or a `Clip`. Only the pixels inside the crop are read."
+# %% ../../nbs/steps/decoded_pictures.ipynb #e181bd0d
+def _turned_and_scaled(planes: NDArray[Any], length: int) -> NDArray[Any]:
+    "`[N,H,W]` as `[N,length,H]`. torch scales fastest down the columns of four channels, so it is given just that."
     import torch  # a worker that only plans crops does without
 
+    count, height, width = planes.shape
+    quarter = max(-(-height // 4), 2)  # torch scales a single column wrongly
+    turned = np.zeros((count, width, quarter, 4), planes.dtype)
+    turned.reshape(count, width, -1)[:, :, :height] = planes.transpose(0, 2, 1)
+    channels = torch.from_numpy(turned.transpose(0, 3, 1, 2))
+    scaled = torch.nn.functional.interpolate(channels, (length, quarter), mode="bilinear", antialias=True)
+    return scaled.numpy().transpose(0, 2, 3, 1).reshape(count, length, -1)[:, :, :height]
+
+
+def _scaled(planes: "Tensor", size: tuple[int, int], flip: bool) -> "Tensor":
+    "Of `[N,H,W]`."
+    import torch
+
+    if planes.is_floating_point() and planes.dtype != torch.float32:
+        return _scaled(planes.float(), size, flip).to(planes.dtype)
+    if planes.dtype in (torch.uint8, torch.float32):
+        columns = _turned_and_scaled(planes.numpy(), size[1])
+        return torch.from_numpy(np.ascontiguousarray(_turned_and_scaled(columns[:, :: -1 if flip else 1], size[0])))
+    # Such as class numbers, which do not mix.
+    rows, across = (
+        (torch.arange(new) * 2 + 1) * old // (2 * new) for old, new in zip(planes.shape[1:], size, strict=True)
+    )
+    return planes[:, rows[:, None], across.flip(0) if flip else across]
+
+
+def cropped(picture: Any, crop: Placement) -> Any:
+    "An image, a mask or a `Clip`. Only the pixels inside the crop are read."
     assert crop.part is not None
-    pixels = pixels_of(picture)
-    top, left, bottom, right = in_pixels(crop.part, (pixels.shape[-2], pixels.shape[-1]))
-    part = pixels[..., top:bottom, left:right]
-    planes = part if part.ndim == 4 else part[None] if part.ndim == 3 else part[None, None]
-    if pixels.is_floating_point() or pixels.dtype == torch.uint8:
-        planes = torch.nn.functional.interpolate(planes, crop.size, mode="bilinear", antialias=True)
-    else:  # such as class numbers, which do not mix
-        rows, columns = (
-            ((torch.arange(new) + 0.5) * old / new).long() for old, new in zip(part.shape[-2:], crop.size, strict=True)
-        )
-        planes = planes[:, :, rows[:, None], columns]
-    result = (planes.flip(-1) if crop.flip_x else planes).reshape(*pixels.shape[:-2], *crop.size)
+    *leading, height, width = (pixels := pixels_of(picture)).shape
+    top, left, bottom, right = in_pixels(crop.part, (height, width))
+    planes = pixels[..., top:bottom, left:right].reshape(-1, bottom - top, right - left)
+    result = _scaled(planes, crop.size, crop.flip_x).view(*leading, *crop.size)
     return replace(picture, frames=result) if isinstance(picture, Clip) else result

@@ -5,7 +5,11 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/stored/cache/decoded.ipynb #20585936
+# %% ../../../nbs/stored/cache/decoded.ipynb #e6e1516d
+import json
+import re
+import sys
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -31,7 +35,7 @@ from .served import Serve
 
 # %% ../../../nbs/stored/cache/decoded.ipynb #ce9e1421
 _FOR_READING = (FoundCompanions, HeldBack, IsDecoded, MeasuredFile, OpenedVideo)  # Notes that have done their work
-_DECODED = Notes(typed=(IsDecoded(True),))
+_NO_BYTES = np.zeros(0, np.uint8)
 
 
 def _check_decoded(sample: Sample) -> None:
@@ -48,9 +52,9 @@ def packed_sample(sample: Sample, keeps_urls: bool) -> tuple[CachePlan, dict[str
     _check_decoded(sample)
     notes, packer, packed = Notes.of(sample), Packer(), dict[str, Any]()
     typed = tuple(value for value in notes.typed if not isinstance(value, _FOR_READING))
-    notes = notes._replace(crop=None, bars=None, clips=None, typed=typed)
-    for name, value in (Notes.add(sample) | {NOTES: notes}).items():
-        if name != "key" and not (name == NOTES and notes == Notes()):
+    notes = notes._replace(crop=None, bars=None, clips=None)
+    for name, value in (Notes.add(sample) | {NOTES: notes._replace(typed=(*typed, IsDecoded(True)))}).items():
+        if name != "key":
             try:
                 packed[name] = packer.pack(value)
             except TypeError as error:
@@ -62,7 +66,12 @@ def packed_sample(sample: Sample, keeps_urls: bool) -> tuple[CachePlan, dict[str
     plan = {"fields": fields, "sample": packed if keeps_urls else without_secrets(packed)}
     return plan, {"raw": torch.from_numpy(packer.content())} if packer.size else {}
 
-# %% ../../../nbs/stored/cache/decoded.ipynb #c82e69c1
+# %% ../../../nbs/stored/cache/decoded.ipynb #81d16419
+@lru_cache(maxsize=1024)
+def _shared_notes(text: str) -> Any:
+    return unpack(json.loads(text), _NO_BYTES)
+
+
 @built_in
 class ServeDecoded(Serve):
     "The step that maps a sample's entry."
@@ -73,9 +82,15 @@ class ServeDecoded(Serve):
         "No more than a worker needs, since a plan is sent with each record."
         entries: RawEntries = self.entries
         place = {"place": tuple(entries.places[plan["kept"]])} if plan.get("kept") else {}
-        return {name: plan[name] for name in OF_A_SAMPLE if name in plan} | place
+        plan = {name: plan[name] for name in OF_A_SAMPLE if name in plan} | place
+        # Most samples have the same notes, which are unpacked once, unless they hold arrays or a step's own dict.
+        if "sample" in plan and not re.search('"(start|own)":', text := json.dumps(plan["sample"][NOTES])):
+            return plan | {"sample": plan["sample"] | {NOTES: sys.intern(text)}}
+        return plan
 
     def _stored(self, plan: CachePlan) -> Sample:
-        content = self.entries.read(plan["kept"], Place(*plan["place"])) if plan["kept"] else np.zeros(0, np.uint8)
+        content = self.entries.read(plan["kept"], Place(*plan["place"])) if plan["kept"] else _NO_BYTES
         sample: Sample = unpack(plan["sample"], content)
-        return Notes.add(sample, IsDecoded(True)) if NOTES in sample else sample | {NOTES: _DECODED}
+        if isinstance(sample[NOTES], str):
+            sample[NOTES] = _shared_notes(sample[NOTES])
+        return sample

@@ -117,10 +117,12 @@ def _record_from(packed: dict[str, Any], content: Bytes) -> Any:
 
 
 def _tensor_from(packed: dict[str, Any], content: Bytes) -> Tensor:
-    dtype, shape = getattr(torch, packed["dtype"]), packed["shape"]
+    dtype, shape, start = getattr(torch, packed["dtype"]), packed["shape"], packed["start"]
+    if dtype is torch.uint8:  # pixels, for which this is several times as fast
+        return torch.from_numpy(np.ndarray(shape, np.uint8, content, start))
     if not (count := prod(shape)):
         return torch.empty(shape, dtype=dtype)
-    return torch.frombuffer(content, dtype=dtype, count=count, offset=packed["start"]).view(shape)
+    return torch.frombuffer(content, dtype=dtype, count=count, offset=start).view(shape)
 
 
 def unpack(packed: Any, content: Bytes) -> Any:
