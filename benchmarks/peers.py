@@ -40,6 +40,19 @@ class TorchcodecClips(torch.utils.data.Dataset[torch.Tensor]):
         return decoder.get_frames_at(torch.linspace(0, len(decoder) - 1, 8).round().long().tolist()).data
 
 
+class KeptTorchcodec(torch.utils.data.Dataset[torch.Tensor]):
+    """Single frames, by the numbers of a file and a frame, from one open decoder for each file."""
+
+    def __init__(self, paths: list[Path], seek_mode: str, side: int | None) -> None:
+        resize = [Resize((side, side))] if side else None
+        self.decoders = [
+            VideoDecoder(path, seek_mode=seek_mode, num_ffmpeg_threads=1, transforms=resize) for path in paths
+        ]
+
+    def __getitem__(self, pick: tuple[int, int]) -> torch.Tensor:
+        return self.decoders[pick[0]][pick[1]]
+
+
 def with_spdl(path: Path) -> torch.Tensor:
     packets, config = spdl.io.demux_video(str(path)), spdl.io.decode_config(decoder_options={"threads": "1"})
     scale = spdl.io.get_video_filter_desc(scale_width=SIDE, scale_height=SIDE, scale_mode=None, scale_algo="bilinear")

@@ -285,6 +285,7 @@ website:
               - decode/image/resizing.ipynb
               - decode/image/stills.ipynb
               - decode/video/reuse.ipynb
+              - decode/video/direct.ipynb
               - decode/revisions.ipynb
               - decode/video/scaling.ipynb
               - decode/video/seeking.ipynb

@@ -104,9 +104,13 @@ def sample_entry(file: IO[bytes], size: int, track_id: int) -> bytes:
 # %% ../../../nbs/decode/video/mp4.ipynb #5b68564e
 def is_fragmented(file: IO[bytes]) -> bool:
     "Whether the index lies in pieces throughout the file."
-    with suppress(struct.error):
+    position = file.tell()
+    try:
         return _find(file, (0, file.seek(0, 2)), b"moov", b"mvex") != (0, 0)
-    return False
+    except struct.error:
+        return False
+    finally:
+        file.seek(position)
 
 
 def preload_index(file: IO[bytes], size: int) -> None:

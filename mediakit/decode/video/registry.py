@@ -17,7 +17,7 @@ from ...core.span import Span, bounds
 from ..formats import image_format
 from .decord import open_with_decord
 from .partial import part_reader
-from .pyav import indexed
+from .pyav import indexed, recent_reader
 from .reader import CheckedReader, PlainReader, Reader
 from .sequences import AnimationReader, FramesReader, folder_frames
 from ...io.location import FrameFiles, Location
@@ -45,6 +45,9 @@ class Backend:
         start, end = bounds(span)
         part = None
         if self.parts and isinstance(location, Location) and fps is None and not location.folder:
+            known = None if user_backends() else recent_reader(location, limits)
+            if known and known.has_full_index:  # a sample may be one frame, so each look at the file counts
+                return known
             part = None if claimant(location.head()) else part_reader(location, limits, start, end)
         return part or self.open(location, limits, fps)
 

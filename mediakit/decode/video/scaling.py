@@ -180,6 +180,20 @@ def _converted(
     return pixels
 
 
+@lru_cache(64)
+def _planar_equals_packed(given: tuple[int, int, str, int, int]) -> bool:
+    "Whether swscale's planar RGB, which saves a slow copy, has its packed RGB's values. That varies by width and CPU."
+    height, width, format, matrix, levels = given
+    if format not in ("yuv420p", "yuvj420p"):
+        return False
+    strip, rng = av.VideoFrame(width, min(height, 16 + height % 16), format), np.random.default_rng(0)
+    strip.colorspace, strip.color_range = matrix, levels
+    for plane in strip.planes:
+        plane.update(rng.bytes(plane.buffer_size))
+    packed, planar = (VideoReformatter().reformat(strip, format=name, threads=1) for name in ("rgb24", "gbrp"))
+    return np.array_equal(packed.to_ndarray(), planar.to_ndarray())
+
+
 def _is_plain(frame: av.VideoFrame, colours: Colours) -> bool:
     return is_ordinary(frame.format.name) and not colours.space and not colours.profile and colours.matrix != _YCGCO
 
@@ -219,6 +233,8 @@ def to_rgb(
             frame = graph.pull()
         if size != (frame.height, frame.width) or not _is_plain(frame, colours) or declared.aperture:
             return _converted(frame, size, filter, colours, kept)
+        if _planar_equals_packed(layout(frame)):
+            return _converted(frame, size, "bilinear", colours)
         packed = _scaler(threading.get_ident(), layout(frame)).reformat(frame, format="rgb24", threads=1)
         return np.asarray(packed.to_ndarray(), np.uint8).transpose(2, 0, 1)
     finally:

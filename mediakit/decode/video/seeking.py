@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['start_packets', 'plan_runs', 'decode_frames']
 
-# %% ../../../nbs/decode/video/seeking.ipynb #7d18c9b3
+# %% ../../../nbs/decode/video/seeking.ipynb #6ca01286
+from bisect import bisect_right
 from collections.abc import Generator, Iterator, Sequence
 
 import av
@@ -16,24 +17,28 @@ from ...core.timeline import Indices
 from .decoder import Decoder, is_intra
 from .index import FrameIndex
 
-# %% ../../../nbs/decode/video/seeking.ipynb #e8fef260
+# %% ../../../nbs/decode/video/seeking.ipynb #ad2d3451
+def _start_packet(index: FrameIndex, packet: int) -> int:
+    # Not with numpy, whose calls would take a fiftieth of a single frame's time.
+    keys, rank = index.table.keys.data or [0], index.rank.data
+    at = max(bisect_right(keys, packet) - 1, 0)
+    while at > 0 and rank[keys[at]] > rank[packet]:
+        at -= 1
+    return keys[at]
+
+
 def start_packets(index: FrameIndex, packets: Indices) -> Indices:
     "For each packet, the keyframe to start decoding from."
-    keys = np.flatnonzero(index.table.key[: index.table.whole])
-    keys = keys if len(keys) else np.zeros(1, np.int64)
-    at = np.maximum(np.searchsorted(keys, packets, side="right") - 1, 0)
-    while (early := (index.rank[keys[at]] > index.rank[packets]) & (at > 0)).any():
-        at -= early
-    return keys[at]
+    return np.array([_start_packet(index, packet) for packet in packets.tolist()], np.int64)
 
 
 def plan_runs(index: FrameIndex, frames: Sequence[int]) -> list[tuple[int, dict[int, int]]]:
     "Runs to decode: the first packet, and the frame that each wanted packet holds. `frames` must rise."
-    packets = index.order[list(frames)]
     runs: list[tuple[int, dict[int, int]]] = []
     end = -2
-    for frame, packet, start in zip(frames, packets.tolist(), start_packets(index, packets).tolist(), strict=True):
-        if start > end + 1:
+    for frame in frames:
+        packet = int(index.order[frame])
+        if (start := _start_packet(index, packet)) > end + 1:
             runs.append((start, {}))
         runs[-1][1][packet] = frame
         end = max(end, packet)
@@ -60,7 +65,8 @@ def _decode_run(
         if frame.pts in missing:
             yield missing.pop(frame.pts), frame
     if decoder.damaged:
-        for packet, key in zip(wanted, start_packets(index, np.array(list(wanted))), strict=True):
+        for packet in wanted:
+            key = _start_packet(index, packet)
             if any(key <= bad <= packet and not 0 <= rank[bad] < rank[key] for bad in decoder.damaged):
                 missing[packet] = wanted[packet]
     return list(missing.values())
@@ -72,9 +78,9 @@ def decode_frames(decoder: Decoder, index: FrameIndex, frames: Sequence[int]) ->
     for place, (start, wanted) in enumerate(runs):
         if not (yield from _decode_run(decoder, index, start, wanted, plain=False)):
             continue
-        decoder.demuxer.reopen()
+        decoder.source.reopen()
         rest = {packet: frame for _, later in runs[place:] for packet, frame in later.items()}
-        beginning = int(start_packets(index, index.order[:1])[0])
+        beginning = _start_packet(index, int(index.order[0]))
         if bad := (yield from _decode_run(decoder, index, beginning, rest, plain=True)):
             message = f"frame {min(bad)} (at {index.timeline.times[min(bad)]:.2f} s), or one that it needs, is damaged"
             raise MediaError(message, reason="corrupt")

@@ -72,6 +72,8 @@ class _SharedPass:
                 numbers = [number for number, name in enumerate(own) if name in wanted]
                 decoded = reader.frames(numbers, Fit(whole, filter=whole.filter, rendering=rendering), draft)
                 self.frames = {own[number]: pixels for number, pixels in decoded}
+        for pixels in self.frames.values():
+            pixels.flags.writeable = False  # so that each read takes a copy
 
 # %% ../../../nbs/decode/video/sharing.ipynb #acbd1fc7
 def _key(reader: PyAVReader, placement: Placement, draft: bool, rendering: Rendering) -> tuple[object, ...]:

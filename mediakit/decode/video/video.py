@@ -130,6 +130,11 @@ class Video(Visible):
             placement = geometry.plan(self.height, self.width, self._limits)
             height, width = placement.size
             self._limits.check_bytes(len(chosen.indices) * 3 * height * width)
+            if len(chosen.indices) == 1 and isinstance(self._reader, PyAVReader):  # its array can be the result
+                numbers = [self._first + int(chosen.indices[0])]
+                frame = dict(shared_frames(self._reader, numbers, geometry, placement, draft))[numbers[0]]
+                is_usable = frame.flags.c_contiguous and frame.flags.writeable
+                return self._clip((frame if is_usable else frame.copy())[None], chosen)
             pixels = np.empty((len(chosen.indices), 3, height, width), np.uint8)
             rows: dict[int, list[int]] = {}
             for row, number in enumerate(chosen.indices.tolist()):
