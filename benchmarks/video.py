@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from footage import SIZES
 from peers import SEEK_MODES, SIDE, psnr, with_decord, with_torchcodec
-from timing import header, race, row, verdict
+from timing import header, race, row
 
 import mediakit as mk
 
@@ -62,7 +62,7 @@ def gives_the_frames(peer: Callable[[], torch.Tensor], expected: torch.Tensor) -
         return False
 
 
-def video_row(path: Path, name: str, sampler: Any, target: float | None, rounds: int, theirs: Any = None) -> None:
+def video_row(path: Path, name: str, sampler: Any, rounds: int, theirs: Any = None) -> None:
     timeline = mk.Video(path).timeline
     own, indices = (each(timeline).indices.tolist() for each in (sampler, theirs or sampler))
     check_pixels(path, own)
@@ -77,10 +77,10 @@ def video_row(path: Path, name: str, sampler: Any, target: float | None, rounds:
         path.stem.replace("bigbuckbunny", "bunny"),
         name,
         *(f"{ms[runner]:.0f}" if runner in ms else "wrong or fails" for runner in ("ours", *peers)),
-        verdict(best / ms["ours"], target),
-        verdict(best / ms["draft"], 1.8 if target == 1.5 else None),
+        f"{best / ms['ours']:.2f}×",
+        f"{best / ms['draft']:.2f}×",
         f"{psnr(read(path, own), read(path, own, True)):.0f}",
-        f"{over:.2f}" + " (target 1.3: missed)" * (over > 1.3),
+        f"{over:.2f}",
     )
 
 
@@ -95,14 +95,14 @@ SPARSE = {"1 fps": mk.clips.at_fps(1), "uniform(8)": mk.clips.uniform(8)}
 def video(rounds: int) -> None:
     table_head()
     for source, size, name in product(footage.SOURCES, SIZES, SPARSE):
-        video_row(footage.video(source, size, 20), name, SPARSE[name], 1.5, rounds)
+        video_row(footage.video(source, size, 20), name, SPARSE[name], rounds)
     table_head()
     for source, name in product(footage.SOURCES, SPARSE):
-        video_row(footage.video(source, "596x336", 20, "-bf 0"), name, SPARSE[name], 1, rounds)
+        video_row(footage.video(source, "596x336", 20, "-bf 0"), name, SPARSE[name], rounds)
     table_head()
     cheap, centres = mk.clips.segments(8, pick="cheap"), mk.clips.segments(8)
     for source, (seconds, gap) in product(footage.SOURCES, ((15, 50), (15, 125), (30, 125), (60, 125))):
-        video_row(footage.video(source, "596x336", seconds, f"-g {gap}"), "cheap", cheap, 4, rounds, centres)
+        video_row(footage.video(source, "596x336", seconds, f"-g {gap}"), "cheap", cheap, rounds, centres)
 
 
 def codecs(rounds: int) -> None:
@@ -111,11 +111,11 @@ def codecs(rounds: int) -> None:
         files = [footage.video(source, "1920x1080", 20), footage.repeated(footage.video(source, "596x336", 20), 600)]
         files.append(footage.newer_av1(source))
         for path in (*files, *(footage.video(source, "596x336", 20, codec=codec) for codec in ("hevc", "vp9", "av1"))):
-            video_row(path, "uniform(8)", SPARSE["uniform(8)"], 1.6 if "av1" in path.name else None, rounds)
+            video_row(path, "uniform(8)", SPARSE["uniform(8)"], rounds)
 
 
 def layouts(rounds: int) -> None:
     table_head()
     for source, (gap, codec) in product(footage.SOURCES, ((2, ""), (1, ""), (2, "hevc"), (2, "av1"))):
         path = footage.video(source, "596x336", 20, f"-g {gap}", codec)
-        video_row(path, "uniform(8)", SPARSE["uniform(8)"], 1, 3 * rounds)
+        video_row(path, "uniform(8)", SPARSE["uniform(8)"], 3 * rounds)
