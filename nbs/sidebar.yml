@@ -325,6 +325,7 @@ website:
               - engine/run/order.ipynb
               - engine/run/pipeline.ipynb
               - engine/plan.ipynb
+              - engine/timing.ipynb
               - engine/setup.ipynb
               - engine/survey.ipynb
           - section: Stages

@@ -111,7 +111,7 @@ def test_every_sample_is_accounted_for(workers):
         ["11", "draw", "bad", "failed"],
     ]
     assert report.left_overs[["key", "reason"]].values.tolist() == [["10", "drop_last"]]
-    assert set(report.timings) == {"filter", "draw", "collate", "waiting"}
+    assert set(report.timings) == {"source", "filter", "draw", "queues", "collate", "waiting"}
 
 
 class Awkward(Exception):

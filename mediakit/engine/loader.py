@@ -8,6 +8,7 @@ __all__ = ['Loader']
 # %% ../../nbs/engine/loader.ipynb #063fd23c
 import warnings
 import weakref
+from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from copy import copy, deepcopy
 from dataclasses import replace
@@ -39,6 +40,7 @@ from .run.order import indexed
 from .run.pipeline import Pipeline, default_workers
 from .setup import Setup, check_counts
 from .tickets import Tickets
+from .timing import Timer
 
 # %% ../../nbs/engine/loader.ipynb #fdb3b700
 class _Batches(Iterator[Any]):
@@ -105,6 +107,8 @@ class Loader:
         on_error: str = "skip",  # "skip" a sample with a `MediaError` and report it, or "raise"
         max_failure_rate: float = 0.8,  # Give up once a larger share of the samples has failed; 1 never gives up
     ) -> None:
+        after = tuple(after)
+        self._options = {name: value for name, value in locals().items() if name not in ("self", "ds")}
         if not isinstance(ds, Dataset):
             raise TypeError(f"Loader takes a mediakit Dataset, not {type(ds).__name__}; see mk.from_items")
         limits = {"batch_size": batch_size, "batch_frames": batch_frames, "batch_tokens": batch_tokens}
@@ -152,6 +156,7 @@ class Loader:
         self._progress = EpochProgress.fresh(0, self._setup.own_lanes)
         self._next: EpochProgress | None = self._progress  # where the next `iter()` starts, if not at the next epoch
         self._running: Callable[[], _Batches | None] = lambda: None
+        self._timer = Timer()  # Of the current or last epoch
         self._counts: dict[int, int] = {}  # The batches of the epoch that was last counted
 
     def __len__(self) -> int:
@@ -186,7 +191,8 @@ class Loader:
             self._next or EpochProgress.fresh(self._progress.epoch + 1, self._setup.own_lanes),
             None,
         )
-        batches = _Batches(Epoch(self._pipeline, self._progress, self._watch, self._tickets).batches())
+        epoch = Epoch(self._pipeline, self._progress, self._watch, self._tickets)
+        batches, self._timer = _Batches(epoch.batches()), epoch.timer
         self._running = weakref.ref(batches)  # weak, so that a `break` ends the generator at once
         return batches
 
@@ -202,6 +208,18 @@ class Loader:
     def plan(self) -> Plan:
         "The stages, where each runs and what it buffers. It prints, and draws itself in a notebook."
         return plan_of(self._pipeline)
+
+    def profile(
+        self,
+        batches: int = 50,  # How many batches to time
+        *,
+        step: Callable[[Any], object] | None = None,  # Stands for the training step, and is called with each batch
+    ) -> Any:
+        "Where the time goes, the `bottleneck`, and `advice` on what to change. The loader stays where it was."
+        # Imported late: its advice uses the layers above the engine.
+        from mediakit.profiling.profile import profile  # type: ignore[import-not-found, unused-ignore]
+
+        return profile(self, batches, step)
 
     @property
     def ticket(self) -> dict[str, Any] | None:
@@ -221,8 +239,15 @@ class Loader:
         gather: bool = False,  # Join the reports of all ranks
     ) -> Report:
         "What became of each sample in the current or last epoch. With `gather`, every rank must call it."
-        report = joined_report(self._setup.peers.gathered(self._progress)) if gather else self._progress.report()
-        return replace(report, notices=(*self._setup.ds._notices, *self._pipeline.notices))
+        own = self._progress, *self._timer.by_name()
+        ranks = self._setup.peers.gathered(own) if gather else [own]
+        busy, in_loop = Counter[str](), Counter[str]()
+        for _, rank_busy, rank_in_loop in ranks:
+            busy.update(rank_busy)
+            in_loop.update(rank_in_loop)
+        report = joined_report([progress for progress, _, _ in ranks])
+        notices = *self._setup.ds._notices, *self._pipeline.notices
+        return replace(report, notices=notices, timings=dict(busy), _in_loop=dict(in_loop))
 
     def state_dict(
         self,
@@ -292,7 +317,7 @@ class Loader:
                 ledger.start, ledger.end = (ledger.start[0], unsealed(ledger.start[1])), (0, None)
                 ledger.marks = {position: unsealed(mark) for position, mark in ledger.marks.items()}
         self._end_epoch()
-        self._progress, self._next = progress, None if progress.finished else progress
+        self._progress, self._next, self._timer = progress, None if progress.finished else progress, Timer()
 
     def close(self) -> None:
         "End the running epoch and the workers. A later `iter()` starts new ones."
@@ -308,13 +333,23 @@ class Loader:
     def __repr__(self) -> str:
         return f"Loader({self._setup.ds!r}, workers={self._pipeline.workers})"
 
-    def _twin(self) -> Self:
-        "A copy that gives the batches that this would give next, runs in the caller and shares nothing that changes."
-        twin = copy(self)
-        twin._pipeline, twin._running = self._pipeline.in_caller(), lambda: None
-        twin._watch, twin._tickets = FailureWatch(self._watch.limit), Tickets(self._setup)
-        twin._progress = deepcopy(self._next or self._progress)
-        twin._next = twin._progress if self._next or self._goes_on() else None
+    def _twin(self, ds: Dataset | None = None, **options: Any) -> Self:
+        """A loader like this one, or with another dataset or other options. It waits for no other rank.
+
+        It starts at this loader's place, or at the start of that epoch if its records or batches differ.
+        """
+        self._follow_group()
+        twin, setup = copy(self), self._setup
+        Loader.__init__(twin, setup.ds if ds is None else ds, **self._options | options)
+        twin._pipeline.votes, twin._watch.warned = False, self._watch.warned
+        twin._pipeline.notices, twin._pipeline.warned = dict(self._pipeline.notices), self._pipeline.warned
+        place = self._next or self._progress
+        if not (self._next or self._goes_on()):
+            twin.set_epoch(place.epoch + 1)
+        elif place.records and twin._setup.has_order_of(setup):
+            twin._progress = twin._next = deepcopy(place)
+        else:
+            twin.set_epoch(place.epoch)
         return twin
 
     def _goes_on(self) -> bool:

@@ -101,6 +101,10 @@ class Setup:
         own, steps = self._own_settings, self._step_settings.items()
         return own | {f"the step {name}" if name in own else name: options for name, options in steps}
 
+    def has_order_of(self, other: "Setup") -> bool:
+        "Whether a place in an epoch means the same in both."
+        return self.ds._records is other.ds._records and self._own_settings == other._own_settings
+
     def forget_steps(self) -> None:
         "Read the steps' options again when next needed, since they may have been changed."
         vars(self).pop("_step_settings", None)

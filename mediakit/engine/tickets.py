@@ -24,6 +24,7 @@ from .run.batcher import Entry
 from .run.order import EpochRecords, Order, indexed
 from .run.pipeline import Pipeline, RunningStages
 from .setup import Setup
+from .timing import Stopwatch
 from .workers.tasks import LoaderJob
 
 VERSION = 2
@@ -121,8 +122,8 @@ class Tickets:
                 pipeline.close()
         entry = Entry(ticket["lane"], samples=[job.result() for job in jobs])
         batch_id = BatchId(self.setup.seed, ticket["epoch"], ticket["lane"], ticket["batch"])
-        pipeline.assembly.prepare(entry, batch_id, {})
-        return pipeline.assembly.finish(entry, batch_id, dict(ticket))
+        pipeline.assembly.prepare(entry, batch_id, Stopwatch())
+        return pipeline.assembly.finish(entry, batch_id, dict(ticket), Stopwatch())
 
 # %% ../../nbs/engine/tickets.ipynb #18f70201
 _FIELDS = ("version", "epoch", "lane", "lanes", "batch", "samples", "keys", "setup")

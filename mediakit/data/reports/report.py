@@ -63,7 +63,7 @@ class Report(Visible):
     failed: int = 0  # Dropped as bad data
     left_over: int = 0  # Dropped by `drop_last`, or because `steps` or another rank ended the epoch
     pending: int = 0  # Read, but in no batch yet. Work that is only prefetched is not counted as read
-    timings: dict[str, float] = field(default_factory=dict)  # Seconds by step over all workers; "collate"; "waiting"
+    timings: dict[str, float] = field(default_factory=dict)  # Busy seconds by step or stage, over all workers
     padding_waste: dict[str, float] = field(default_factory=dict)  # The share of "frames" and of "tokens"
     notices: tuple[str, ...] = ()  # What the source or a step warned of, such as columns that it did not use
     prepared: dict[str, float] = field(default_factory=dict)  # From a writer with `video=`: size, PSNR and read speed
@@ -71,6 +71,7 @@ class Report(Visible):
     _drops: tuple[Drop, ...] = ()
     _shapes: Counter[tuple[str, Any]] = field(default_factory=Counter)  # Samples by bucket and by length
     _samples: tuple[dict[str, Any], ...] = ()
+    _in_loop: dict[str, float] = field(default_factory=dict)  # What each of `timings` cost the training loop
     _is_check: bool = False
 
     def _unlisted(self) -> list[str]:
@@ -115,8 +116,9 @@ class Report(Visible):
 
     @property
     def slowest_step(self) -> str | None:
-        "The name in `timings` that took the most seconds, apart from waiting."
-        steps = {name: seconds for name, seconds in self.timings.items() if name != "waiting"}
+        "The step or stage in `timings` that held the training loop up for longest."
+        costs = self._in_loop or self.timings
+        steps = {name: costs.get(name, 0) for name in self.timings if name != "waiting"}
         return max(steps, key=steps.__getitem__, default=None)
 
     def save(

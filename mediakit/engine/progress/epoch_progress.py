@@ -23,7 +23,6 @@ class EpochProgress:
     lanes: dict[int, Ledger]
     finished: bool = False
     batches: int = 0  # What `steps=` counts
-    timings: dict[str, float] = field(default_factory=dict)
     shapes: Counter[tuple[str, Any]] = field(default_factory=Counter)
     draws: bool = True  # False for an epoch that a state before version 3 began, whose extra copies are the listed ones
 
@@ -58,20 +57,17 @@ def joined_report(ranks: Sequence[EpochProgress]) -> Report:
     "One report for the progress of any number of ranks."
     ledgers = [ledger for progress in ranks for ledger in progress.lanes.values()]
     reasons = sum((ledger.reasons + ledger.inherited for ledger in ledgers), Counter[tuple[str, str]]())
-    padding, timings = sum((ledger.padding for ledger in ledgers), Counter[str]()), Counter[str]()
+    padding = sum((ledger.padding for ledger in ledgers), Counter[str]())
     counts = Counter(
         delivered=sum(progress.delivered for progress in ranks), pending=sum(progress.pending for progress in ranks)
     )
     for (outcome, _), count in reasons.items():
         counts[outcome] += count
     del reasons["delivered", ""]
-    for progress in ranks:
-        timings.update(progress.timings)
     return Report(
         epoch=ranks[0].epoch,
         read=counts.total(),
         **counts,  # type: ignore[arg-type]
-        timings=dict(timings),
         padding_waste={n: 1 - padding[f"real {n}"] / padding[n] for n in ("frames", "tokens") if padding[n]},
         _reasons=reasons,
         _drops=tuple(drop for ledger in ledgers for drop in ledger.drops),

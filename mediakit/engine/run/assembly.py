@@ -8,9 +8,8 @@ __all__ = ['BatchId', 'Assembly']
 # %% ../../../nbs/engine/run/assembly.ipynb #9c70fe53
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import chain
-from time import perf_counter
 from typing import Any, NamedTuple
 
 import torch
@@ -28,8 +27,8 @@ from ...core.samples import SIDES, Sample
 from ...core.seeding import derive_rng
 from ...core.stacking import consuming
 from ...core.step import declared, parameters, step_name
-from ...data.running.chain import StepSeconds
 from .batcher import Entry
+from ..timing import COLLATE, TRANSFER, Activity, Stopwatch
 
 # %% ../../../nbs/engine/run/assembly.ipynb #0165307c
 _MASKS = {"frame_mask": "frames", "segment_ids": "tokens"} | {f"{side}attention_mask": "tokens" for side in SIDES}
@@ -133,9 +132,20 @@ class Assembly:
             seed_globals(*parts)
             return functions[number](value, **given)
 
-    def prepare(self, entry: Entry, batch_id: BatchId, seconds: StepSeconds) -> None:
+    def _transferring(self, stopwatch: Stopwatch) -> AbstractContextManager[None]:
+        has_work = self.transfer.device is not None or self.transfer.statistics
+        return stopwatch.during(TRANSFER) if has_work else nullcontext()
+
+    def prepare(self, entry: Entry, batch_id: BatchId, stopwatch: Stopwatch) -> None:
         "Collate the entry's samples, and start the batch on its way to the device."
-        began, samples, entry.samples = perf_counter(), entry.samples, []
+        with stopwatch.during(COLLATE):
+            batch = self._collated(entry, batch_id)
+            entry.padding = _padding(batch)
+        with self._transferring(stopwatch):
+            entry.batch = self.transfer.send(batch)
+
+    def _collated(self, entry: Entry, batch_id: BatchId) -> Any:
+        samples, entry.samples = entry.samples, []
         notes = notes_of_all(samples, fields := set(chain.from_iterable(samples)))
         if any(own.bucket or own.frames for own in notes) or not fields.isdisjoint(("video", *_IDS)):
             entry.shapes.update(_shapes(samples, notes))
@@ -143,16 +153,16 @@ class Assembly:
                 _refuse_mixed_buckets(samples, notes)
         with consuming() if self.is_ours else nullcontext():
             rows = _filled(samples, self.budget.of_bucket(samples[0])) if self.fill else samples
-            batch = self._call(0, rows, batch_id)
-        seconds["collate"] = seconds.get("collate", 0) + perf_counter() - began
-        entry.padding, entry.batch = _padding(batch), self.transfer.send(batch)
+            return self._call(0, rows, batch_id)
 
-    def finish(self, entry: Entry, batch_id: BatchId, ticket: dict[str, Any]) -> Any:
+    def finish(self, entry: Entry, batch_id: BatchId, ticket: dict[str, Any], stopwatch: Stopwatch) -> Any:
         "The batch as the model gets it. This part runs on the training thread."
-        batch, entry.batch = self.transfer.receive(entry.batch), None
+        with self._transferring(stopwatch):
+            batch, entry.batch = self.transfer.receive(entry.batch), None
         for number in range(len(self.after) + 1):
             if number:
-                with self.transfer.announced():
+                activity = Activity("after", name=step_name(self.after[number - 1]))
+                with stopwatch.during(activity), self.transfer.announced():
                     batch = self._call(number, batch, batch_id)
             if isinstance(batch, Batch):
                 batch.ticket = ticket

@@ -15,6 +15,7 @@ from contextlib import closing, suppress
 
 from ...core.stopping import Stopped, stop_signal
 from .batcher import Entry
+from ..timing import QUEUES, Stopwatch
 
 # %% ../../../nbs/engine/run/driver.ipynb #b10412f6
 READY = 2  # Entries
@@ -23,7 +24,8 @@ READY = 2  # Entries
 class Driver(Iterator[Entry]):
     "Takes `entries` on a thread of its own, ahead of the training loop."
 
-    def __init__(self, entries: Generator[Entry, None, None]) -> None:
+    def __init__(self, entries: Generator[Entry, None, None], stopwatch: Stopwatch) -> None:
+        self.stopwatch = stopwatch
         self.ready: deque[Entry | BaseException] = deque()
         self.turn, self.stop, self.owner = threading.Condition(), threading.Event(), os.getpid()
         self.thread = threading.Thread(target=self._run, args=(entries,), name="mediakit-driver", daemon=True)
@@ -40,7 +42,8 @@ class Driver(Iterator[Entry]):
         try:
             with suppress(Stopped), closing(entries):
                 while not self.stop.is_set():
-                    self._put(next(entries))
+                    with self.stopwatch.during(QUEUES):
+                        self._put(next(entries))
                     with self.turn:
                         self.turn.wait_for(lambda: len(self.ready) < READY or self.stop.is_set())
         except BaseException as error:  # StopIteration too

@@ -17,7 +17,6 @@ from ...core.global_generators import GlobalState, restoring
 from ...core.notices import listen, listening
 from ...core.ranks import Peers
 from ...data.items import Items
-from ...data.running.chain import StepSeconds
 from ..lanes import in_turn, in_whole_rounds
 from ..progress.ending import end_epoch, refuse_an_empty_epoch
 from ..progress.epoch_progress import EpochProgress
@@ -29,6 +28,7 @@ from .order import Order, orders_of
 from .pipeline import Pipeline, RunningStages
 from .uneven_ends import Rebalancer, can_deal, of_all_lanes, refuse_a_short_epoch
 from ..tickets import Tickets
+from ..timing import IDLE, QUEUES, RANKS, TRAINING, Timer
 
 # %% ../../../nbs/engine/run/epoch.ipynb #fe2f6582
 def entries_of(
@@ -53,7 +53,7 @@ def entries_of(
         for entry in stages.enter_context(closing(turns)):
             if entry.jobs and collates:
                 batch_id = BatchId(setup.seed, progress.epoch, entry.lane, numbers[entry.lane])
-                assembly.prepare(entry, batch_id, stages.seconds)
+                assembly.prepare(entry, batch_id, stages.stopwatch)
                 numbers[entry.lane] += 1
             yield entry
 
@@ -69,7 +69,7 @@ class Epoch:
 
     def __init__(self, pipeline: Pipeline, progress: EpochProgress, watch: FailureWatch, tickets: Tickets) -> None:
         self.pipeline, self.progress, self.watch, self.tickets = pipeline, progress, watch, tickets
-        self.setup, self.waiting, self.next_look, self.seconds = pipeline.setup, 0.0, 0.0, StepSeconds()
+        self.setup, self.next_look, self.timer = pipeline.setup, 0.0, Timer()
         self.voters = self.setup.peers if pipeline.votes else Peers(0, 1)
         self.entries: Driver | Generator[Entry, None, None] | None = None
         self._rewind()
@@ -83,14 +83,11 @@ class Epoch:
 
     def _start(self) -> Iterator[Entry]:
         pipeline, progress = self.pipeline, self.progress
-        stages, before = (
-            RunningStages(pipeline, progress.epoch, len(self.orders)),
-            GlobalState() if pipeline.must_check_draws else None,
-        )
-        stages.seconds = self.seconds
+        stages = RunningStages(pipeline, progress.epoch, len(self.orders), self.timer)
+        before = GlobalState() if pipeline.must_check_draws else None
         collates = bool(pipeline.workers) and not pipeline.assembly.collates_in_caller
         entries = entries_of(stages, progress, self.orders, collates, self.planned)
-        self.entries = Driver(entries) if pipeline.workers else entries
+        self.entries = Driver(entries, self.timer.background) if pipeline.workers else entries
         if before is not None and isinstance(self.entries, Driver):
             self.entries.wait_for_a_batch()
             if before.has_changed():
@@ -151,18 +148,22 @@ class Epoch:
     def _next(self) -> Entry | None:
         "Copy entries to the ledgers, up to the one with the next batch."
         began = perf_counter()
-        if self.pipeline.unseeded_steps and isinstance(self.entries, Driver):
-            self._watch_threads(self.entries)
-        with restoring() if self.pipeline.may_draw else nullcontext(), listening(self.pipeline.notices) as heard:
+        with (
+            self.timer.waiting_for_background() if self.pipeline.workers else nullcontext(),
+            restoring() if self.pipeline.may_draw else nullcontext(),
+            listening(self.pipeline.notices) as heard,
+        ):
+            if self.pipeline.unseeded_steps and isinstance(self.entries, Driver):
+                self._watch_threads(self.entries)
             while (entry := next(self.entries or self._start(), None)) is not None:
-                self._enter(entry)
+                with self.timer.loop.during(QUEUES):
+                    self._enter(entry)
                 if entry.jobs:
                     break
-        self.waiting += perf_counter() - began
+        self.timer.waiting += perf_counter() - began
         for text in list(heard)[self.pipeline.warned :]:
             self.pipeline.warned += 1
             warnings.warn(text, stacklevel=6)
-        self.progress.timings = self.seconds | {"waiting": self.waiting}
         return entry
 
     def _catch_up(self, last: Entry | None) -> dict[int, Order]:
@@ -181,13 +182,15 @@ class Epoch:
         progress, order, assembly = self.progress, self.orders[entry.lane], self.pipeline.assembly
         batch_id = BatchId(self.setup.seed, progress.epoch, entry.lane, order.ledger.batches)
         if entry.samples:
-            assembly.prepare(entry, batch_id, self.seconds)
-            progress.timings["collate"] = self.seconds["collate"]
-        batch = assembly.finish(entry, batch_id, self.tickets.issue(entry, batch_id, order.ledger, progress.draws))
+            assembly.prepare(entry, batch_id, self.timer.loop)
+        ticket = self.tickets.issue(entry, batch_id, order.ledger, progress.draws)
+        batch = assembly.finish(entry, batch_id, ticket, self.timer.loop)
         order.ledger.note_batch([job.place for job in entry.jobs], entry.padding)
         order.advance()
         progress.batches += 1
         progress.shapes.update(entry.shapes)
+        self.timer.note_batch(len(entry.jobs))
+        self.timer.loop.switch(TRAINING)
         return batch
 
     def _agreed(self, rebalancer: Rebalancer | None) -> Entry | None:
@@ -200,7 +203,8 @@ class Epoch:
                 raise
             has_batch = entry is not None
             if self.voters.size > 1:
-                has_batch = self.voters.all_agree(has_batch)
+                with self.timer.loop.during(RANKS):
+                    has_batch = self.voters.all_agree(has_batch)
             if has_batch:
                 return entry
             if rebalancer is None or not rebalancer.deal(partial(self._catch_up, entry)):
@@ -211,9 +215,12 @@ class Epoch:
         progress, steps = self.progress, self.setup.steps or float("inf")
         rebalancer = Rebalancer(self.pipeline, progress, self.voters) if can_deal(self.setup, self.voters) else None
         try:
+            self.timer.loop.switch(QUEUES)
             while progress.batches < steps and (entry := self._agreed(rebalancer)) is not None:
                 yield self._hand_over(entry)
+                self.timer.loop.switch(QUEUES)
         finally:
+            self.timer.loop.switch(IDLE)
             entry = None
             self._stop()
 

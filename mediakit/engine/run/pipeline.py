@@ -18,7 +18,7 @@ from ...core.errors import check_choice, check_count, check_positive
 from ...core.notices import Notices
 from ...core.ranks import spare_cores
 from ...core.stopping import PATIENCE, check_stop
-from ...data.running.chain import Chain, RunSettings, StepSeconds
+from ...data.running.chain import Chain, RunSettings
 from ..progress.ledger import Ledger
 from .assembly import Assembly
 from .compile import Stage, stages_of
@@ -28,6 +28,7 @@ from .prefetch import WorkAhead, add_cost, inline_map, parallel_map
 from .splitting import with_children
 from .spreading import SpreadWindow
 from ..setup import Setup
+from ..timing import DOWNLOADS, OWN_STEPS, SERVER, SOURCE, WORKERS, Timer
 from ..workers.channel import pack
 from ..workers.executors import Processes, Threads
 from ..workers.ray_workers import RayWorker, cluster_cores, running_ray
@@ -112,20 +113,28 @@ class Pipeline:
         return twin
 
 # %% ../../../nbs/engine/run/pipeline.ipynb #f3f5be4a
-def _waiting_for(future: Future[TaskCost], seconds: StepSeconds) -> Generator[None, None, None]:
+def _waiting_for(future: Future[TaskCost], timer: Timer) -> Generator[None, None, None]:
     while not wait([future], PATIENCE).done:
         check_stop()
         yield None
-    add_cost(seconds, future.result())
+    add_cost(timer, future.result())
 
-# %% ../../../nbs/engine/run/pipeline.ipynb #fac283aa
+# %% ../../../nbs/engine/run/pipeline.ipynb #58fb7c22
+def _is_from_a_server(job: LoaderJob) -> bool:
+    return "://" in str(job.result().get("__url__", ""))
+
+
 class RunningStages(ExitStack):
     "The stages at work in one epoch. Closing it stops them."
 
-    def __init__(self, pipeline: Pipeline, epoch: int, lanes: int) -> None:
+    def __init__(self, pipeline: Pipeline, epoch: int, lanes: int, timer: Timer | None = None) -> None:
         super().__init__()
         self.pipeline, self.chain, self.epoch, self.lanes = pipeline, pipeline.chain, epoch, lanes
-        self.clients, self.seconds = self.enter_context(Clients()), StepSeconds()
+        self.clients, self.timer = self.enter_context(Clients()), timer or Timer()
+        self.stopwatch = self.timer.background if pipeline.workers else self.timer.loop
+        links = (link for links in self.chain.routes.values() for link in links)
+        self.timer.workers = {link.name: link.says.concurrency for link in links if link.says.where == "network"}
+        self.timer.workers["workers"] = pipeline.workers
         self.paces: dict[int, WorkAhead] = {}
         # Started here, on the thread that may also close it.
         needed = pipeline.workers and any(stage.where == "workers" for stage in pipeline.stages)
@@ -143,28 +152,32 @@ class RunningStages(ExitStack):
     def _steps(self, stage: Stage, items: Iterator[Any], ordered: bool) -> Iterator[Any]:
         pipeline, settings = self.pipeline, self._settings(stage)
         if self.pool is None or stage.where == "loader":
-            return self._own(inline_map(self.chain, items, settings, self.seconds))
+            finished = self._own(inline_map(self.chain, items, settings, self.timer.steps[OWN_STEPS]))
+            return self._own(self.stopwatch.timed(finished, OWN_STEPS))
         fresh = WorkAhead(pipeline.workers, pipeline.setup.budget.batch_size, pipeline.prefetch_bytes, self.lanes)
         pace = self.paces.setdefault(id(stage), fresh)
-        return self._own(parallel_map(self.pool, items, settings, self.seconds, pace, ordered))
+        return self._own(parallel_map(self.pool, items, settings, self.timer, pace, ordered))
 
     def _split(self, stage: Stage, items: Iterator[Any]) -> Iterator[Any]:
-        chain, seconds, settings = self.chain, self.seconds, self._settings(stage)
+        chain, timer, settings = self.chain, self.timer, self._settings(stage)
         pool = None if stage.where == "loader" else self.pool
 
         def later(job: LoaderJob) -> Iterator[None]:
-            run_job(chain, job, settings, seconds)
+            run_job(chain, job, settings, timer.steps[OWN_STEPS])
             yield None
 
         def ask(job: LoaderJob) -> Iterator[None]:
-            return later(job) if pool is None else _waiting_for(pool.submit([job], settings), seconds)
+            if pool is None:
+                return self.stopwatch.timed(later(job), OWN_STEPS)
+            return self.stopwatch.timed(_waiting_for(pool.submit([job], settings), timer), WORKERS)
 
         return self._own(with_children(chain, items, ask))
 
     def _download(self, stage: Stage, items: Iterator[Any], reorder: Reorder) -> Iterator[Any]:
-        shared: dict[str, Any] = {"clients": self.clients, "seconds": self.seconds, "lanes": self.lanes}
+        shared: dict[str, Any] = {"clients": self.clients, "seconds": self.timer.steps[DOWNLOADS], "lanes": self.lanes}
         room: dict[str, Any] = {"may_overtake": reorder.has_room, "max_bytes": reorder.max_bytes}
-        return self._own(fetch_ahead(self.chain, items, self._settings(stage), **shared, **room))
+        fetched = self._own(fetch_ahead(self.chain, items, self._settings(stage), **shared, **room))
+        return self._own(self.stopwatch.timed(fetched, DOWNLOADS))
 
     def _group(self, items: Iterator[Any], ledger: Ledger) -> Iterator[Any]:
         setup = self.pipeline.setup
@@ -177,9 +190,20 @@ class RunningStages(ExitStack):
             resumed["window"] = Window(setup.budget, by_pass=endless and not setup.drop_last)
         return self._own(grouped(items, setup.budget, most=setup.window[0], most_bytes=setup.window[1], **resumed))
 
+    def _read(self, jobs: Iterator[LoaderJob]) -> Generator[LoaderJob, None, None]:
+        "Times the source. Only a record tells whether the time that it took was a server's."
+        stopwatch, activity = self.stopwatch, SOURCE
+        before = stopwatch.switch(activity)
+        for job in jobs:
+            stopwatch.activity = activity = SERVER if job.url and _is_from_a_server(job) else SOURCE
+            stopwatch.switch(before)
+            yield job
+            before = stopwatch.switch(activity)
+        stopwatch.switch(before)
+
     def run(self, jobs: Generator[LoaderJob, None, None], ledger: Ledger | None) -> Iterator[Any]:
         "One lane's finished jobs, and its planned groups. With no ledger, nothing is grouped."
-        items, ordered, stages = self._own(jobs), self.pipeline.ordered, self.pipeline.stages
+        items, ordered, stages = self._own(self._read(self._own(jobs))), self.pipeline.ordered, self.pipeline.stages
         overtaken: Reorder | None = None
         for stage, following in zip(stages, [*stages[1:], None], strict=False):
             if stage.kind == "group":

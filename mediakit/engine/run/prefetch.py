@@ -17,6 +17,7 @@ from ...core.notices import notify
 from ...core.stopping import PATIENCE, check_stop
 from ...data.running.chain import Chain, RunSettings, StepSeconds
 from ...data.running.run import LONGEST_RUN, file_of, in_runs, together
+from ..timing import SENDING, WORKERS, Timer
 from ..workers.executors import Threads
 from ..workers.tasks import LoaderJob, TaskCost, advance_job, run_job
 
@@ -78,11 +79,12 @@ def inline_map(
         yield run.pop()
 
 
-def add_cost(total: StepSeconds, cost: TaskCost) -> None:
+def add_cost(timer: Timer, cost: TaskCost) -> None:
     "Takes in what a worker says of a chunk."
     for text in cost.notices:
         notify(text)
-    for name, spent in cost.seconds.items():
+    total = timer.steps[WORKERS]
+    for name, spent in (cost.seconds | {SENDING: cost.sending}).items():
         total[name] = total.get(name, 0) + spent
 
 
@@ -110,7 +112,7 @@ def parallel_map(
     executor: Threads,
     items: Iterator[Any],
     settings: RunSettings,
-    seconds: StepSeconds,
+    timer: Timer,
     pace: WorkAhead,
     ordered: bool = True,
 ) -> Generator[Any, None, None]:
@@ -145,9 +147,10 @@ def parallel_map(
                 return
             check_stop()
             watched = [chunk.future for chunk in islice(chunks, 1 if ordered else None)]
-            wait(watched, 0 if starved and more else PATIENCE, FIRST_COMPLETED)
+            with timer.background.during(WORKERS):
+                wait(watched, 0 if starved and more else PATIENCE, FIRST_COMPLETED)
             for chunk in (takewhile if ordered else filter)(lambda chunk: chunk.future.done(), chunks.copy()):
-                add_cost(seconds, cost := chunk.future.result())
+                add_cost(timer, cost := chunk.future.result())
                 if chunk.jobs:
                     pace.note(len(chunk.jobs), cost)
                 chunks.remove(chunk)

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['running_ray', 'cluster_cores', 'RayWorker']
 
-# %% ../../../nbs/engine/workers/ray_workers.ipynb #fb244170
+# %% ../../../nbs/engine/workers/ray_workers.ipynb #5ed08f7e
 from functools import cache
+from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -68,8 +69,9 @@ class RayWorker:
         try:
             if self.loading is not None:
                 self.loading = self.ray.get(self.loading)
+            sent_at = perf_counter()
             reply = self.ray.get(self.actor.run.remote(_arrays(pack_task(jobs, settings))), timeout=timeout)
-            return take_reply(jobs, _value(reply))
+            return take_reply(jobs, _value(reply), sent_at)
         except errors.GetTimeoutError:
             raise WorkerLost("timeout", f"the steps took more than {timeout:g} s", None) from None
         except (errors.RayActorError, errors.ObjectLostError, errors.OutOfMemoryError, errors.NodeDiedError) as error:

@@ -100,6 +100,7 @@ class TaskCost(NamedTuple):
     seconds: StepSeconds
     largest: int  # The bytes of the largest result; 0 if all were dropped
     notices: tuple[str, ...] = ()
+    sending: float = 0  # Seconds for the way to a worker process and back
 
 
 def _announce(before: Callable[[int], object], first: int, place: int) -> None:

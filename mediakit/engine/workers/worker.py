@@ -64,12 +64,13 @@ def pack_reply(jobs: list[LoaderJob], cost: TaskCost) -> list[memoryview]:
     return pack((list(map(vars, jobs)), *cost))
 
 
-def take_reply(jobs: list[LoaderJob], reply: Any) -> TaskCost:
+def take_reply(jobs: list[LoaderJob], reply: Any, sent_at: float | None = None) -> TaskCost:
     "Make `jobs` what they became in the worker."
-    states, *cost = reply
+    states, cost = reply[0], TaskCost(*reply[1:])
     for job, state in zip(jobs, states, strict=True):
         job.__dict__ = state
-    return TaskCost(*cost)
+    took = 0 if sent_at is None else time.perf_counter() - sent_at
+    return cost._replace(sending=max(took - sum(cost.seconds.values()), 0))
 
 # %% ../../../nbs/engine/workers/worker.ipynb #449a0f77
 def pack_task(jobs: list[LoaderJob], settings: RunSettings) -> list[memoryview]:
@@ -206,7 +207,8 @@ class Worker:
                 ) from problem
             self.setup = None
         os.pwrite(self.place.fileno(), bytes(4), 0)
-        return take_reply(jobs, self._ask(pack_task(jobs, settings), timeout))
+        sent_at = time.perf_counter()
+        return take_reply(jobs, self._ask(pack_task(jobs, settings), timeout), sent_at)
 
     def is_placed(self) -> bool:
         "A process needs no free CPU, as an actor of Ray does."
