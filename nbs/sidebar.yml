@@ -22,6 +22,7 @@ website:
         contents:
           - guides/models.ipynb
           - guides/long_runs.ipynb
+          - guides/speed.ipynb
           - guides/decode_once.ipynb
           - guides/extending.ipynb
           - guides/from_decord.ipynb
@@ -437,6 +438,14 @@ website:
               - stored/writing/spans.ipynb
               - stored/shards/remaking.ipynb
               - stored/shards/updating.ipynb
+          - section: Profiling
+            contents:
+              - profiling/profile.ipynb
+              - profiling/result.ipynb
+              - profiling/trials.ipynb
+              - profiling/stage_advice.ipynb
+              - profiling/decoding_advice.ipynb
+              - profiling/code.ipynb
           - section: Views
             contents:
               - viz/batches.ipynb
@@ -452,6 +461,7 @@ website:
               - viz/plots.ipynb
               - viz/ranges.ipynb
               - viz/reports.ipynb
+              - viz/profiles.ipynb
               - viz/samples.ipynb
               - viz/spreads.ipynb
               - viz/templates.ipynb

@@ -235,7 +235,7 @@ def test_check_tells_what_is_there(tmp_path):
     tokens = len("User: q\nAssistant: yes\n") + 2
     assert (
         report.samples[["tokens", "supervised"]].values.tolist() == [[tokens, 5 / tokens]] * 3
-        and report.slowest_step == "Chat"
+        and "Chat" in report.timings
     )
     with pytest.raises(ValueError, match="limit="):
         mk.check(files.repeat())

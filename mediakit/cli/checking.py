@@ -17,11 +17,14 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import mediakit as mk
 from .messages import say, with_flags
 from ..core.errors import redact
+
+if TYPE_CHECKING:
+    from mediakit.profiling.result import Profile
 
 # %% ../../nbs/cli/checking.ipynb #2f895002
 _KINDS = ("folder", "file", "shards", "table", "chats", "mixture")
@@ -174,7 +177,7 @@ def _dataset(options: argparse.Namespace) -> mk.Dataset:
     return ds.map(mk.Tokenize(getattr(processor, "tokenizer", processor)))
 
 
-def _page(ds: mk.Dataset, report: mk.Report, options: argparse.Namespace) -> None:
+def _page(ds: mk.Dataset, report: mk.Report, profile: "Profile", options: argparse.Namespace) -> None:
     from mediakit.viz.parts import Picture, Text, column
     from mediakit.viz.reports import report_tables
     from mediakit.viz.thumbnails import dataset_view
@@ -183,12 +186,14 @@ def _page(ds: mk.Dataset, report: mk.Report, options: argparse.Namespace) -> Non
     drops = tuple(drop._replace(message=worded(drop.message)) for drop in report._drops)
     report = replace(report, notices=tuple(map(worded, report.notices)), _drops=drops)
     first = dataset_view(ds, min(report.read, 30), 20, report._drops) if report.read else Text("")
-    parts = Text(title, "title"), mk.show(report).part, first, report_tables(report, worded)
+    parts = Text(title, "title"), mk.show(report).part, mk.show(profile).part, first, report_tables(report, worded)
     Picture(column(*parts, gap=16), f"mediakit check {title}").save(options.html)
 
 # %% ../../nbs/cli/checking.ipynb #d5cd516a
 def check(options: argparse.Namespace) -> int:
     "Run the command, and give its exit status."
+    from mediakit.viz.dry_run import dry_run
+
     for file, suffixes in ((options.html, (".html", ".htm")), (options.save, (".csv", ".parquet"))):
         if file and (file.suffix.lower() not in suffixes or not file.parent.is_dir()):
             raise ValueError(f"{file} must be a {' or '.join(suffixes)} file in a folder that exists")
@@ -196,18 +201,18 @@ def check(options: argparse.Namespace) -> int:
         print(schema.to_string(max_rows=60), end="\n\n")
     for problem in schema.attrs["problems"]:
         say(f"unread: {problem}", options)
-    report = mk.check(ds, limit=options.limit, workers=options.workers)
+    report, profile = dry_run(ds, options.limit, workers=options.workers)
+    report = replace(report, timings={})  # the profile has them
     notice, has_rival = passed_over(options.path, options.kind or kind_of(options.path))
     report = replace(report, notices=(notice, *report.notices)) if notice else report
     say(report, options)
     table = report.samples.select_dtypes("number")
     if table.size:
         print(table.agg(["min", "median", "max"]).round(2).to_string())
-    if report.slowest_step:
-        print(f"slowest step: {report.slowest_step}")
+    print(f"\n{profile}")
     if options.save:
         report.save(options.save)
     if options.html:
-        _page(ds, report, options)
+        _page(ds, report, profile, options)
     is_cut = any(row.get("cut_off") for row in report._samples)
     return int(bool(report.failed or not report.read or (has_rival and not options.kind) or is_cut))

@@ -54,6 +54,7 @@ _STYLES: dict[str, dict[str, Any]] = {
     "title": {"weight": "bold"},
     "quiet": {"color": "#6b6b6b"},
     "bad": {"color": ACCENT},
+    "code": {"family": "DejaVu Sans Mono", "size": 10},
     "learned": {"bbox": {"facecolor": "#c4f0c4", "linewidth": 0, "pad": 1}},
 }
 _FONT = {"family": "DejaVu Sans", "size": 12, "color": "#282828", "parse_math": False, "usetex": False}

@@ -37,7 +37,7 @@ class Part:
 @dataclass(frozen=True)
 class Text(Part):
     text: str
-    tone: str = "plain"  # Or "title", "quiet", "bad"
+    tone: str = "plain"  # Or "title", "quiet", "bad", "code"
     width: int = WIDTH
     lines: int | None = 3  # More are cut, and shown on hovering; None shows all
 

@@ -24,9 +24,11 @@ from ..data.reports.report import Report
 from ..decode.audio.audio import read_audio
 from ..decode.video.video import Video
 from ..engine.plan import Plan
+from ..profiling.result import Profile
 from .batches import batch_text, batch_view
 from .media import as_image, audio_view, filmstrip, thinned, timeline_view, video_view
 from .parts import Group, Part, Picture, Text, column, tile
+from .profiles import profile_view
 from .reports import plan_view, report_view
 from .samples import sample_view
 from .texts import brief
@@ -41,6 +43,7 @@ _VIEWS: dict[type, Any] = {
     Dataset: dataset_view,
     Report: report_view,
     Plan: plan_view,
+    Profile: profile_view,
 }
 
 
