@@ -382,6 +382,9 @@ website:
               - stored/signature/reading.ipynb
               - stored/signature/watching.ipynb
               - stored/signature/writers.ipynb
+              - stored/earlier/pixels.ipynb
+              - stored/earlier/folders.ipynb
+              - stored/earlier/shards.ipynb
               - stored/update/passes.ipynb
               - stored/update/batches.ipynb
               - stored/update/logs.ipynb

@@ -159,12 +159,12 @@ def test_huge_photos_with_no_size(slow_decode):
 
 def test_a_resize_after_decode(slow_decode):
     profile = profiled(photos(200, 300).map(mk.Decode(), mk.Augment([v2.Resize(40)])))
-    assert advice_with(profile, "ds = source.map(mk.Decode(size=40, fit='shorter'))  # then Augment, as before")
+    assert advice_with(profile, "ds = source.map(mk.Decode(size=40, fit='shorter'))  # then Augment")
 
 
-@pytest.mark.parametrize("crop", [mk.RandomResizedCrop, lambda *a, **k: mk.Augment([v2.RandomResizedCrop(*a, **k)])])
-def test_a_crop_after_decode(slow_decode, crop):
-    profile = profiled((source := photos(200, 300)).map(mk.Decode(), crop((24, 32), scale=(0.5, 1.0))))
+def test_a_crop_after_decode(slow_decode):
+    crop = v2.RandomResizedCrop((24, 32), scale=(0.5, 1.0))
+    profile = profiled((source := photos(200, 300)).map(mk.Decode(), mk.Augment([crop])))
     advice = advice_with(profile, "RandomResizedCrop(size")
     assert pasted(advice, source=source).steps[-2:] == (mk.RandomResizedCrop((24, 32), scale=(0.5, 1.0)), mk.Decode())
     assert advice.changes and advice.gain is not None
@@ -209,12 +209,25 @@ def test_too_few_workers(slowly, monkeypatch):
     assert "workers=2" in advice.code and not advice.changes and advice.gain is not None
 
 
-def test_worker_processes_time_their_steps_and_run_the_trials():
-    loader = mk.Loader(photos(60, 80).map(mk.Decode(size=32)), batch_size=2, workers=1)
-    stages = profiling.time_loader(loader, 2).stages
-    assert [stage.where for stage in stages if stage.name == "Decode"] == ["workers"]
-    (advice,) = profiling.decoding_advice(loader, profiling.around_decode(loader._setup.ds), True)
-    assert "mk.cache" in advice.code
+def test_trials_leave_the_steps_of_worker_processes_untouched():
+    class Counting:
+        calls = 0
+
+        def __call__(self, sample):
+            self.calls += 1
+            return sample
+
+    loader = mk.Loader(photos(720, 720).map(mk.Decode(), step := Counting()), batch_size=2, workers=1)
+    smaller, kept = profiling.decoding_advice(loader, is_decode_slow=True)
+    assert "size=256" in smaller.code and "mk.cache" in kept.code and step.calls == 0
+
+
+def test_a_crop_of_decoded_clips_and_no_advice_once_they_are_kept(slow_decode):
+    source = mk.from_items([{"video": movie([90] * 4)}] * 2)
+    profile = profiled(source.map(mk.Decode(clips=[0, 1]), mk.RandomResizedCrop(8)))
+    assert advice_with(profile, "ds = source.map(mk.RandomResizedCrop(size=8), mk.Decode(clips=[0, 1]))")
+    kept = mk.cache(source.map(mk.Decode(clips=[0, 1])), "kept", workers=0, progress=False)
+    assert [advice.code for advice in profiled(kept.map(mk.Decode(clips=[0]))).advice] == [""]
 
 
 def test_advice_that_gains_too_little_is_left_out(slow_decode, monkeypatch):

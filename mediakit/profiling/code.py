@@ -27,4 +27,4 @@ def as_code(value: object) -> str:
 def mapped(dataset: str, steps: Iterable[object], later: Iterable[object] = ()) -> str:
     "The code that adds `steps` to `dataset`. The `later` ones are only named, in a comment."
     arguments, names = ", ".join(map(as_code, steps)), ", ".join(map(step_name, later))
-    return dataset + (f".map({arguments})" if arguments else "") + (f"  # then {names}, as before" if names else "")
+    return dataset + (f".map({arguments})" if arguments else "") + (f"  # then {names}" if names else "")

@@ -26,7 +26,7 @@ from ..data.dataset import Dataset
 from ..engine.loader import Loader
 from .code import as_code, mapped
 from .result import Advice
-from .trials import few_workers, held, samples_of, work_per_sample
+from .trials import HERE, dataset_for_trials, held, samples_of, work_per_sample
 from ..sources.shards import from_shards
 from ..steps.augment import Augment
 from ..steps.decode import Decode
@@ -51,11 +51,13 @@ def _gives_samples(step: Any) -> bool:
 
 
 def around_decode(ds: Dataset) -> AroundDecode | None:
-    "None if there is no `Decode`, or if it lies inside the parts of a mix."
+    "None if there is no `Decode`, if it lies inside the parts of a mix, or if its samples are decoded already."
     for at, step in enumerate(steps := ds._steps):
         if isinstance(step, Decode):
             start = max((n + 1 for n in range(at) if _gives_samples(steps[n])), default=0)
             return AroundDecode(replace(ds, _steps=steps[:start]), steps[start:at], step, steps[at + 1 :])
+        if any(declared(inner).decodes for inner in every_step([step])):
+            break
     return None
 
 # %% ../../nbs/profiling/decoding_advice.ipynb #ac7e8090
@@ -101,7 +103,6 @@ def _final_facts(sample: Sample) -> Sample:
 class _Case:
     "What the rules go by."
 
-    loader: Loader
     steps: AroundDecode
     few: Dataset  # Some samples of `steps.source`
     facts: list[_Facts]
@@ -181,7 +182,7 @@ def _encoded(case: _Case) -> _Proposal | None:
     code += "ds = " + mapped('mk.from_shards("encoded/")', (*before, decode), after)
 
     def make(folder: str) -> Dataset:
-        write_shards(case.few, f"{folder}/shards", video=encode, progress=False, **few_workers(case.loader))
+        write_shards(case.few, f"{folder}/shards", video=encode, progress=False, workers=0)
         return from_shards(f"{folder}/shards", index_folder=f"{folder}/index").map(*before, decode, *after)
 
     # In a process group, a writer would wait for the other ranks.
@@ -216,8 +217,8 @@ def _kept(case: _Case) -> _Proposal | None:
     code = f'kept = mk.cache({mapped("source", (*before, decode))}, "kept/")\nds = {mapped("kept", crops, after)}'
 
     def make(folder: str) -> Dataset:
-        options = few_workers(case.loader) | {"rank": 0, "world_size": 1, "progress": False}
-        return cache(case.few.map(*before, decode), folder, **options).map(*crops, *after)  # it refuses random steps
+        kept = cache(case.few.map(*before, decode), folder, progress=False, **HERE)  # it refuses random steps
+        return kept.map(*crops, *after)
 
     return _Proposal(Advice(text, code, changes), make)
 
@@ -225,21 +226,24 @@ def _kept(case: _Case) -> _Proposal | None:
 _SAMPLES, _VIDEOS = 8, 2
 
 
-def _case(loader: Loader, steps: AroundDecode) -> _Case:
-    few = held(steps.source, loader, _SAMPLES)
-    if few[0].get("video") is not None:
+def _case(loader: Loader) -> _Case:
+    steps = around_decode(dataset_for_trials(loader))
+    assert steps is not None
+    few = held(steps.source, _SAMPLES)
+    if few[0].get("video") is not None or steps.decode.fields:
         few = few.take(_VIDEOS)
     noted = few.map(*steps.before, _note_files, steps.decode, _note_decoded, *steps.after, _final_facts)
     samples = samples_of(noted, loader)
-    return _Case(loader, steps, few._only({sample["key"] for sample in samples}, ()), [s["facts"] for s in samples])
+    return _Case(steps, few._only({sample["key"] for sample in samples}, ()), [s["facts"] for s in samples])
 
 
-def decoding_advice(loader: Loader, steps: AroundDecode, is_decode_slow: bool) -> Iterator[Advice]:
+def decoding_advice(loader: Loader, is_decode_slow: bool) -> Iterator[Advice]:
     "Smaller pictures help every later stage. The other rules help only `Decode` itself."
     try:
-        case = _case(loader, steps)
+        case = _case(loader)
     except Exception:  # the profile is worth having without this advice
         return
+    steps = case.steps
     first = step_name((*steps.before, steps.decode)[0])
     as_it_is = remembered(lambda: work_per_sample(case.few.map(*steps.before, steps.decode, *steps.after), loader))
     for rule in (_smaller, _encoded, _kept) if is_decode_slow else (_smaller,):

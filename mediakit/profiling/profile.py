@@ -49,7 +49,7 @@ def _tried_advice(loader: Loader, slow: list[StageTime], batches: int, alone: Ti
         names = {stage.name for stage in slow}
         later = {*map(step_name, (steps.decode, *steps.after)), "queues", "collate", "transfer"}
         if names & later or any(stage.kind == "after" for stage in slow):
-            yield from decoding_advice(loader, steps, step_name(steps.decode) in names)
+            yield from decoding_advice(loader, step_name(steps.decode) in names)
 
 # %% ../../nbs/profiling/profile.ipynb #82ce2ffb
 def _advice(loader: Loader, timings: Timings, batches: int, has_step: bool) -> list[Advice]:

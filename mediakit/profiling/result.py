@@ -81,7 +81,7 @@ class Profile(Visible):
         start_up, wall, batches, samples, _ = self.timings
         count = f"{samples:,} samples" + ("" if batches == samples else f" in {batches:,} batches")
         after = f", after {start_up:.2f} s of start-up" if start_up else ""
-        return f"{count} took {wall:.2f} s ({samples / (wall or 1):,.0f} samples a second){after}"
+        return f"{count} took {wall:.2f} s ({samples / (wall or 1):,.1f} a second){after}"
 
     def _table(self) -> list[tuple[str, ...]]:
         "A heading, and a row for each name."
