@@ -290,7 +290,6 @@ website:
               - decode/image/stills.ipynb
               - decode/video/reuse.ipynb
               - decode/video/direct.ipynb
-              - decode/revisions.ipynb
               - decode/video/scaling.ipynb
               - decode/video/seeking.ipynb
               - decode/video/sequences.ipynb

@@ -17,7 +17,8 @@ import torch
 from ..core.samples import Sample
 from ..core.step import Branch, Steps, declared
 from ..data.dataset import Dataset
-from ..data.records import Record, Records
+from ..data.records import Records
+from ..data.running.job import Record
 from ..engine.loader import Loader
 from ..engine.survey import survey
 from ..engine.timing import Timings
@@ -33,7 +34,8 @@ def _run(loader: Loader, batches: int, step: TrainingStep | None) -> bool:
             return True
         if step is not None:
             step(batch)
-            if torch.cuda.is_initialized():  # or the GPU's time would count for whatever waits for it next
+            # Or the GPU's time would count for whatever waits for it next.
+            if torch.cuda.is_initialized():  # type: ignore[no-untyped-call, unused-ignore]
                 torch.cuda.synchronize()
     return False
 
