@@ -74,7 +74,7 @@ def _filled(packets: Iterator[Packet]) -> Iterator[Packet]:
 
 # %% ../../../nbs/decode/video/packets.ipynb #20a3c2b2
 # A flush leaves these decoders as good as new, and they have no draft mode, so one can serve many reads.
-# Not the others: through damage that they do not notice, they would show what an earlier read left in their buffers.
+# Not HEVC, VP8 or FFV1: through damage that they do not notice, they show what an earlier read left in their buffers.
 FLUSHED = {"vp9", "libdav1d", "prores"}
 
 
