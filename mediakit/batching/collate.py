@@ -30,7 +30,7 @@ from ..core.media import lead_field, picture_fields
 from ..core.notes import Notes, notes_of_all
 from ..core.padding import real_mask, stack_padded, to_tensors
 from ..core.samples import SIDES, Sample
-from ..core.unused_fields import unread_in
+from ..core.unused_fields import UnusedFields, unread_in
 from ..tokens.messages import ReadableTokens
 
 # %% ../../nbs/batching/collate.ipynb #18170c53
@@ -110,7 +110,7 @@ def _padded(name: str, rows: list[Tensor]) -> Tensor:
 def plain_fields(name: str, values: list[Any], masked: bool = False) -> dict[str, Any]:
     if (kinds := set(map(type, values))) == {str}:
         return {name: values}
-    if all(is_array(value) for value in values if value is not None):
+    if kinds == {Tensor} or all(is_array(value) for value in values if value is not None):
         rows = to_tensors(name, values)
         shapes = [row.shape[1:] if name == "image" and row.ndim == 3 else row.shape for row in rows]
         if name == "image" or len(set(shapes)) > 1 or (masked and any(shapes)):
@@ -248,8 +248,9 @@ class Collate:
         batch._aligned, batch._views, batch._cameras = aligned, views, cameras
         batch._patches = max(own[5] for own in distinct) if patches else ()
         batch._names = cast(Mapping[str, str] | None, self.inputs)
-        batch._readings = [own.get(ReadableTokens).by_side if own.typed else {} for own in notes]
-        noted = (sample for sample, own in zip(samples, notes, strict=True) if own.typed)
+        typed = {type(value) for own in notes for value in own.typed}
+        batch._readings = [own.get(ReadableTokens).by_side if ReadableTokens in typed else {} for own in notes]
+        noted = samples if UnusedFields in typed else ()
         batch._unread_text = next((note.problem for sample in noted for note in unread_in(sample, "caption")), None)
         arrays = (name for name, values in columns.items() if not _PLAIN.issuperset(map(type, values)))
         batch._shapes = {name: shapes for name in arrays if any(shapes := list(map(shape_of, columns[name])))}

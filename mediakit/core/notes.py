@@ -92,8 +92,8 @@ _STORED |= {"_inputs", "_model_types", "_prompt", "_batch_size", "_masked", "_un
 
 def notes_of_all(samples: Sequence[Mapping[str, Any]], fields: Collection[str]) -> list[Notes]:
     "Each sample's notes, given all the `fields` that any has. Often none has any."
-    if NOTES not in fields and _STORED.isdisjoint(fields):
-        return [_EMPTY] * len(samples)
+    if _STORED.isdisjoint(fields):
+        return [sample.get(NOTES, _EMPTY) for sample in samples] if NOTES in fields else [_EMPTY] * len(samples)
     return list(map(Notes.of, samples))
 
 

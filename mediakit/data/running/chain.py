@@ -127,10 +127,8 @@ class Chain:
             if link.says.splits:
                 return link
             began = perf_counter()
-            waits = (
-                self.is_remote and not link.says.needs_torch and not any(k.says.needs_torch for k in links[job.at :])
-            )
-            token = defer_tensors.set(True) if waits else None
+            needs_no_torch = self.is_remote and not any(later.says.needs_torch for later in links[job.at :])
+            token = defer_tensors.set(True) if needs_no_torch else None
             try:
                 if (
                     settings.plans

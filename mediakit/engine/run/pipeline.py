@@ -119,11 +119,7 @@ def _waiting_for(future: Future[TaskCost], timer: Timer) -> Generator[None, None
         yield None
     add_cost(timer, future.result())
 
-# %% ../../../nbs/engine/run/pipeline.ipynb #58fb7c22
-def _is_from_a_server(job: LoaderJob) -> bool:
-    return "://" in str(job.result().get("__url__", ""))
-
-
+# %% ../../../nbs/engine/run/pipeline.ipynb #5cf78015
 class RunningStages(ExitStack):
     "The stages at work in one epoch. Closing it stops them."
 
@@ -156,7 +152,9 @@ class RunningStages(ExitStack):
             return self._own(self.stopwatch.timed(finished, OWN_STEPS))
         fresh = WorkAhead(pipeline.workers, pipeline.setup.budget.batch_size, pipeline.prefetch_bytes, self.lanes)
         pace = self.paces.setdefault(id(stage), fresh)
-        return self._own(parallel_map(self.pool, items, settings, self.timer, pace, ordered))
+        reorders = not ordered or any(other.kind in ("download", "group") for other in pipeline.stages)
+        fills = pipeline.assembly.is_ours and stage is pipeline.stages[-1] and stage.kind == "work" and not reorders
+        return self._own(parallel_map(self.pool, items, settings, self.timer, pace, ordered, fills))
 
     def _split(self, stage: Stage, items: Iterator[Any]) -> Iterator[Any]:
         chain, timer, settings = self.chain, self.timer, self._settings(stage)
@@ -195,7 +193,8 @@ class RunningStages(ExitStack):
         stopwatch, activity = self.stopwatch, SOURCE
         before = stopwatch.switch(activity)
         for job in jobs:
-            stopwatch.activity = activity = SERVER if job.url and _is_from_a_server(job) else SOURCE
+            is_from_server = job.sample and "__url__" in job.sample and "://" in str(job.url)
+            stopwatch.activity = activity = SERVER if is_from_server else SOURCE
             stopwatch.switch(before)
             yield job
             before = stopwatch.switch(activity)

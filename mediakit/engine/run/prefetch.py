@@ -18,6 +18,7 @@ from ...core.stopping import PATIENCE, check_stop
 from ...data.running.chain import Chain, RunSettings, StepSeconds
 from ...data.running.run import LONGEST_RUN, file_of, in_runs, together
 from ..timing import SENDING, WORKERS, Timer
+from ..workers.channel import BatchMemory, Rows
 from ..workers.executors import Threads
 from ..workers.tasks import LoaderJob, TaskCost, advance_job, run_job
 
@@ -37,7 +38,10 @@ class WorkAhead:
         self.chunk, self.room = 1, workers
         self.run, self.run_room = 1, workers  # The same for spans of one file, which gain from going to one worker
 
+        self.row_bytes = 0  # Of a sample's largest array
+
     def note(self, count: int, cost: TaskCost) -> None:
+        self.row_bytes = cost.largest_array or self.row_bytes
         self.seconds.extend([sum(cost.seconds.values()) / count] * count)
         self.sizes.extend([cost.largest] * count if cost.largest else [])
         slots, batch = _CHUNKS_PER_WORKER * self.workers, self.batch_size or 32
@@ -50,8 +54,10 @@ class WorkAhead:
         quick = int(_CHUNK_SECONDS * len(self.seconds) / (sum(self.seconds) + 1e-9))
         self.chunk = max(min(quick, len(self.seconds), _CHUNK_BYTES // largest, fits // slots), 1)
         if self.batch_size and self.chunk < batch <= min(3 * self.chunk, 2 * _CHUNK_BYTES // largest, fits // slots):
-            self.chunk = batch if quick >= 8 else self.chunk  # near enough to spare a copy, see `next_chunk`
-        self.room = min(max(2 * batch, slots * self.chunk), fits)
+            self.chunk = batch if quick >= 8 else self.chunk  # near enough to make it one task
+        # While chunks are still growing, two batches would be sent as hundreds of tiny tasks.
+        is_growing = self.chunk == len(self.seconds) < _CHUNK_RECORDS
+        self.room = min(max(0 if is_growing else 2 * batch, slots * self.chunk), fits)
         self.run = max(min(LONGEST_RUN, _RUN_BYTES // largest, fits // (2 * self.workers * self.lanes)), 1)
         self.run_room = 2 * self.workers * self.run
         if self.lanes > 1:  # a lane is asked for one batch in its turn
@@ -59,7 +65,7 @@ class WorkAhead:
             self.chunk = min(self.chunk, max(self.room // 2, 1))
 
     def next_chunk(self, fed: int) -> int:
-        "A chunk ends where a batch is likely to, so that its arrays need no copy to become that batch."
+        "A chunk ends where a batch is likely to, so that its arrays need no copy to become part of that batch."
         past = (fed + self.chunk) % self.batch_size if self.batch_size else 0
         return self.chunk - past if past < self.chunk else self.chunk
 
@@ -98,13 +104,32 @@ def _rest_of_run(file: str, stream: Iterator[Any], most: int) -> tuple[list[Any]
     return rest, []
 
 
+class _BatchRows:
+    "Gives the chunks that make up a batch their rows in one memory, so that collating copies nothing."
+
+    def __init__(self, pace: WorkAhead) -> None:
+        self.pace, self.given = pace, 0
+        self.memory: BatchMemory | None = None
+
+    def take(self, fed: int, count: int) -> Rows | None:
+        "Rows for the `count` samples after the first `fed`, unless they are a whole batch or out of step with it."
+        size = self.pace.batch_size or 1
+        first = fed % size
+        if first == 0 and count < size and BatchMemory.is_worthwhile(size, self.pace.row_bytes):
+            self.memory, self.given = BatchMemory(size, self.pace.row_bytes), 0
+        if self.memory is None or first != self.given or first + count > size:
+            self.memory = None
+            return None
+        self.given += count
+        return Rows(self.memory, range(first, self.given))
+
+
 class _Chunk:
     "Items on their way through a worker."
 
-    def __init__(self, items: list[Any], executor: Threads, settings: RunSettings) -> None:
-        self.items, self.jobs = items, list(filter(settings.has_work_for, items))
-        self.future: Future[TaskCost] = executor.submit(self.jobs, settings) if self.jobs else Future()
-        if not self.jobs:
+    def __init__(self, items: list[Any], jobs: list[LoaderJob], future: Future[TaskCost] | None) -> None:
+        self.items, self.jobs, self.future = items, jobs, future or Future[TaskCost]()
+        if future is None:
             self.future.set_result(TaskCost({}, 0))
 
 # %% ../../../nbs/engine/run/prefetch.ipynb #68e5a7d6
@@ -115,6 +140,7 @@ def parallel_map(
     timer: Timer,
     pace: WorkAhead,
     ordered: bool = True,
+    fills_batches: bool = False,  # Whether the results go into batches as they are, in this order
 ) -> Generator[Any, None, None]:
     "Run the items' steps in the workers. None is given while nothing is ready."
     chunks, done, peeked, room = deque[_Chunk](), list[Any](), list[Any](), 0
@@ -128,7 +154,13 @@ def parallel_map(
                 yield peeked.pop()
         more = False
 
-    stream = source()
+    def submit(part: list[Any]) -> _Chunk:
+        if not (jobs := list(filter(settings.has_work_for, part))):
+            return _Chunk(part, jobs, None)
+        rows = batch_rows.take(fed, len(jobs)) if fills_batches else None
+        return _Chunk(part, jobs, executor.submit(jobs, settings, rows))
+
+    stream, batch_rows = source(), _BatchRows(pace)
     try:
         while True:
             starved = False
@@ -139,7 +171,7 @@ def parallel_map(
                     rest, peeked[:] = _rest_of_run(file, stream, pace.run - len(part))
                     part, room = part + rest, pace.run_room if rest else 0
                 if part:
-                    chunks.append(_Chunk(part, executor, settings))
+                    chunks.append(submit(part))
                     under_way, fed = under_way + len(part), fed + len(chunks[-1].jobs)
             yield from done
             done.clear()
@@ -147,8 +179,9 @@ def parallel_map(
                 return
             check_stop()
             watched = [chunk.future for chunk in islice(chunks, 1 if ordered else None)]
-            with timer.background.during(WORKERS):
-                wait(watched, 0 if starved and more else PATIENCE, FIRST_COMPLETED)
+            if watched and not watched[0].done():
+                with timer.background.during(WORKERS):
+                    wait(watched, 0 if starved and more else PATIENCE, FIRST_COMPLETED)
             for chunk in (takewhile if ordered else filter)(lambda chunk: chunk.future.done(), chunks.copy()):
                 add_cost(timer, cost := chunk.future.result())
                 if chunk.jobs:
@@ -162,6 +195,6 @@ def parallel_map(
                 yield None
     finally:  # a notebook keeps the traceback, and it must not keep the samples
         done.clear()
-        chunk = watched = part = rest = None  # type: ignore[assignment]
+        chunk = watched = part = rest = batch_rows.memory = None  # type: ignore[assignment]
         while chunks:
             chunks.pop().future.cancel()

@@ -18,7 +18,7 @@ from typing import Any
 from ...core.errors import MediaError
 from ...data.running.chain import Chain, RunSettings
 from ...decode.video.registry import user_backends
-from .channel import pack
+from .channel import Rows, pack
 from .tasks import LoaderJob, TaskCost, run_jobs
 from .worker import StartFailed, Worker, WorkerLost
 
@@ -30,11 +30,11 @@ class Threads:
         self.chain, self.workers, self.closed, self.owner = chain, workers, False, os.getpid()
         self.pool = ThreadPoolExecutor(workers, thread_name_prefix="mediakit")
 
-    def submit(self, jobs: list[LoaderJob], settings: RunSettings) -> Future[TaskCost]:
-        "Start to run the steps of `jobs`, which are changed in place."
-        return self.pool.submit(self._run, jobs, settings)
+    def submit(self, jobs: list[LoaderJob], settings: RunSettings, rows: Rows | None = None) -> Future[TaskCost]:
+        "Start to run the steps of `jobs`, which are changed in place. A process may write its results to `rows`."
+        return self.pool.submit(self._run, jobs, settings, rows)
 
-    def _run(self, jobs: list[LoaderJob], settings: RunSettings) -> TaskCost:
+    def _run(self, jobs: list[LoaderJob], settings: RunSettings, rows: Rows | None = None) -> TaskCost:
         return run_jobs(self.chain, jobs, settings._replace(seeding=False), lambda _: self._check_open())
 
     def _check_open(self) -> None:
@@ -134,27 +134,27 @@ class Processes(Threads):
         super().__init__(chain, workers)
         self.processes, self.timeout = _WorkerPool(lambda: kind(setup)), timeout
 
-    def _attempt(self, jobs: list[LoaderJob], settings: RunSettings) -> TaskCost:
+    def _attempt(self, jobs: list[LoaderJob], settings: RunSettings, rows: Rows | None = None) -> TaskCost:
         for _ in range(_STARTS):
             try:
-                return self._on_a_worker(jobs, settings)
+                return self._on_a_worker(jobs, settings, rows)
             except StartFailed as failed:
                 problem = failed
         raise RuntimeError(f"a worker could not load the steps, {_STARTS} times: {problem}; try executor='thread'")
 
-    def _on_a_worker(self, jobs: list[LoaderJob], settings: RunSettings) -> TaskCost:
+    def _on_a_worker(self, jobs: list[LoaderJob], settings: RunSettings, rows: Rows | None) -> TaskCost:
         (number, worker), healthy = self.processes.take(jobs[0].worker), False
         try:
-            cost, healthy = worker.run(jobs, settings, self.timeout), True
+            cost, healthy = worker.run(jobs, settings, self.timeout, rows), True
         finally:
             self.processes.give_back(number, healthy)
         for job in (job for job in jobs if job.bookmark):
             job.worker = number
         return cost
 
-    def _run(self, jobs: list[LoaderJob], settings: RunSettings) -> TaskCost:
+    def _run(self, jobs: list[LoaderJob], settings: RunSettings, rows: Rows | None = None) -> TaskCost:
         try:
-            return self._attempt(jobs, settings)
+            return self._attempt(jobs, settings, rows)
         except WorkerLost as lost:
             at = lost.args[2]
         suspects, others = (jobs, []) if at is None else ([jobs[at]], jobs[:at] + jobs[at + 1 :])

@@ -64,7 +64,7 @@ class RayWorker:
         "Whether Ray has found a CPU for it. After a node has died, there may be none."
         return self.loading is None or bool(self.ray.wait([self.loading], timeout=0)[0])
 
-    def run(self, jobs: list[LoaderJob], settings: RunSettings, timeout: float | None) -> TaskCost:
+    def run(self, jobs: list[LoaderJob], settings: RunSettings, timeout: float | None, rows: None = None) -> TaskCost:
         errors = self.ray.exceptions
         try:
             if self.loading is not None:

@@ -101,6 +101,7 @@ class TaskCost(NamedTuple):
     largest: int  # The bytes of the largest result; 0 if all were dropped
     notices: tuple[str, ...] = ()
     sending: float = 0  # Seconds for the way to a worker process and back
+    largest_array: int = 0  # The bytes of the largest array that a worker process sent
 
 
 def _announce(before: Callable[[int], object], first: int, place: int) -> None:

@@ -23,7 +23,7 @@ from typing import Any
 from ...core.errors import Filtered, MediaError
 from ...data.running.chain import Chain, RunSettings
 from ...decode.image.resizing import Debt
-from .channel import memory_file, pack, receive, send, unpack
+from .channel import Rows, memory_file, pack, receive, receive_offer, send, send_offer, unpack
 from .tasks import LoaderJob, TaskCost, run_jobs
 
 # %% ../../../nbs/engine/workers/worker.ipynb #340999bd
@@ -125,7 +125,9 @@ def serve(descriptor: int, lifeline: int, place: int, parent: int) -> None:
     with socket.socket(fileno=descriptor) as link, suppress(EOFError, ConnectionError):
         link.set_inheritable(False)
         try:
-            chain = load_steps(*unpack(receive(link)))
+            setup, _ = receive(link), receive_offer(link)
+            chain = load_steps(*unpack(setup))
+            del setup
         except Exception as error:
             send(link, pack(_portable(error)))
             return
@@ -133,7 +135,10 @@ def serve(descriptor: int, lifeline: int, place: int, parent: int) -> None:
         worked = waited = 0.0
         while True:
             asked, task, began = time.perf_counter(), receive(link), time.perf_counter()
-            send(link, do_task(chain, unpack(task), lambda number: os.pwrite(place, number.to_bytes(4), 0)))
+            offer = receive_offer(link)
+            send(link, do_task(chain, unpack(task), lambda number: os.pwrite(place, number.to_bytes(4), 0)), offer)
+            if offer is not None:
+                os.close(offer.descriptor)
             del task  # it may hold downloads
             worked, waited = worked + time.perf_counter() - began, waited + min(began - asked, _PAUSE)
             if Debt.seconds > _IMPORT_SECONDS:
@@ -179,11 +184,12 @@ class Worker:
     def _place(self) -> int:
         return int.from_bytes(os.pread(self.place.fileno(), 4, 0))
 
-    def _ask(self, parts: list[memoryview], timeout: float | None) -> Any:
+    def _ask(self, parts: list[memoryview], timeout: float | None, rows: Rows | None = None) -> list[memoryview]:
         try:
             self.link.settimeout(timeout)
             send(self.link, parts)
-            answer = receive(self.link)
+            send_offer(self.link, rows)
+            return receive(self.link, rows)
         except TimeoutError:
             raise WorkerLost("timeout", f"the steps took more than {timeout:g} s", self._place()) from None
         except (EOFError, ConnectionError):
@@ -192,13 +198,14 @@ class Worker:
             code = self.process.returncode or 0
             how = signal.strsignal(-code) if code < 0 else f"exit status {code}"
             raise WorkerLost("crashed", f"the worker process died ({how})", self._place()) from None
-        return unpack(answer)
 
-    def run(self, jobs: list[LoaderJob], settings: RunSettings, timeout: float | None) -> TaskCost:
+    def run(
+        self, jobs: list[LoaderJob], settings: RunSettings, timeout: float | None, rows: Rows | None = None
+    ) -> TaskCost:
         "Run the steps of `jobs`. After a `WorkerLost`, the worker must be closed."
         if self.setup is not None:
             try:
-                problem = self._ask(self.setup, None)
+                problem = unpack(self._ask(self.setup, None))
             except WorkerLost as lost:
                 raise StartFailed(lost.args[1]) from None
             if problem is not None:
@@ -208,7 +215,9 @@ class Worker:
             self.setup = None
         os.pwrite(self.place.fileno(), bytes(4), 0)
         sent_at = time.perf_counter()
-        return take_reply(jobs, self._ask(pack_task(jobs, settings), timeout), sent_at)
+        reply = self._ask(pack_task(jobs, settings), timeout, rows)
+        largest = max((array.nbytes for array in reply[1:]), default=0)
+        return take_reply(jobs, unpack(reply), sent_at)._replace(largest_array=largest)
 
     def is_placed(self) -> bool:
         "A process needs no free CPU, as an actor of Ray does."
