@@ -10,10 +10,12 @@ from pathlib import Path
 from typing import Any
 
 import footage
+import numpy as np
 import psutil
 import torch
 from memory import peak_megabytes
-from timing import header, race, row, verdict
+from timing import header, race, row
+from torchvision.transforms import v2
 
 import mediakit as mk
 
@@ -42,7 +44,7 @@ def scaling(folders: dict[str, str], rounds: int) -> None:
             drain(two)
             own, work = time.process_time() - began, two.report().timings["Decode"]
         rates = (f"{1000 * len(ds) / value:,.1f}" for value in ms.values())
-        row(name, *rates, verdict(ms["1"] / ms["2"], 1.8), f"{1000 * own / len(ds):.2f}", f"{work / own:,.0f}")
+        row(name, *rates, f"{ms['1'] / ms['2']:.2f}×", f"{1000 * own / len(ds):.2f}", f"{work / own:,.0f}")
 
 
 def overhead(rounds: int) -> None:
@@ -55,6 +57,45 @@ def overhead(rounds: int) -> None:
         row(f"{workers} workers", *(f"{1000 * value / len(items):.0f}" for value in ms.values()))
 
 
+def main_process(folder: str, rounds: int) -> None:
+    header("photos, two workers", "CPU of the main process, ms a photo")
+    ds = mk.from_folder(folder).map(DECODE)
+    for size in (8, 64, 256):
+        with mk.Loader(ds, batch_size=size, shuffle=True, workers=2) as loader:
+            ms = race({"epoch": partial(drain, loader)}, rounds // 2, time.process_time)
+        row(f"{size} a batch", f"{ms['epoch'] / len(ds):.3f}")
+
+
+class MappedFrames(mk.Step):
+    """Gives each sample a picture that is a view of a memory map."""
+
+    global_rng = False
+
+    def __init__(self, path: str, side: int, channels_last: bool) -> None:
+        shape = (side, side, 3) if channels_last else (3, side, side)
+        frames = np.asarray(np.memmap(path, np.uint8, "c", shape=(1024, *shape)))
+        self._frames = frames.transpose(0, 3, 1, 2) if channels_last else frames
+
+    def __call__(self, sample: dict[str, Any]) -> dict[str, Any]:
+        return {"image": torch.from_numpy(self._frames[sample["n"] % 1024]), "label": sample["n"] % 10}
+
+
+def mapped_frames(path: str, rounds: int) -> None:
+    np.random.default_rng(0).integers(256, size=(1024, 256, 256, 3), dtype=np.uint8).tofile(path)
+    numbers = mk.from_items({"n": n} for n in range(4096))
+    vary = mk.Augment([v2.RandomCrop(224), v2.RandomHorizontalFlip()])
+    sets = {
+        "channels first": numbers.map(MappedFrames(path, 224, False)),
+        "channels last": numbers.map(MappedFrames(path, 224, True)),
+        "cropped from 256 and flipped": numbers.take(1024).map(MappedFrames(path, 256, False), vary),
+    }
+    header("224×224 frames from a memory map, 64 a batch, no workers", "frames a CPU second")
+    for name, ds in sets.items():
+        loader = mk.Loader(ds, batch_size=64, shuffle=True, workers=0)
+        ms = race({"epoch": partial(drain, loader)}, rounds // 2, time.process_time)
+        row(name, f"{1000 * len(ds) / ms['epoch']:,.0f}")
+
+
 def start_up(folders: dict[str, str], table: str, rounds: int) -> None:
     def first_batch(folder: str) -> None:
         with mk.Loader(mk.from_folder(folder).map(DECODE), batch_size=8, workers=2) as loader:
@@ -63,10 +104,10 @@ def start_up(folders: dict[str, str], table: str, rounds: int) -> None:
     def python(code: str) -> None:
         subprocess.run([sys.executable, "-c", code], check=True)
 
-    runners = {"`import mediakit`, with Python's own start (target 0.2)": partial(python, "import mediakit")}
+    runners = {"`import mediakit`, with Python's own start": partial(python, "import mediakit")}
     runners["`mk.Loader` imported, and so torch"] = partial(python, "from mediakit import Loader")
     runners |= {f"first batch of 8 {name}, two new workers": partial(first_batch, f) for name, f in folders.items()}
-    runners["`mk.explore` of a CSV file of 100,000 photos, opening included (target 2)"] = lambda: mk.explore(
+    runners["`mk.explore` of a CSV file of 100,000 photos, opening included"] = lambda: mk.explore(
         mk.from_table(table).map(DECODE)
     )
     header("start-up", "seconds")
@@ -125,6 +166,8 @@ def engine(rounds: int) -> None:
         Path(table := f"{root}/a.csv").write_text("url,caption\n" + "a.jpg,a motorcycle\n" * 100_000)
         scaling(folders, rounds)
         overhead(rounds)
+        main_process(folders["photos"], rounds)
+        mapped_frames(f"{root}/frames", rounds)
         start_up(folders, table, rounds)
         small_workers(folders["photos"], table)
         growth(folders["photos"], links([photo], 12_000, Path(root, "many")))

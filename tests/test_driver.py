@@ -1,5 +1,7 @@
 """What runs in the background, and that it stops."""
 
+import dataclasses
+import os
 import socket
 import threading
 import time
@@ -11,8 +13,10 @@ import torch
 from helpers import comparable, keys, run_script
 
 import mediakit as mk
+from mediakit.core.notes import notes_of_all
 from mediakit.data.running.job import Record
-from mediakit.data.streams import Parts
+from mediakit.data.streams import FirstRecords, Parts
+from mediakit.testing.samples import sample_folder
 
 
 def ours():
@@ -154,3 +158,48 @@ def test_the_plan_says_what_runs_where():
     assert "16,384 samples or 256 MiB for each lane" in repr(plan) and "Bucket &gt; Decode.plan" in plan._repr_html_()
     assert {row.where for row in mk.Loader(ds.take(1), workers=0).plan()} == {"training thread", "event loop"}
     assert not ours()
+
+
+@pytest.mark.parametrize(("workers", "read_ahead"), [(1, False), (0, True), (1, True)])
+def test_exclude_on_a_stream_draws_only_on_the_training_thread(workers, read_ahead):
+    video, threads = sample_folder() / "videos", set()
+    path = str(min(video.glob("*.mp4")))
+
+    def seconds(sample):
+        threads.add(threading.current_thread().name)
+        torch.rand(1)
+        return [sample | {"span": mk.Span(start, start + 0.25)} for start in (0, 0.25, 0.5)]
+
+    held_out = mk.from_items([{"video": path, "span": mk.Span(0.3, 0.4)}])
+    stream = mk.from_stream(lambda: [{"key": "a", "video": path}])
+    ds = stream.flat_map(seconds).exclude(held_out)
+    if read_ahead:  # `take` reads the stream on one more thread
+        ds = dataclasses.replace(ds, _records=FirstRecords(ds._records, 1))
+    state = torch.get_rng_state()
+    assert keys(mk.Loader(ds, workers=workers, collate=lambda samples: {"key": [samples[0]["key"]]})) == ["a@0", "a@2"]
+    assert threads == {threading.current_thread().name} and torch.get_rng_state().equal(state)
+
+
+@pytest.mark.filterwarnings("ignore:skipped")
+def test_several_tasks_fill_one_batch_in_place_whatever_befalls_a_sample(monkeypatch):
+    def arrays(sample):
+        if (n := sample["n"]) == 50:
+            os._exit(1)
+        if n == 70:
+            raise mk.Filtered("hole")
+        fields = {"pixels": np.full(70_000 + (n == 90), n, np.uint8)}
+        return fields | {"twin": np.full(70_000 if n == 100 else 9, 255 - n, np.uint8)}
+
+    def rows(samples):
+        collated.append(samples[0]["pixels"].ctypes.data + 7 * 70_000 == samples[-1]["pixels"].ctypes.data)
+        return notes_of_all(samples, ())
+
+    collated = []
+    monkeypatch.setattr("mediakit.engine.run.prefetch._CHUNK_BYTES", 150_000)  # two samples in a task
+    monkeypatch.setattr("mediakit.engine.run.assembly.notes_of_all", lambda samples, _: rows(samples))
+    with mk.Loader(mk.from_items({"n": n} for n in range(160)).map(arrays), batch_size=8, workers=2) as loader:
+        batches = list(loader)
+    assert keys(batches) == [str(n) for n in range(160) if n not in (50, 70)]
+    assert loader.report().failures["reason"].tolist() == ["crashed", "hole"] and collated[1:5] == [True] * 4
+    for row in (row for batch in batches for row in batch.rows()):
+        assert (row["pixels"] == int(row["key"])).all() and (row["twin"] == 255 - int(row["key"])).all()

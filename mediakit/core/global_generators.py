@@ -11,7 +11,6 @@ import random
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
 from hashlib import blake2b
 from struct import unpack
 from types import FunctionType
@@ -56,27 +55,20 @@ def torch_has_drawn() -> bool:
         return False
     return not type(generator)().manual_seed(generator.initial_seed()).get_state().equal(generator.get_state())
 
-# %% ../../nbs/core/global_generators.ipynb #b1051107
-_saved: ContextVar[list[GlobalState] | None] = ContextVar("saved", default=None)
-
-
+# %% ../../nbs/core/global_generators.ipynb #6152e8cb
 @contextmanager
-def restoring() -> Iterator[None]:
-    "Undo on leaving whatever `seed_globals` did inside."
-    saved: list[GlobalState] = []
-    token = _saved.set(saved)
+def restoring(is_needed: bool = True) -> Iterator[None]:
+    "Give the generators back on leaving, as they were on entering."
+    saved = GlobalState() if is_needed else None
     try:
         yield
     finally:
-        _saved.reset(token)
-        if saved:
-            saved[0].restore()
+        if saved is not None:
+            saved.restore()
 
 
 def seed_globals(*parts: int | str) -> bool:
     "Seed the generators by `parts`. False if torch's is not there yet."
-    if (saved := _saved.get()) == []:
-        saved.append(GlobalState())
     # A seed for each, since NumPy and torch would make the same numbers of one.
     python, numpy, torch = unpack("<3I", blake2b(ascii(parts).encode(), digest_size=12).digest())
     random.seed(python)

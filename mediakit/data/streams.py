@@ -17,7 +17,7 @@ from itertools import count, islice
 from ..core.identity import digest
 from ..core.samples import weight
 from ..core.seeding import shuffled
-from ..core.stopping import PATIENCE, check_stop, stop_signal
+from ..core.stopping import PATIENCE, Background, check_stop
 from .contents import moved, seal
 from .records import Position, Positioned, Relay, Share, Stream, without
 from .running.job import Record
@@ -27,15 +27,15 @@ def read_ahead(source: Positioned, most: int, most_bytes: int) -> Positioned:
     "The same records, read by a thread that stays up to `most` records or `most_bytes` ahead."
     waiting: deque[tuple[tuple[Record, Position], int]] = deque()
     errors: list[BaseException] = []
-    stopping = threading.Event()
-    turn, held, ended = threading.Condition(), 0, False
+    background, held, ended = Background(), 0, False
+    turn, stopping = background.turn, background.stop
 
     def may_go_on() -> bool:
         return stopping.is_set() or (len(waiting) < most and held < most_bytes)
 
     def fill() -> None:
         nonlocal held, ended
-        stop_signal.set(stopping)
+        background.begin()
         try:
             with closing(source):
                 for item in source:
@@ -59,7 +59,7 @@ def read_ahead(source: Positioned, most: int, most_bytes: int) -> Positioned:
         while True:
             with turn:
                 check_stop()
-                while not turn.wait_for(lambda: waiting or ended, PATIENCE):
+                while not background.wait_for(lambda: waiting or ended, PATIENCE):
                     check_stop()
                 if not waiting:
                     break

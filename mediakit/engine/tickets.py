@@ -54,7 +54,7 @@ def _jobs(ticket: Mapping[str, Any], paths: list[SamplePath], setup: Setup) -> G
 
 def _finished(ticket: Mapping[str, Any], pipeline: Pipeline) -> list[LoaderJob]:
     paths = [tuple(path) if isinstance(path, list) else (path,) for path in ticket["samples"]]
-    with restoring(), RunningStages(pipeline, ticket["epoch"], lanes=1) as stages:
+    with restoring(pipeline.seeds_in_caller), RunningStages(pipeline, ticket["epoch"], lanes=1) as stages:
         jobs = filter(None, stages.run(_jobs(ticket, paths, pipeline.setup), None))
         found = {(job.index, *job.numbers): job for job in jobs}
     lost = [job for job in found.values() if job.error is not None]

@@ -64,6 +64,8 @@ class Chain:
 
     def __init__(self, steps: Steps) -> None:
         self.routes = routes_of(tuple(steps))
+        links = (link for links in self.routes.values() for link in links)
+        self.needs_seeding = any(link.says.global_rng is not False for link in links)  # of the global generators
         # Of children that a loader has not asked for yet, by their parent's bookmark.
         self.generators: dict[tuple[str, int], Iterator[Any]] = {}
 

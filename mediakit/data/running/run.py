@@ -13,6 +13,7 @@ from typing import Any
 
 from ...core.global_generators import restoring
 from ...core.kept_open import KeptOpen
+from ...core.stopping import in_foreground
 from .chain import Chain, RunSettings, StepSeconds
 from .children import children
 from .job import Job, Record
@@ -93,9 +94,14 @@ def _finished(chain: Chain, job: Job, settings: RunSettings) -> Iterator[Job]:
 def outcomes(chain: Chain, record: Record, settings: RunSettings) -> Iterator[Job]:
     "The finished job of `record`, or of each of its children. The caller's global generators are left alone."
     jobs = _finished(chain, chain.start(record, Job), settings)
-    while True:
-        with restoring(), KeptOpen():
-            job = next(jobs, None)
-        if job is None:
-            return
+    seeds = settings.seeding and chain.needs_seeding
+
+    def next_job() -> Job | None:
+        with restoring(seeds), KeptOpen():
+            return next(jobs, None)
+
+    # A stream may ask on a loader's background thread, as `exclude` does, while the training loop draws.
+    while (job := in_foreground(next_job) if seeds else next_job()) is not None:
         yield job
+        if not job.numbers:  # no child follows the record itself, and looking would save the generators again
+            return

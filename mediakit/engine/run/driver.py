@@ -13,7 +13,7 @@ from collections import deque
 from collections.abc import Generator, Iterator
 from contextlib import closing, suppress
 
-from ...core.stopping import Stopped, stop_signal
+from ...core.stopping import Background, Stopped
 from .batcher import Entry
 from ..timing import QUEUES, Stopwatch
 
@@ -27,7 +27,8 @@ class Driver(Iterator[Entry]):
     def __init__(self, entries: Generator[Entry, None, None], stopwatch: Stopwatch) -> None:
         self.stopwatch = stopwatch
         self.ready: deque[Entry | BaseException] = deque()
-        self.turn, self.stop, self.owner = threading.Condition(), threading.Event(), os.getpid()
+        self.background, self.owner = Background(), os.getpid()
+        self.turn, self.stop = self.background.turn, self.background.stop
         self.thread = threading.Thread(target=self._run, args=(entries,), name="mediakit-driver", daemon=True)
         self.thread.start()
         atexit.register(self.close)  # a thread that is inside torch when Python exits aborts the process
@@ -38,7 +39,7 @@ class Driver(Iterator[Entry]):
             self.turn.notify()
 
     def _run(self, entries: Generator[Entry, None, None]) -> None:
-        stop_signal.set(self.stop)
+        self.background.begin()
         try:
             with suppress(Stopped), closing(entries):
                 while not self.stop.is_set():
@@ -54,16 +55,15 @@ class Driver(Iterator[Entry]):
     def wait_for_a_batch(self, seconds: float | None = None) -> bool:
         "Wait until a batch or an error is ready, or the driver rests. False if the time ran out."
         with self.turn:
-            return self.turn.wait_for(
+            return self.background.wait_for(
                 lambda: len(self.ready) >= READY or any(not isinstance(e, Entry) or e.jobs for e in self.ready), seconds
             )
 
     def __next__(self) -> Entry:
         with self.turn:
-            while not self.ready:
-                if self.stop.is_set():
-                    raise RuntimeError("this epoch was ended by close()")
-                self.turn.wait()
+            self.background.wait_for(lambda: self.ready or self.stop.is_set())
+            if not self.ready:
+                raise RuntimeError("this epoch was ended by close()")
             self.turn.notify()
             if isinstance(self.ready[0], Entry):
                 return self.ready.popleft()  # type: ignore[return-value]

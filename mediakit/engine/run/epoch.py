@@ -150,7 +150,7 @@ class Epoch:
         began = perf_counter()
         with (
             self.timer.waiting_for_background() if self.pipeline.workers else nullcontext(),
-            restoring() if self.pipeline.may_draw else nullcontext(),
+            restoring(self.pipeline.seeds_in_caller),
             listening(self.pipeline.notices) as heard,
         ):
             if self.pipeline.unseeded_steps and isinstance(self.entries, Driver):
@@ -169,7 +169,7 @@ class Epoch:
     def _catch_up(self, last: Entry | None) -> dict[int, Order]:
         "Enter what each lane has read up to its next batch, so that the ledgers do not depend on the world size."
         behind = set() if last is None else self.orders.keys() - {last.lane}
-        with restoring(), listening(self.pipeline.notices):
+        with restoring(self.pipeline.seeds_in_caller), listening(self.pipeline.notices):
             while behind and self.entries and (entry := next(self.entries, None)) is not None:
                 if entry.lane in behind:
                     self._enter(entry)

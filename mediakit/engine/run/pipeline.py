@@ -73,13 +73,17 @@ class Pipeline:
         self.votes = setup.together
 
         links = [link for links in self.chain.routes.values() for link in links]
-        self.may_draw = any(link.says.global_rng is not False for link in links)
         # Steps in this process's other threads share its global generators, so they cannot be seeded.
         shared = [link for link in links if workers and (executor == "thread" or link.says.where == "loader")]
         for link in (link for link in shared if link.says.global_rng):
             raise ValueError(f"{link.name} seeds the global random generators, which threads share; use processes")
         self.unseeded_steps = list(dict.fromkeys(link.name for link in shared if link.says.global_rng is None))
         self.must_check_draws = bool(self.unseeded_steps)  # whether they draw, before the first batch goes out
+
+    @property
+    def seeds_in_caller(self) -> bool:
+        "Whether running the stages may seed the training thread's global generators."
+        return self.chain.needs_seeding and (not self.workers or self.must_check_draws)
 
     def running_pool(self) -> Threads:
         if self.pool is None:
