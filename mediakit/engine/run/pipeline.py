@@ -73,13 +73,17 @@ class Pipeline:
         self.votes = setup.together
 
         links = [link for links in self.chain.routes.values() for link in links]
-        self.may_draw = any(link.says.global_rng is not False for link in links)
         # Steps in this process's other threads share its global generators, so they cannot be seeded.
         shared = [link for link in links if workers and (executor == "thread" or link.says.where == "loader")]
         for link in (link for link in shared if link.says.global_rng):
             raise ValueError(f"{link.name} seeds the global random generators, which threads share; use processes")
         self.unseeded_steps = list(dict.fromkeys(link.name for link in shared if link.says.global_rng is None))
         self.must_check_draws = bool(self.unseeded_steps)  # whether they draw, before the first batch goes out
+
+    @property
+    def seeds_in_caller(self) -> bool:
+        "Whether running the stages may seed the training thread's global generators."
+        return self.chain.needs_seeding and (not self.workers or self.must_check_draws)
 
     def running_pool(self) -> Threads:
         if self.pool is None:
@@ -119,11 +123,7 @@ def _waiting_for(future: Future[TaskCost], timer: Timer) -> Generator[None, None
         yield None
     add_cost(timer, future.result())
 
-# %% ../../../nbs/engine/run/pipeline.ipynb #58fb7c22
-def _is_from_a_server(job: LoaderJob) -> bool:
-    return "://" in str(job.result().get("__url__", ""))
-
-
+# %% ../../../nbs/engine/run/pipeline.ipynb #5cf78015
 class RunningStages(ExitStack):
     "The stages at work in one epoch. Closing it stops them."
 
@@ -156,7 +156,9 @@ class RunningStages(ExitStack):
             return self._own(self.stopwatch.timed(finished, OWN_STEPS))
         fresh = WorkAhead(pipeline.workers, pipeline.setup.budget.batch_size, pipeline.prefetch_bytes, self.lanes)
         pace = self.paces.setdefault(id(stage), fresh)
-        return self._own(parallel_map(self.pool, items, settings, self.timer, pace, ordered))
+        reorders = not ordered or any(other.kind in ("download", "group") for other in pipeline.stages)
+        fills = pipeline.assembly.is_ours and stage is pipeline.stages[-1] and stage.kind == "work" and not reorders
+        return self._own(parallel_map(self.pool, items, settings, self.timer, pace, ordered, fills))
 
     def _split(self, stage: Stage, items: Iterator[Any]) -> Iterator[Any]:
         chain, timer, settings = self.chain, self.timer, self._settings(stage)
@@ -195,7 +197,8 @@ class RunningStages(ExitStack):
         stopwatch, activity = self.stopwatch, SOURCE
         before = stopwatch.switch(activity)
         for job in jobs:
-            stopwatch.activity = activity = SERVER if job.url and _is_from_a_server(job) else SOURCE
+            is_from_server = job.sample and "__url__" in job.sample and "://" in str(job.url)
+            stopwatch.activity = activity = SERVER if is_from_server else SOURCE
             stopwatch.switch(before)
             yield job
             before = stopwatch.switch(activity)
