@@ -19,7 +19,7 @@ import mediakit as mk
 
 CODECS = {"H.264": "", "HEVC": "hevc", "AV1": "av1"}
 LENGTHS = {"20 s": 20, "20 min": 1200}
-PIECE_SECONDS, FPS, FILES, READS, BATCH = 4, 25, 3, 32, 16
+PIECE_SECONDS, FPS, FILES, READS, BATCH = 4, 25, 3, 24, 12
 Picks = list[tuple[int, int]]  # A file's number and a frame's, for each read
 
 

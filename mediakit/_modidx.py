@@ -2251,6 +2251,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                        'mediakit/decode/video/sharing.py'),
                                                'mediakit.decode.video.sharing._names': ( 'decode/video/sharing.html#_names',
                                                                                          'mediakit/decode/video/sharing.py'),
+                                               'mediakit.decode.video.sharing._numbers': ( 'decode/video/sharing.html#_numbers',
+                                                                                           'mediakit/decode/video/sharing.py'),
                                                'mediakit.decode.video.sharing.expect': ( 'decode/video/sharing.html#expect',
                                                                                          'mediakit/decode/video/sharing.py'),
                                                'mediakit.decode.video.sharing.shared_frames': ( 'decode/video/sharing.html#shared_frames',

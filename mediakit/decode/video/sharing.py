@@ -32,6 +32,13 @@ def _names(reader: PyAVReader, numbers: Iterable[int]) -> FrameIds:
     return tuple(numbers)
 
 
+def _numbers(reader: PyAVReader, names: set[int]) -> list[int]:
+    "The rising numbers of the frames that have these names."
+    if isinstance(reader, PartReader):
+        return [number for number, name in enumerate(_names(reader, range(len(reader.timeline)))) if name in names]
+    return sorted(names)
+
+
 def _covering(readers: Sequence[PyAVReader]) -> PyAVReader | None:
     spans, first = [reader.span for reader in readers if isinstance(reader, PartReader)], readers[0]
     if not spans:
@@ -68,8 +75,8 @@ class _SharedPass:
         self.frames, company = {}, self._company(names, _MOST_BYTES // (3 * prod(whole.scaled)))
         with suppress(MediaError):
             if len(company) > 1 and (reader := _covering(list(company.values()))) is not None:
-                wanted, own = set().union(*company), _names(reader, range(len(reader.timeline)))
-                numbers = [number for number, name in enumerate(own) if name in wanted]
+                numbers = _numbers(reader, set().union(*company))
+                own = dict(zip(numbers, _names(reader, numbers), strict=True))
                 decoded = reader.frames(numbers, Fit(whole, filter=whole.filter, rendering=rendering), draft)
                 self.frames = {own[number]: pixels for number, pixels in decoded}
         for pixels in self.frames.values():
