@@ -22,6 +22,7 @@ website:
         contents:
           - guides/models.ipynb
           - guides/long_runs.ipynb
+          - guides/speed.ipynb
           - guides/decode_once.ipynb
           - guides/extending.ipynb
           - guides/from_decord.ipynb
@@ -288,6 +289,7 @@ website:
               - decode/image/resizing.ipynb
               - decode/image/stills.ipynb
               - decode/video/reuse.ipynb
+              - decode/video/direct.ipynb
               - decode/video/scaling.ipynb
               - decode/video/seeking.ipynb
               - decode/video/sequences.ipynb
@@ -327,6 +329,7 @@ website:
               - engine/run/order.ipynb
               - engine/run/pipeline.ipynb
               - engine/plan.ipynb
+              - engine/timing.ipynb
               - engine/setup.ipynb
               - engine/survey.ipynb
           - section: Stages
@@ -437,6 +440,14 @@ website:
               - stored/writing/spans.ipynb
               - stored/shards/remaking.ipynb
               - stored/shards/updating.ipynb
+          - section: Profiling
+            contents:
+              - profiling/profile.ipynb
+              - profiling/result.ipynb
+              - profiling/trials.ipynb
+              - profiling/stage_advice.ipynb
+              - profiling/decoding_advice.ipynb
+              - profiling/code.ipynb
           - section: Views
             contents:
               - viz/batches.ipynb
@@ -452,6 +463,7 @@ website:
               - viz/plots.ipynb
               - viz/ranges.ipynb
               - viz/reports.ipynb
+              - viz/profiles.ipynb
               - viz/samples.ipynb
               - viz/spreads.ipynb
               - viz/templates.ipynb

@@ -24,6 +24,7 @@ from .run.batcher import Entry
 from .run.order import EpochRecords, Order, indexed
 from .run.pipeline import Pipeline, RunningStages
 from .setup import Setup
+from .timing import Stopwatch
 from .workers.tasks import LoaderJob
 
 VERSION = 2
@@ -53,7 +54,7 @@ def _jobs(ticket: Mapping[str, Any], paths: list[SamplePath], setup: Setup) -> G
 
 def _finished(ticket: Mapping[str, Any], pipeline: Pipeline) -> list[LoaderJob]:
     paths = [tuple(path) if isinstance(path, list) else (path,) for path in ticket["samples"]]
-    with restoring(), RunningStages(pipeline, ticket["epoch"], lanes=1) as stages:
+    with restoring(pipeline.seeds_in_caller), RunningStages(pipeline, ticket["epoch"], lanes=1) as stages:
         jobs = filter(None, stages.run(_jobs(ticket, paths, pipeline.setup), None))
         found = {(job.index, *job.numbers): job for job in jobs}
     lost = [job for job in found.values() if job.error is not None]
@@ -121,8 +122,8 @@ class Tickets:
                 pipeline.close()
         entry = Entry(ticket["lane"], samples=[job.result() for job in jobs])
         batch_id = BatchId(self.setup.seed, ticket["epoch"], ticket["lane"], ticket["batch"])
-        pipeline.assembly.prepare(entry, batch_id, {})
-        return pipeline.assembly.finish(entry, batch_id, dict(ticket))
+        pipeline.assembly.prepare(entry, batch_id, Stopwatch())
+        return pipeline.assembly.finish(entry, batch_id, dict(ticket), Stopwatch())
 
 # %% ../../nbs/engine/tickets.ipynb #18f70201
 _FIELDS = ("version", "epoch", "lane", "lanes", "batch", "samples", "keys", "setup")

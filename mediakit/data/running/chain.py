@@ -64,6 +64,8 @@ class Chain:
 
     def __init__(self, steps: Steps) -> None:
         self.routes = routes_of(tuple(steps))
+        links = (link for links in self.routes.values() for link in links)
+        self.needs_seeding = any(link.says.global_rng is not False for link in links)  # of the global generators
         # Of children that a loader has not asked for yet, by their parent's bookmark.
         self.generators: dict[tuple[str, int], Iterator[Any]] = {}
 
@@ -127,10 +129,8 @@ class Chain:
             if link.says.splits:
                 return link
             began = perf_counter()
-            waits = (
-                self.is_remote and not link.says.needs_torch and not any(k.says.needs_torch for k in links[job.at :])
-            )
-            token = defer_tensors.set(True) if waits else None
+            needs_no_torch = self.is_remote and not any(later.says.needs_torch for later in links[job.at :])
+            token = defer_tensors.set(True) if needs_no_torch else None
             try:
                 if (
                     settings.plans
