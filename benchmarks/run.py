@@ -12,6 +12,7 @@ from curation import curation
 from decoded import beyond_memory, decoded
 from engine import engine
 from explorer import explorer
+from frames import frames
 from image import image
 from labels import chat
 from loader import loader
@@ -43,7 +44,7 @@ if __name__ == "__main__":
         spans,
         image,
     ]
-    order += [threads, spans, image, archives, colour, chat, qwen, cache, table, scale, curation, explorer]
+    order += [frames, threads, spans, image, archives, colour, chat, qwen, cache, table, scale, curation, explorer]
     order += [beyond_memory]
     parts = {part.__name__: part for part in order}
     parser = argparse.ArgumentParser(description=__doc__)
