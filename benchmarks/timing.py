@@ -30,7 +30,3 @@ def header(*cells: str) -> None:
 
 def as_ratio(ratio: float) -> str:
     return f"{ratio:.2f}×"
-
-
-def verdict(ratio: float, target: float | None) -> str:
-    return as_ratio(ratio)

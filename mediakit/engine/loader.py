@@ -13,7 +13,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Se
 from copy import copy, deepcopy
 from dataclasses import replace
 from inspect import GEN_CLOSED, getgeneratorstate
-from typing import Any, Self, cast
+from typing import TYPE_CHECKING, Any, Self, cast
 
 import torch
 
@@ -41,6 +41,9 @@ from .run.pipeline import Pipeline, default_workers
 from .setup import Setup, check_counts
 from .tickets import Tickets
 from .timing import Timer
+
+if TYPE_CHECKING:
+    from mediakit.profiling.result import Profile
 
 # %% ../../nbs/engine/loader.ipynb #fdb3b700
 class _Batches(Iterator[Any]):
@@ -214,10 +217,10 @@ class Loader:
         batches: int = 50,  # How many batches to time
         *,
         step: Callable[[Any], object] | None = None,  # Stands for the training step, and is called with each batch
-    ) -> Any:
+    ) -> "Profile":
         "Where the time goes, the `bottleneck`, and `advice` on what to change. The loader stays where it was."
         # Imported late: its advice uses the layers above the engine.
-        from mediakit.profiling.profile import profile  # type: ignore[import-not-found, unused-ignore]
+        from mediakit.profiling.profile import profile
 
         return profile(self, batches, step)
 

@@ -37,7 +37,7 @@ def _view(batch: object) -> Part:
 
 class LoaderExplorer(Explorer):
     def __init__(self, loader: Loader) -> None:
-        self.twin, self.views, self.place = loader._twin(), list[str](), -1
+        self.twin, self.views, self.place = loader._twin(workers=0), list[str](), -1
         self.batches: Iterator[Any] | None = None
         self.shown, self.stopped = widgets.HTML(), False
         self.back, self.next = self._button("Previous", lambda: self._go(-1)), self._button("Next", lambda: self._go(1))
