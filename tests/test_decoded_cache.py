@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from chat_models import smolvlm
 from helpers import picture, write_files
 from PIL import Image
 from torchvision import tv_tensors
@@ -128,6 +129,28 @@ def test_every_field_keeps_its_type(tmp_path):
     ds = made(2).map(typed)
     mk.cache(ds, tmp_path, **QUIET)
     assert_same(list(mk.cache(ds, tmp_path, **QUIET)), list(ds))
+
+
+def test_a_record_may_hold_a_type_that_numpy_lacks(tmp_path):
+    ds = mk.from_items([{"embedding": torch.tensor([1.5, n], dtype=torch.bfloat16)} for n in range(2)])
+    assert_same(list(mk.cache(ds, tmp_path, **QUIET)), list(ds))
+
+
+def test_a_chat_is_kept_with_its_tokens(tmp_path):
+    chat = mk.Chat(smolvlm())
+    ds = mk.from_chats(sample_folder() / "chats.jsonl").take(2).map(mk.Decode(clips=mk.clips.uniform(2), size=64), chat)
+    kept = mk.cache(ds, tmp_path, **QUIET)
+    assert_same(batches(kept), batches(ds))
+    assert repr(mk.show(kept[0])) == repr(mk.show(ds[0]))
+
+
+def test_a_later_decode_refuses_another_rate():
+    sounds = mk.from_items([{"audio": {"array": np.linspace(-0.25, 0.25, 80), "sampling_rate": 8000}}])
+    kept = mk.cache(sounds.map(mk.Decode(sample_rate=8000, channels=1)), None, **QUIET)
+    assert kept.map(mk.Decode(sample_rate=None, channels=1, peak=1))[0]["audio"].samples.max() == pytest.approx(1)
+    for later in (kept.map(mk.Decode()), sounds.map(mk.Decode(), mk.Decode(sample_rate=16000))):
+        with pytest.raises(TypeError, match="decoded already, with sample_rate="):
+            later[0]
 
 
 def test_what_cannot_be_kept_is_refused(tmp_path):

@@ -159,7 +159,9 @@ def test_huge_photos_with_no_size(slow_decode):
 
 def test_a_resize_after_decode(slow_decode):
     profile = profiled(photos(200, 300).map(mk.Decode(), mk.Augment([v2.Resize(40)])))
-    assert advice_with(profile, "ds = source.map(mk.Decode(size=40, fit='shorter'))  # then Augment")
+    advice = advice_with(profile, "ds = source.map(mk.Decode(size=40, fit='shorter'), *later_steps)")
+    with pytest.raises(NameError, match="later_steps"):
+        pasted(advice, source=photos(200, 300))
 
 
 def test_a_crop_after_decode(slow_decode):
@@ -192,6 +194,16 @@ def test_a_stream_gets_a_size_and_no_kept_pixels(slow_decode, tmp_path):
     write_tar(tmp_path / "a.tar", {f"{n}.jpg": jpeg(720, 720) for n in range(2)})
     (advice,) = profiled(mk.from_shards(tmp_path / "a.tar", stream=True).map(mk.Decode())).advice
     assert "size=256" in advice.code and advice.gain is not None
+
+
+def test_encoding_keeps_what_lies_beside_the_videos(slow_decode, tmp_path):
+    files = {"a.mp4": movie([90] * 100), "a.txt": "wrong", "a.caption": "right"}
+    source, decode = mk.from_folder(write_files(tmp_path / "in", files)), mk.Decode(clips=mk.clips.window(4))
+    (advice,) = profiled(source.map(mk.Captions(extension="caption"), decode)).advice
+    assert (
+        pasted(Advice("", advice.code.replace("video=", "workers=0, video=")), source=source)[0]["caption"] == "right"
+    )
+    assert not any(advice.code for advice in profiled(source.map(mk.Captions(dropout=0.5), decode)).advice)
 
 
 def test_video_with_few_keyframes(slow_decode, tmp_path):

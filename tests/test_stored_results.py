@@ -315,6 +315,20 @@ def test_a_touched_file_is_not_worked_on_and_an_untouched_one_is_not_read(data, 
     assert store(mk.from_folder(data), folder) == held()
 
 
+@lru_cache
+def remembered_text(path):
+    return path.read_text()
+
+
+@pytest.mark.parametrize("store", [own_store, decoded_cache, shards])
+def test_a_file_that_is_read_once_counts_after_every_edit(data, tmp_path, store):
+    path = tmp_path / "words.txt"
+    ds = mk.from_folder(data).map(lambda sample: sample | {"caption": remembered_text(path)})
+    for text in ("a", "bb", "ccc", "dddd"):
+        path.write_text(text)
+        assert {caption for _, caption in store(ds, tmp_path / "store").values()} == {text}
+
+
 @pytest.mark.parametrize("store", [own_store, measure, shards])
 def test_a_new_selection_leaves_the_other_samples_alone(data, tmp_path, store):
     store(mk.from_folder(data).filter(lambda sample: sample["caption"] != "a"), folder := tmp_path / "store")

@@ -7,6 +7,7 @@ __all__ = ['Block', 'Words', 'ReadableChat', 'Encoded', 'thumbnail']
 
 # %% ../../nbs/core/encoded.ipynb #c6168bcb
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -27,8 +28,13 @@ class Block(NamedTuple):
     thumbnails: tuple[Pixels | None, ...]
 
 
+@dataclass(init=False, eq=False, repr=False)
 class Words(Sequence[str]):
     "Each token's text, cut from the whole only when it is shown."
+
+    text: str
+    ends: NDArray[np.int32]
+    hidden: str
 
     def __init__(self, text: str, ends: NDArray[np.int32], hidden: str) -> None:
         self.text, self.ends, self.hidden = text[: ends[-1]] if len(ends) else "", ends, hidden

@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['LOOP', 'BACKGROUND', 'KINDS', 'IDLE', 'WAITING', 'QUEUES', 'TRAINING', 'SOURCE', 'SERVER', 'OWN_STEPS', 'WORKERS',
-           'DOWNLOADS', 'COLLATE', 'TRANSFER', 'RANKS', 'Item', 'SENDING', 'StageTime', 'Timings', 'Activity',
-           'Stopwatch', 'Timer']
+           'DOWNLOADS', 'COLLATE', 'TRANSFER', 'RANKS', 'STARTING', 'Item', 'SENDING', 'StageTime', 'Timings',
+           'Activity', 'Stopwatch', 'Timer']
 
 # %% ../../nbs/engine/timing.ipynb #d770735f
 from collections import Counter, defaultdict
@@ -18,7 +18,19 @@ from ..data.running.chain import StepSeconds
 
 # %% ../../nbs/engine/timing.ipynb #1a4ee554
 LOOP, BACKGROUND = "training thread", "background thread"
-KINDS = ("source", "network", "download", "step", "queues", "collate", "transfer", "after", "ranks", "training")
+KINDS = (
+    "start-up",
+    "source",
+    "network",
+    "download",
+    "step",
+    "queues",
+    "collate",
+    "transfer",
+    "after",
+    "ranks",
+    "training",
+)
 
 
 class StageTime(NamedTuple):
@@ -54,6 +66,7 @@ IDLE, WAITING, QUEUES, TRAINING = Activity("idle"), Activity("waiting"), Activit
 SOURCE, SERVER = Activity("source"), Activity("network", "network")
 OWN_STEPS, WORKERS, DOWNLOADS = Activity("step"), Activity("step", "workers"), Activity("download", "network")
 COLLATE, TRANSFER, RANKS = Activity("collate"), Activity("transfer"), Activity("ranks")
+STARTING = Activity("start-up", "workers")
 Item = TypeVar("Item")
 
 
@@ -174,6 +187,10 @@ class Timer:
         wall, waited = sum(loop.values()), loop.pop(WAITING, 0)
         causes = _without_idling(_gain(now.waits, then.waits)) or {QUEUES: 1}
         waits = _shared(waited, causes) if waited else {}
+        # A wait for the workers that is longer than all their work was for their start.
+        unexplained = waits.get(WORKERS, 0) - sum(steps.get(WORKERS, {}).values())
+        if with_start_up and (starting := min(unexplained, self.start_up.waits.get(WORKERS, 0))) > 0:
+            waits |= {STARTING: starting, WORKERS: waits[WORKERS] - starting}
 
         busy, in_loop = defaultdict[Activity, float](float), defaultdict[Activity, float](float)
         for thread, own, costs in ((LOOP, loop, loop), (BACKGROUND, background, waits)):
@@ -202,7 +219,7 @@ class Timer:
         "For a report: the loader's busy seconds in the whole epoch, and the seconds that they cost the loop."
         busy, in_loop = Counter[str](), Counter[str]()
         for stage in self.timings(with_start_up=True).stages:
-            if stage.kind != "training":
+            if stage.kind not in ("start-up", "training"):
                 busy.update({stage.name: stage.busy})
                 in_loop.update({stage.name: stage.in_loop})
         if busy:

@@ -25,6 +25,7 @@ def as_code(value: object) -> str:
 
 
 def mapped(dataset: str, steps: Iterable[object], later: Iterable[object] = ()) -> str:
-    "The code that adds `steps` to `dataset`. The `later` ones are only named, in a comment."
-    arguments, names = ", ".join(map(as_code, steps)), ", ".join(map(step_name, later))
-    return dataset + (f".map({arguments})" if arguments else "") + (f"  # then {names}" if names else "")
+    "The code that adds `steps` to `dataset`. It does not run until the user has said what the `later` ones are."
+    names = ", ".join(map(step_name, later))
+    arguments = ", ".join([*map(as_code, steps), *(["*later_steps"] if names else [])])
+    return dataset + (f".map({arguments})" if arguments else "") + (f"  # later_steps: your {names}" if names else "")

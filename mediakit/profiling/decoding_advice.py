@@ -21,7 +21,7 @@ from ..core.mp4_writer import Encode
 from ..core.notes import Notes
 from ..core.ranks import later_place
 from ..core.samples import Sample
-from ..core.step import Branch, declared, every_step, step_name
+from ..core.step import Branch, declared, every_step, parameters, step_name
 from ..data.dataset import Dataset
 from ..engine.loader import Loader
 from .code import as_code, mapped
@@ -29,6 +29,7 @@ from .result import Advice
 from .trials import HERE, dataset_for_trials, held, samples_of, work_per_sample
 from ..sources.shards import from_shards
 from ..steps.augment import Augment
+from ..steps.bucket import Bucket
 from ..steps.decode import Decode
 from ..steps.random_crop import RandomResizedCrop
 from ..steps.sample_media import is_decoded, media_in, open_videos
@@ -168,8 +169,27 @@ _LONG_GAP = 40  # Frames; `Encode` writes a keyframe every 17
 _MOST_ENCODED = 2**29  # Pixels; a trial of more would take over a few seconds
 
 
+def _may_vary(step: Any) -> bool:
+    says = declared(step)
+    return says.varies or (not is_built_in(step) and (says.global_rng is not False or "rng" in parameters(step)))
+
+
+def _check_fields(then: Sample, now: Sample) -> None:
+    "A later step may need any of them."
+    for name, value in then.items():
+        if name in ("key", "url", "span") or str(name).startswith("_"):
+            continue
+        if name not in now or not (is_decoded(value) or now[name] == value):
+            raise ValueError(f"{name!r} does not come back from shards as it was")
+
+
 def _encoded(case: _Case) -> _Proposal | None:
-    (_, before, decode, after), usual = case.steps, case.usual
+    (source, before, decode, after), usual = case.steps, case.usual
+    # Steps may read files beside the video, so they go before the writer, which would freeze a random one.
+    crops = before[-1:] if before and isinstance(before[-1], RandomResizedCrop | Bucket) else ()
+    before = before[: len(before) - len(crops)]
+    if any(map(_may_vary, before)) or any(declared(step).varies for step in every_step(source._steps)):
+        return None
     # A crop may be of a small part, so it gets twice the pixels.
     side = max(usual.decoded_side * (2 if usual.has_plan else 1), 2)
     is_large = usual.video_side >= 1.5 * side
@@ -178,18 +198,22 @@ def _encoded(case: _Case) -> _Proposal | None:
     encode = Encode(size=side + side % 2 if is_large else None)
     text = f"Encode the videos once, so that they are cheap to read. They have a shorter side of {usual.video_side:,}"
     text += f" and a keyframe every {usual.keyframe_gap:.0f} frames."
-    code = f'mk.write_shards(source, "encoded/", video={as_code(encode)})\n'
-    code += "ds = " + mapped('mk.from_shards("encoded/")', (*before, decode), after)
+    code = f'mk.write_shards({mapped("source", before)}, "encoded/", video={as_code(encode)})\n'
+    code += "ds = " + mapped('mk.from_shards("encoded/")', (*crops, decode), after)
 
     def make(folder: str) -> Dataset:
-        write_shards(case.few, f"{folder}/shards", video=encode, progress=False, workers=0)
-        return from_shards(f"{folder}/shards", index_folder=f"{folder}/index").map(*before, decode, *after)
+        write_shards(case.few.map(*before), f"{folder}/shards", video=encode, progress=False, workers=0)
+        shards = from_shards(f"{folder}/shards", index_folder=f"{folder}/index")
+        for then, now in zip(case.few.map(*before, decode), shards.map(decode), strict=True):
+            _check_fields(then, now)
+        return shards.map(*crops, decode, *after)
 
     # In a process group, a writer would wait for the other ranks.
     can_try = sum(facts.video_pixels for facts in case.facts) <= _MOST_ENCODED and later_place() in (None, (0, 1))
-    return _Proposal(
-        Advice(text, code, "the videos are compressed again, with a small loss"), make if can_try else None
+    changes = (
+        "the videos are compressed again, with a small loss, and each `key` and `url` becomes a name in the shards"
     )
+    return _Proposal(Advice(text, code, changes), make if can_try else None)
 
 # %% ../../nbs/profiling/decoding_advice.ipynb #01488471
 _MOST_KEPT, _MOST_KEPT_IN_TRIAL = 2**40, 2**28  # Bytes

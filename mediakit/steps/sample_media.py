@@ -68,7 +68,7 @@ def main_media(sample: Sample, step: str) -> tuple[str, Any]:
         raise MediaError(f"{step} needs one image, video or sound in each sample", reason="media_count")
     if is_decoded(source := sample[kind]) and not is_video_array(kind, source):
         forms = "It also takes a PIL image, a uint8 array with its channels last, or a dict of array and sampling_rate"
-        raise TypeError(f"{step} reads the file itself, so it goes before mk.Decode. {forms}")
+        raise TypeError(f"{step} reads the file itself, so it goes before mk.Decode, and any cache of that. {forms}")
     return kind, source
 
 

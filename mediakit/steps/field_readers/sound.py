@@ -16,12 +16,14 @@ from ...core.audio import Audio
 from ...core.clip import Clip
 from ...core.errors import MediaError
 from ...core.limits import Limits
+from ...core.media import media_of
 from ...core.samples import Sample
 from ...core.span import GRACE, Span, bounds
 from ...decode.audio.audio import clip_sound, padded, read_audio
 from ...decode.audio.track import open_track
 from ...decode.video.video import Video
 from ...io.location import locate, reading
+from ..decoded_pictures import IsDecoded
 from .decoding import Decoding
 from ..sample_media import is_several, media_in, span_in
 from ..uncut import check_sound_cut
@@ -66,7 +68,7 @@ class SoundReader:
     def of_file(self, source: Any, span: Span | None, seconds: float | None = None) -> Audio:
         "A sound file or its `span`, cut or padded to `seconds`."
         if isinstance(source, Audio):
-            return source
+            return self._levelled(source)
         if span is not None:
             audio = self._in_span(source, span, seconds)
         else:
@@ -100,6 +102,17 @@ def _sound_of_files(reader: SoundReader, view: Sample, seconds: float | None) ->
     return reader.of_file(files[0], span_in(view), seconds)
 
 
+def _check_decoded_sound(decoding: Decoding, audio: Audio) -> None:
+    "An option that is at its default may not be meant for it, since the step may be there for the pictures."
+    options = decoding.options
+    is_for_sound = decoding.notes.get(IsDecoded).is_so and list(media_of(decoding.sample)) == ["audio"]
+    for name, found in {"sample_rate": audio.sample_rate, "channels": len(vars(audio)["samples"])}.items():
+        wanted = getattr(options, name)
+        if wanted not in (None, found) and (is_for_sound or wanted != getattr(type(options), name)):
+            problem = f"the sound is decoded already, with {name}={found} and not {wanted}"
+            raise TypeError(f"{problem}; give that option to the first mk.Decode, before any cache")
+
+
 def read_sound(decoding: Decoding) -> None:
     "With `audio=True` and a lead video, each clip gets its own stretch of sound."
     options, lead = decoding.options, decoding.lead
@@ -111,6 +124,8 @@ def read_sound(decoding: Decoding) -> None:
                 raise ValueError(f"these shards were written from decoded frames, which leaves the sound out; {advice}")
             view["audio"] = reader.of_clip(lead.source, view[lead.field], view.get("audio"))
         elif options.only in (None, "audio") and media_in(view, "audio"):
+            for audio in (item for item in media_in(view, "audio") if isinstance(item, Audio)):
+                _check_decoded_sound(decoding, audio)
             view["audio"] = _sound_of_files(reader, view, decoding.notes.seconds)
         if options.audio:
             view["has_audio"] = view.setdefault("audio", None) is not None

@@ -139,7 +139,8 @@ def _split(sample: Sample, keep: Collection[str]) -> tuple[CachePlan, dict[str, 
 class Planner(Step):
     "The step from a record to its plan, with the `jobs` and `arrays` of the entries that the plan uses."
 
-    global_rng, in_state = False, False  # its own chain seeds them
+    step_name, in_state = "cache", False
+    global_rng = False  # its own chain seeds them
 
     def __init__(
         self,

@@ -12,7 +12,6 @@ import pickle
 import tarfile
 from collections.abc import Container, Iterator, Mapping
 from dataclasses import replace
-from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -99,11 +98,13 @@ def _is_among(key: str, keys: Container[str]) -> bool:
     return key in keys or any(parent in keys for parent, _ in ancestors(key))
 
 
-def differing(ds: Dataset, records: set[str], journal: Journal, passes: Passes, log: Path) -> tuple[set[str], set[str]]:
+def differing(
+    ds: Dataset, records: set[str], journal: Journal, passes: Passes, **stamping: Any
+) -> tuple[set[str], set[str]]:
     "The keys of the samples that come out otherwise than they are stored, and of those that are stored and fail now."
     made = dict[str, Mapping[str, str]]()
     ds = trial_copy(ds._only(records, ()))
-    remade = replace(ds, _steps=(*stamped(ds._steps, deep=False, log=log), _checksums))
+    remade = replace(ds, _steps=(*stamped(ds._steps, deep=False, **stamping), _checksums))
     report = passes.run(remade, lambda sample: made.update({sample["key"]: sample["checksums"]}))
     failing = {drop.key for drop in report._drops if drop.outcome == "failed"}
     other, failed = set[str](), set[str]()
@@ -122,13 +123,13 @@ def _nothing(sample: Sample) -> Sample:
     return {}
 
 
-def filtered_otherwise(ds: Dataset, records: set[str], journal: Journal, passes: Passes, log: Path) -> set[str]:
+def filtered_otherwise(ds: Dataset, records: set[str], journal: Journal, passes: Passes, **stamping: Any) -> set[str]:
     "The keys of the stored samples that are filtered out now, and of those that were and are no longer."
     earlier = {drop.key for drop in journal.drops() if drop.outcome == "filtered" and drop.stage in FILTERS}
     if not any(map(is_filter, every_step(ds._steps))):
         return earlier
     ds = trial_copy(ds._only(records, ()))
-    steps = through_last(stamped(ds._steps, deep=False, log=log), is_filter)
+    steps = through_last(stamped(ds._steps, deep=False, **stamping), is_filter)
     report = passes.run(replace(ds, _steps=(*steps, _nothing)), len)
     now = {drop.key for drop in report._drops if drop.outcome == "filtered"}
     stored = (row["key"] for rows in journal.rows() for row in rows)

@@ -194,7 +194,8 @@ def write_shards(
 
     def write(todo: Dataset, number: int) -> None:
         if journal.version > 1:  # an older folder goes on with the keys that it began with
-            todo = replace(todo, _steps=with_items_noted(stamped(todo._steps, log=comparison.log)))
+            steps = stamped(todo._steps, log=comparison.log, watcher=comparison.watcher)
+            todo = replace(todo, _steps=with_items_noted(steps))
         limits = max_count, max_bytes
         rate = 1 if number else max_failure_rate  # a retry may well fail again
         (journal.folder / "manifest.parquet").unlink(missing_ok=True)

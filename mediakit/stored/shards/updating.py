@@ -26,6 +26,7 @@ from .journal import Journal
 from .remaking import differing, filtered_otherwise, trial_copy
 from ..signature.reading import FilesRead, Stamped, read_log, rewrite_log
 from ..signature.samples import UNREADABLE, has_changed, stamped, through_last
+from ..signature.watching import Watcher
 from ..signature.writers import StepChanges
 from ..update.passes import Passes, check_removal
 
@@ -66,6 +67,8 @@ class Comparison:
     def __init__(self, ds: Dataset, journal: Journal, progress: bool, **options: Any) -> None:
         self.ds, self.journal, self.path = ds, journal, journal.home / "dropped.json"
         self.progress, self.options, self.log = progress, options, journal.home / "read"
+        # One for the trials and the writing: a step may remember in the one what it read in the other.
+        self.watcher = Watcher(ds.steps)
         self.places: dict[str, str] = {}  # Of each record's file
         stored = json.loads(self.path.read_bytes()) if self.path.exists() else {}
         self.dropped: dict[str, str] = {redact_key(key): stamp for key, stamp in stored.items()}
@@ -92,9 +95,11 @@ class Comparison:
         shutil.rmtree(trial, ignore_errors=True)
         with Passes("comparing", self.progress, **self.options) as passes:
             if doubted:
-                other, failed = differing(self.ds, doubted, self.journal, passes, trial)
+                other, failed = differing(self.ds, doubted, self.journal, passes, log=trial, watcher=self.watcher)
             if steps.filters and records - doubted:
-                chosen = filtered_otherwise(self.ds, records - doubted, self.journal, passes, trial)
+                chosen = filtered_otherwise(
+                    self.ds, records - doubted, self.journal, passes, log=trial, watcher=self.watcher
+                )
                 other |= {key for key in chosen if _record_of(key, doubted) is None}
         found.changed |= records & {_record_of(key, records) for key in other}
         for key in records & {_record_of(key, records) for key in failed}:
@@ -159,7 +164,7 @@ class Comparison:
         "Of a few of these records, how many the steps now make nothing of."
         tried, made = {keys[n] for n in spaced(len(keys), _TRIED)}, set[str | None]()
         few = trial_copy(self.ds._only(tried, ()))
-        few = replace(few, _steps=stamped(few._steps, deep=False))
+        few = replace(few, _steps=stamped(few._steps, deep=False, watcher=self.watcher))
         with Passes("", False, **self.options) as passes:
             passes.run(few, lambda sample: made.add(_record_of(sample["key"], tried)))
         return len(tried - made) / len(tried)
