@@ -46,6 +46,7 @@ def public_api():
 def accepts_the_same_calls(then, now):
     """Old parameters keep their defaults and, if positional, their places. New ones are optional."""
     then, now = ([re.sub(r"mediakit/[\w.]+", "mediakit/VERSION", p) for p in each] for each in (then, now))
+    now = [name if (name := p.partition("=")[0]) in then else p for p in now]  # a required one may get a default
     positional = [p for p in then if not p.startswith("*")]
     added = [p for p in now if p not in then]
     optional = all("=" in p or p.startswith(("**", "...")) for p in added)
@@ -61,6 +62,8 @@ def accepts_the_same_calls(then, now):
         (["a", "b=2", "*agent='mediakit/0.1.0'"], False),
         (["a", "b=1", "*agent='mediakit/0.1.0'", "*needed"], False),
         (["a", "b=1"], False),
+        (["a=0", "b=1", "*agent='mediakit/0.1.0'"], True),
+        (["a", "b", "*agent='mediakit/0.1.0'"], False),
     ],
 )
 def test_what_counts_as_compatible(now, expected):
