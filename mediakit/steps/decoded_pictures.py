@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from ..core.clip import Clip
 from ..core.errors import MediaError
 from ..core.geometry import Placement, in_pixels
+from ..core.lazy_tensors import from_numpy
 from ..core.media import PICTURE_KINDS, media_of
 from ..core.notes import Notes
 from ..core.samples import Sample, as_list
@@ -62,34 +63,33 @@ def _turned_and_scaled(planes: NDArray[Any], length: int) -> NDArray[Any]:
 
     count, height, width = planes.shape
     quarter = max(-(-height // 4), 2)  # torch scales a single column wrongly
-    turned = np.zeros((count, width, quarter, 4), planes.dtype)
+    turned = np.empty((count, width, quarter, 4), planes.dtype)  # the spare columns mix with no others
     turned.reshape(count, width, -1)[:, :, :height] = planes.transpose(0, 2, 1)
     channels = torch.from_numpy(turned.transpose(0, 3, 1, 2))
     scaled = torch.nn.functional.interpolate(channels, (length, quarter), mode="bilinear", antialias=True)
     return scaled.numpy().transpose(0, 2, 3, 1).reshape(count, length, -1)[:, :, :height]
 
 
-def _scaled(planes: "Tensor", size: tuple[int, int], flip: bool) -> "Tensor":
+def _scaled(planes: NDArray[Any], size: tuple[int, int], flip: bool) -> NDArray[Any]:
     "Of `[N,H,W]`."
-    import torch
-
-    if planes.is_floating_point() and planes.dtype != torch.float32:
-        return _scaled(planes.float(), size, flip).to(planes.dtype)
-    if planes.dtype in (torch.uint8, torch.float32):
-        columns = _turned_and_scaled(planes.numpy(), size[1])
-        return torch.from_numpy(np.ascontiguousarray(_turned_and_scaled(columns[:, :: -1 if flip else 1], size[0])))
+    order = -1 if flip else 1
+    if planes.dtype == np.uint8 or planes.dtype.kind == "f":
+        return _turned_and_scaled(_turned_and_scaled(planes, size[1])[:, ::order], size[0])
     # Such as class numbers, which do not mix.
-    rows, across = (
-        (torch.arange(new) * 2 + 1) * old // (2 * new) for old, new in zip(planes.shape[1:], size, strict=True)
+    rows, columns = (
+        (np.arange(new) * 2 + 1) * old // (2 * new) for old, new in zip(planes.shape[1:], size, strict=True)
     )
-    return planes[:, rows[:, None], across.flip(0) if flip else across]
+    return planes[:, rows[:, None], columns[::order]]
 
 
 def cropped(picture: Any, crop: Placement) -> Any:
     "An image, a mask or a `Clip`. Only the pixels inside the crop are read."
     assert crop.part is not None
-    *leading, height, width = (pixels := pixels_of(picture)).shape
+    pixels = pixels_of(picture)
+    is_half = pixels.is_floating_point() and pixels.itemsize == 2
+    *leading, height, width = (array := (pixels.float() if is_half else pixels).numpy()).shape
     top, left, bottom, right = in_pixels(crop.part, (height, width))
-    planes = pixels[..., top:bottom, left:right].reshape(-1, bottom - top, right - left)
-    result = _scaled(planes, crop.size, crop.flip_x).view(*leading, *crop.size)
+    planes = array[..., top:bottom, left:right].reshape(-1, bottom - top, right - left)
+    result = from_numpy(np.ascontiguousarray(_scaled(planes, crop.size, crop.flip_x)).reshape(*leading, *crop.size))
+    result = result.to(pixels.dtype) if is_half else result
     return replace(picture, frames=result) if isinstance(picture, Clip) else result
