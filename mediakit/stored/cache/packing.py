@@ -21,6 +21,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .entries import tensor_bytes
 from .raw_entries import ALIGNMENT, Bytes
 
 # %% ../../../nbs/stored/cache/packing.ipynb #64189615
@@ -60,8 +61,7 @@ class Packer:
         return np.concatenate([np.zeros(0, np.uint8), *self.parts])
 
     def _tensor(self, value: Tensor) -> dict[str, Any]:
-        flat = value.as_subclass(Tensor).detach().cpu().flatten().clone(memory_format=torch.contiguous_format)
-        start, dtype = self._place(flat.view(torch.uint8).numpy()), str(value.dtype).removeprefix("torch.")
+        start, dtype = self._place(tensor_bytes(value)), str(value.dtype).removeprefix("torch.")
         return {_KIND: "tensor", "dtype": dtype, "shape": list(value.shape), "start": start}
 
     def _record(self, value: Any) -> dict[str, Any]:

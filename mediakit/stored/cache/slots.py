@@ -19,6 +19,7 @@ from PIL import Image
 from ...decode.image.in_memory import rgba_of
 from ...decode.video.video import Video
 from ...io.location import Still
+from .entries import tensor_bytes
 
 # %% ../../../nbs/stored/cache/slots.ipynb #a2516bae
 def _plain(value: Any) -> Any:
@@ -29,9 +30,8 @@ def _plain(value: Any) -> Any:
         return [value._location, value.fps, *([value.start, value.duration] if value._is_cut else [])]
     if isinstance(value, Still | Image.Image):
         return value.pixels if isinstance(value, Still) else rgba_of(value)
-    if isinstance(value, torch.Tensor):  # numpy lacks some of its types
-        content = value.detach().cpu().flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8)
-        return [list(value.shape), str(value.dtype), content.numpy().tobytes()]
+    if isinstance(value, torch.Tensor):
+        return [list(value.shape), str(value.dtype), tensor_bytes(value).tobytes()]
     if hasattr(value, "shape") and hasattr(value, "__array__"):
         return [list(value.shape), str(value.dtype), np.asarray(value).tobytes()]
     if is_dataclass(value):
