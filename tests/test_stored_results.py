@@ -514,9 +514,18 @@ def test_an_own_store_keeps_a_current_result_through_a_failure_that_may_pass(dat
     (data / "c.bmp").unlink()
     down.clear()
     ran.clear()
-    with pytest.warns(UserWarning, match="1 samples cannot be read now, such as 'c.bmp'"):
-        assert own_store(ds, tmp_path / "store")["c.bmp"] == before["c.bmp"]
+    with pytest.warns(UserWarning, match="1 samples failed"):
+        assert own_store(ds, tmp_path / "store") == {"a.bmp": before["a.bmp"], "b.bmp": (99, before["b.bmp"][1])}
     assert ran == ["b.bmp"]
+
+
+def test_an_own_store_refuses_to_remove_most_results_when_their_files_are_away(data, tmp_path):
+    ds = mk.from_folder(data)
+    before = own_store(ds, tmp_path / "store")
+    data.rename(tmp_path / "away")
+    with pytest.raises(ValueError, match="would remove 3 of the 3"):
+        mk.update(ds.map(mk.Decode()), Texts(tmp_path / "store"), **QUIET)
+    assert {path.stem for path in (tmp_path / "store").glob("*.json")} == before.keys()
 
 
 def test_an_own_store_takes_children_failures_and_ranks(data, tmp_path):

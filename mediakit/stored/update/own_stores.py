@@ -26,7 +26,7 @@ from ...data.running.job import ancestors
 from ...io.files_read import Note, Question
 from ...io.storage import locked, unless_read_only
 from ..signature.reading import FilesRead, Stamped
-from ..signature.samples import UNREADABLE, has_changed, place_after, stamped, through_last
+from ..signature.samples import has_changed, place_after, stamped, through_last
 from ..signature.steps import CannotCompare, signature
 from ..signature.watching import Watcher
 from ..signature.writers import is_filter, making_steps
@@ -91,7 +91,7 @@ class _Written:
         return {key for key, entry in self.entries.items() if not entry.get("removed")}
 
 
-_CURRENT, _UNREADABLE = "up_to_date", "its file cannot be read now"
+_CURRENT = "up_to_date"
 
 
 def _files_if_current(then: Mapping[str, Any], now: Stamped) -> FilesRead | None:
@@ -116,8 +116,6 @@ class _Compare(Step):
         now = Notes.of(sample).get(Stamped)
         if (then := self.entries.get(origin.key)) is None:
             return sample
-        if now.stamp.startswith(UNREADABLE):
-            raise Filtered(_CURRENT, _UNREADABLE)
         if (read := _files_if_current(then, now)) is None:
             return sample
         if (now.stamp, read.notes) != (then["stamp"], then["read"][1]):
@@ -147,7 +145,6 @@ class _Update:
         self.ds, self.store, self.passes, self.written = ds, store, passes, _Written(home)
         self.steps, self.watcher = _signature(ds, store), Watcher(tuple(every_step(ds._steps)))
         self.current: set[str] = set()
-        self.unreadable: list[str] = []  # Those of them whose files cannot be read now
         self.unsettled: set[str] = set()  # They failed in a way that may pass, and their results still hold
 
     def _write(self, sample: Sample) -> None:
@@ -171,7 +168,6 @@ class _Update:
         report = self.passes.run(share_of(replace(self.ds, _steps=steps), share), self._write)
         compared = [drop for drop in report._drops if (drop.stage, drop.reason) == (_Compare.step_name, _CURRENT)]
         self.current.update(drop.key for drop in compared)
-        self.unreadable += [drop.key for drop in compared if drop.message == _UNREADABLE]
         self._spare({drop.key for drop in report._drops if drop.retryable}, entries, known)
 
     def _spare(self, failed: set[str], entries: Mapping[str, Mapping[str, Any]], known: Mapping[str, str]) -> None:
@@ -226,10 +222,6 @@ def update(
             updating.share(share)
     updating.remove_the_rest(max_removed)
     report = passes.report(len(updating.current), but=updating.current)
-    if lost := updating.unreadable:
-        notice = f"{len(lost):,} samples cannot be read now, such as {min(lost)!r}; their stored results stay"
-        report = replace(report, notices=(*report.notices, notice))
-        warnings.warn(f"update: {notice}", stacklevel=2)
     if report.failed:
         warnings.warn(f"update: {report.failed:,} samples failed; see the report that it returns", stacklevel=2)
     return report
