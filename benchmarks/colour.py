@@ -69,7 +69,7 @@ def colour(rounds: int) -> None:
                     label: lambda kind=kind, path=path, frames=frames, size=size: kind(path).read(frames, size=size)
                     for label, kind in {"now": mk.Video, "before": before}.items()
                 }
-                now, then = race(runners, rounds, process_time).values()
+                now, then = race(runners, rounds // 2, process_time).values()
                 row(name, title, f"{now:.0f}", f"{then:.0f}", f"{now / then:.2f}×")
 
 

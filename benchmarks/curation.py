@@ -69,7 +69,7 @@ def cut_speed(rounds: int) -> None:
             "ours": lambda paths=paths: _measured(paths, EVERY),
             "alone": lambda paths=paths: _measured(paths, EVERY, workers=0),
         }
-        (peer, ours, alone), cpu = (ms / 1000 for ms in race(runners, min(rounds, 3)).values()), []
+        (peer, ours, alone), cpu = (ms / 1000 for ms in race(runners, rounds // 2).values()), []
         for name in ("peer", "alone"):
             began = process_time()
             runners[name]()
@@ -143,13 +143,18 @@ def many_copies(real: pd.DataFrame) -> None:
     row("1,000,000", f"{seconds:.0f}", f"{peak:.2f}", f"{recall:.3f}", false)
 
 
-def curation(rounds: int) -> None:
+def _accuracy(part: str) -> pd.DataFrame:
     warnings.filterwarnings("ignore", category=DeprecationWarning)
-    for part in FILMS:
-        cut_accuracy(part)
-    cut_speed(rounds)
-    for part in FILMS:
-        for kind in KINDS:
-            copy_accuracy(part, kind)
-    copy_accuracy("tuning")
-    many_copies(copy_accuracy("held out"))
+    cut_accuracy(part)
+    for kind in KINDS:
+        copy_accuracy(part, kind)
+    return copy_accuracy(part)
+
+
+def curation(rounds: int) -> None:
+    many_copies(_accuracy("held out"))
+
+
+def curation_tuning(rounds: int) -> None:
+    """On the files that thresholds may be chosen with."""
+    _accuracy("tuning")

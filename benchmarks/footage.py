@@ -15,7 +15,7 @@ from PIL import Image
 
 DATA = Path(__file__).with_name("data")
 SOURCES = ("bigbuckbunny.mp4", "bikes.mp4")
-SIZES = {"596x336": 96, "1280x720": 32}  # with the number of videos in an epoch of the loader
+SIZES = {"596x336": 48, "1280x720": 16}  # with the number of videos in an epoch of the loader
 ENCODERS = {
     "": "libx264",
     "hevc": "libx265 -x265-params log-level=error",

@@ -33,7 +33,7 @@ def prepared(rounds: int) -> None:
             copy, spent = Path(folder, "copy.mp4"), 1000 * (process_time() - began)
             runners = {"exact": partial(read, copy, EXACT), "loose": partial(read, copy, LOOSE)}
             exact, loose = race(runners, 3 * rounds, process_time).values()
-            before, same = _best_peer(original, min(rounds, 3)), _best_peer(copy, 3 * rounds)
+            before, same = _best_peer(original, rounds // 2), _best_peer(copy, 3 * rounds)
             (ours,) = race({"ours": partial(read, original, EXACT)}, 2, process_time).values()
             row(
                 original.stem.replace("bigbuckbunny", "bunny"),

@@ -8,7 +8,7 @@ import torch
 from archives import archives
 from caching import cache, table
 from colour import colour
-from curation import curation
+from curation import curation, curation_tuning, cut_speed
 from decoded import beyond_memory, decoded
 from engine import engine
 from explorer import explorer
@@ -27,29 +27,15 @@ from video import codecs, layouts, video
 from web import web
 
 if __name__ == "__main__":
-    # The first six fork, so they go before decord loads.
-    order = [
-        loader,
-        training,
-        decoded,
-        shards,
-        web,
-        engine,
-        release,
-        video,
-        codecs,
-        layouts,
-        prepared,
-        threads,
-        spans,
-        image,
-    ]
-    order += [frames, threads, spans, image, archives, colour, chat, qwen, cache, table, scale, curation, explorer]
-    order += [beyond_memory]
-    parts = {part.__name__: part for part in order}
+    # These need both cores. They fork, so they go before decord loads.
+    order = [loader, training, decoded, shards, web, engine, threads, cut_speed]
+    order += [video, codecs, layouts, prepared, spans, image, frames, archives, colour, chat, qwen]
+    order += [cache, table, scale, curation, explorer, beyond_memory]
+    usual = [part.__name__ for part in order]
+    parts = {part.__name__: part for part in [*order, release, curation_tuning]}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; all by default")
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; all but the last two by default")
+    parser.add_argument("--rounds", type=int, default=4)
     arguments = parser.parse_args()
     if set(arguments.parts) - set(parts) or arguments.rounds < 2:
         parser.error(f"the parts are {', '.join(parts)}, and --rounds is at least 2")
@@ -61,7 +47,7 @@ if __name__ == "__main__":
         )
     )
     for name, part in parts.items():
-        if name in (arguments.parts or parts):
+        if name in (arguments.parts or usual):
             began = perf_counter()
             part(arguments.rounds)
             print(f"\n({name} took {perf_counter() - began:.0f} s)", flush=True)

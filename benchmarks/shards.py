@@ -80,7 +80,7 @@ def epoch(batches: Iterable[Any], count: int) -> None:
 def shards(rounds: int) -> None:
     header("shards", "mediakit, samples/s", "peer", "normalising in its workers", "in the caller", "speed-up")
     cases = {
-        "MP4, 596×336": (None, 48, ["decord"]),
+        "MP4, 596×336": (None, 32, ["decord"]),
         "JPEG frames, 596×336": ((596, 336), 256, ["Pillow", "torchvision"]),
         "JPEG frames, 224×224": ((SIDE, SIDE), 384, ["Pillow", "torchvision"]),
     }
@@ -102,9 +102,9 @@ def shards(rounds: int) -> None:
                 ratio = as_ratio(rates["mediakit"] / max(theirs))
                 row(name, f"{rates['mediakit']:.1f}", way, *(f"{rate:.1f}" for rate in theirs), ratio)
 
-    header("JPEG-frame shards", "1,500 samples, MB", "15,000 samples, MB")
+    header("JPEG-frame shards", "1,200 samples, MB", "6,000 samples, MB")
     peaks: dict[bool, list[str]] = {False: [], True: []}
-    for count in (1500, 15_000):
+    for count in (1200, 6000):
         with tempfile.TemporaryDirectory() as folder:
             write(Path(folder), (SIDE, SIDE), count)
             for stream, found in peaks.items():

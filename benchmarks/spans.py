@@ -26,7 +26,7 @@ def compare(name: str, ds: mk.Dataset, peer: Callable[[Reader], torch.Tensor], r
     runners = {"mediakit": partial(loaded, ds)} | {name: partial(peer, read) for name, read in READERS.items()}
     ours = loaded(ds)
     assert all(psnr(run().reshape(ours.shape), ours) > 30 for run in runners.values()), "the pixels differ"
-    own, *theirs = race(runners, rounds).values()
+    own, *theirs = race(runners, rounds // 2).values()
     row(name, *(f"{ms:.0f}" for ms in (own, *theirs)), as_ratio(min(theirs) / own))
 
 

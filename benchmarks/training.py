@@ -101,10 +101,10 @@ def _row(name: str, files: list[Path], count: int, size: int, peers: dict[str, A
 
 def training(rounds: int) -> None:
     header("pipeline", "mediakit, per s", "peers", "speed-up")
-    for size, count in {"456x256": 160, "1280x720": 40}.items():
+    for size, count in {"456x256": 96, "1280x720": 24}.items():
         files = [footage.video(source, size, 10) for source in footage.SOURCES]
         _row(f"Kinetics, {size}", files, count, 4, VIDEO_PEERS, rounds)
     # An epoch is long enough for a busy worker to have loaded torch after the first.
-    for (width, height), count in {(500, 375): 8000, (1600, 1200): 1000}.items():
+    for (width, height), count in {(500, 375): 6400, (1600, 1200): 640}.items():
         files = [footage.photo(width, height, tiled) for tiled in (False, True)]
         _row(f"ImageNet, {width}x{height}", files, count, 64, PHOTO_PEERS, rounds)

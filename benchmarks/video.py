@@ -118,4 +118,4 @@ def layouts(rounds: int) -> None:
     table_head()
     for source, (gap, codec) in product(footage.SOURCES, ((2, ""), (1, ""), (2, "hevc"), (2, "av1"))):
         path = footage.video(source, "596x336", 20, f"-g {gap}", codec)
-        video_row(path, "uniform(8)", SPARSE["uniform(8)"], 3 * rounds)
+        video_row(path, "uniform(8)", SPARSE["uniform(8)"], 2 * rounds)

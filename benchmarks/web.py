@@ -145,14 +145,14 @@ def web(rounds: int) -> None:
             as_ratio(rates["ours"] / max(rates["32"], rates["128"])),
         )
 
-        header("web_media", "10,000 rows, MB", "100,000 rows, MB", "10,000 rows and 0.5 s a batch, MB")
+        header("web_media", "3,000 rows, MB", "30,000 rows, MB", "3,000 rows and 0.5 s a batch, MB")
         fetch = f"mk.Fetch(allow_private=True, timeout={TIMEOUT}, retries=0)"
         code = "for batch in mk.recipes.web_media({!r}, fetch=" + fetch + ", batch_size=64, workers=2): time.sleep({})"
         row(
             "peak",
             *(
                 peak_megabytes(code.format(table(folder, url, n), pause))
-                for n, pause in ((10**4, 0), (10**5, 0), (10**4, 0.5))
+                for n, pause in ((3000, 0), (30_000, 0), (3000, 0.5))
             ),
         )
 
