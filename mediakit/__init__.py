@@ -80,6 +80,7 @@ if TYPE_CHECKING:
     from mediakit.core.span import Span as Span
     from mediakit.core.rendering import Rendering as Rendering
     from mediakit.steps.pixels import PixelBudget as PixelBudget
+    from mediakit.training.lightning import LightningData as LightningData
     from mediakit.training.checks import check_model as check_model
     from mediakit.training.trainer import TrainerMixin as TrainerMixin
 
@@ -102,6 +103,7 @@ _HOMES = {
     "Facts": "core.facts",
     "Fetch": "steps.fetch",
     "Filtered": "core.errors",
+    "LightningData": "training.lightning",
     "Loader": "engine.loader",
     "Marks": "viz.marks",
     "MaskPatches": "steps.masks",

@@ -11,6 +11,7 @@ website:
           - recipes/one_sample.ipynb
           - recipes/classification.ipynb
           - recipes/chats.ipynb
+          - recipes/benchmark.ipynb
           - recipes/diffusion.ipynb
           - recipes/curation.ipynb
           - recipes/shards.ipynb
@@ -46,6 +47,8 @@ website:
               - core/batch.ipynb
               - data/reports/report.ipynb
               - training/trainer.ipynb
+              - training/evaluation.ipynb
+              - training/lightning.ipynb
               - training/checks.ipynb
               - data/torch_dataset.ipynb
           - section: Sources
@@ -331,6 +334,8 @@ website:
               - engine/plan.ipynb
               - engine/timing.ipynb
               - engine/setup.ipynb
+              - engine/scoring.ipynb
+              - engine/trainer_hooks.ipynb
               - engine/survey.ipynb
           - section: Stages
             contents:
@@ -440,6 +445,11 @@ website:
               - stored/writing/spans.ipynb
               - stored/shards/remaking.ipynb
               - stored/shards/updating.ipynb
+          - section: Trainers
+            contents:
+              - training/scoring.ipynb
+              - training/predictions.ipynb
+              - training/lightning_batches.ipynb
           - section: Profiling
             contents:
               - profiling/profile.ipynb

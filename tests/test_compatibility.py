@@ -73,6 +73,8 @@ def test_what_counts_as_compatible(now, expected):
 def test_the_released_names_and_signatures_still_hold():
     api, released = public_api(), json.loads((STORED / "public_api.json").read_text())
     assert not released.keys() - api.keys()
+    options = released["mediakit.Loader"]  # The changelog gives this change of a default.
+    options[options.index("*uneven='stop'")] = "*uneven=None"
     assert {name: api[name] for name, then in released.items() if not accepts_the_same_calls(then, api[name])} == {}
 
 

@@ -45,6 +45,7 @@ class Step:
     buckets: bool = False  # It notes a `bucket`, and batches are to hold one each
     decodes: bool = False  # Its samples hold pixels, sound or latents, and no files that are still to be read
     varies: bool = False  # It draws anew in each epoch, so a writer warns that it stores one draw
+    gives_prompts: bool = False  # Its samples are for `generate`, so by default no rank stops for another
     claims: Callable[[str], bool] | None = None  # True of a file that it reads for another sample; `map` drops those
 
     global_rng: bool | None = None  # Whether it uses the global generators. False spares their seeding

@@ -9,10 +9,10 @@ __all__ = ['Loader']
 import warnings
 import weakref
 from collections import Counter
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from copy import copy, deepcopy
 from dataclasses import replace
-from inspect import GEN_CLOSED, getgeneratorstate
+from inspect import GEN_CLOSED, GEN_CREATED, getgeneratorstate
 from typing import TYPE_CHECKING, Any, Self, cast
 
 import torch
@@ -38,9 +38,11 @@ from .run.assembly import Assembly
 from .run.epoch import Epoch
 from .run.order import indexed
 from .run.pipeline import Pipeline, default_workers
+from .scoring import Result, in_order, on_cpu, refuse_unscored
 from .setup import Setup, check_counts
 from .tickets import Tickets
 from .timing import Timer
+from .trainer_hooks import AllRanks, Sampler
 
 if TYPE_CHECKING:
     from mediakit.profiling.result import Profile
@@ -49,8 +51,16 @@ if TYPE_CHECKING:
 class _Batches(Iterator[Any]):
     "One epoch's iterator. Once the loader has ended it, it says so: a silent stop would look like a whole epoch."
 
-    def __init__(self, batches: Generator[Any, None, None]) -> None:
-        self.batches, self.ended = batches, False
+    def __init__(self, epoch: Epoch) -> None:
+        self.ended = False
+        self.run(epoch)
+
+    def run(self, epoch: Epoch) -> None:
+        self.epoch, self.batches, self.is_resumed = epoch, epoch.batches(), bool(epoch.progress.records)
+
+    @property
+    def is_unused(self) -> bool:
+        return getgeneratorstate(self.batches) == GEN_CREATED
 
     def __next__(self) -> Any:
         if self.ended:
@@ -100,8 +110,9 @@ class Loader:
         # Split the data into this many fixed streams,
         # so that the batches are the same for any number of ranks that divides it
         lanes: int | None = None,
-        # In a process group, all ranks "stop" together, after sharing out what is left; or each may "keep" going
-        uneven: str = "stop",
+        # In a process group, all ranks "stop" together, after sharing out what is left; or each may "keep" going.
+        # By default they stop, unless the samples are prompts for `generate`
+        uneven: str | None = None,
         collate: Callable[..., Any] | None = None,  # From a list of samples to a batch; `Collate()` by default
         device: torch.device | str | int | None = None,  # Where the batches are sent, such as "cuda"
         # Make pixels float, on the device: "imagenet", "clip", "signed", or `(mean, std)`
@@ -120,6 +131,10 @@ class Loader:
         )
         check_counts({"shuffle_buffer": shuffle_buffer, "buffer_bytes": buffer_bytes}, optional=False)
         check_count("seed", seed, 0)
+        is_told = uneven is not None or bool(steps or drop_last)
+        if uneven is None:
+            has_prompts = any(declared(step).gives_prompts for step in every_step(ds._steps))
+            uneven = "keep" if has_prompts and not is_told else "stop"
         check_choice("uneven", uneven, ("stop", "keep"))
         check_choice("on_error", on_error, ("skip", "raise"))
         peers = find_peers(rank, world_size, group)
@@ -155,6 +170,8 @@ class Loader:
             prefetch_bytes=prefetch_bytes,
             ordered=bool(ordered),
         )
+        self._pipeline.may_lose_prompts = is_told
+        self._trainer_lead: int | None = None  # How far a trainer's count of epochs is ahead, once it has told it
         self._watch, self._tickets = FailureWatch(max_failure_rate), Tickets(self._setup)
         self._progress = EpochProgress.fresh(0, self._setup.own_lanes)
         self._next: EpochProgress | None = self._progress  # where the next `iter()` starts, if not at the next epoch
@@ -187,6 +204,8 @@ class Loader:
         return True
 
     def __iter__(self) -> Iterator[Any]:
+        if self._trainer_lead is not None and (unused := self._running()) is not None and unused.is_unused:
+            self._next = self._next or self._progress  # the trainer has passed over that epoch, and lost none of it
         self._end_epoch()
         self._follow_group()
         self._follow_steps()
@@ -194,10 +213,25 @@ class Loader:
             self._next or EpochProgress.fresh(self._progress.epoch + 1, self._setup.own_lanes),
             None,
         )
-        epoch = Epoch(self._pipeline, self._progress, self._watch, self._tickets)
-        batches, self._timer = _Batches(epoch.batches()), epoch.timer
+        batches = _Batches(self._new_epoch())
         self._running = weakref.ref(batches)  # weak, so that a `break` ends the generator at once
         return batches
+
+    def _new_epoch(self) -> Epoch:
+        epoch = Epoch(self._pipeline, self._progress, self._watch, self._tickets)
+        self._timer = epoch.timer
+        return epoch
+
+    def _redirect(self, unused: _Batches, epoch: int) -> None:
+        "Make an iterator that has given nothing run this epoch."
+        if epoch != self._progress.epoch:
+            self._progress = EpochProgress.fresh(epoch, self._setup.own_lanes)
+            unused.run(self._new_epoch())
+
+    @property
+    def sampler(self) -> Sampler:
+        "For a trainer that calls `loader.sampler.set_epoch`, as Lightning does."
+        return Sampler(self)
 
     def set_epoch(
         self,
@@ -251,6 +285,23 @@ class Loader:
         report = joined_report([progress for progress, _, _ in ranks])
         notices = *self._setup.ds._notices, *self._pipeline.notices
         return replace(report, notices=notices, timings=dict(busy), _in_loop=dict(in_loop))
+
+    def gather(
+        self,
+        results: Mapping[str, Result],  # This rank's, each under its sample's key
+    ) -> dict[str, Result]:
+        "The results of all ranks, in the dataset's order. Every rank must call it. Refused if samples were left over."
+        ranks = self._setup.peers.gathered(on_cpu(dict(results)))
+        refuse_unscored(self.report(gather=True))
+        return in_order(ranks, self._setup.ds)
+
+    def all_ranks(
+        self,
+        *,
+        allow_changes: bool = False,  # As in `load_state_dict`
+    ) -> AllRanks:
+        "An object whose `state_dict()` holds every rank's, for Accelerate's `register_for_checkpointing`."
+        return AllRanks(self, allow_changes)
 
     def state_dict(
         self,
@@ -355,6 +406,14 @@ class Loader:
             twin.set_epoch(place.epoch)
         return twin
 
+    def _for_scoring(self) -> Self:
+        "A loader like this one that gives each sample once, from the start of epoch 0."
+        if self._setup.steps:
+            raise ValueError("with steps=, a sample may be scored twice or not at all; to score fewer, use ds.take()")
+        twin, exactly_once = copy(self), {"uneven": "keep", "drop_last": False, "fill_batches": False}
+        Loader.__init__(twin, self._setup.ds, **self._options | exactly_once)
+        return twin
+
     def _goes_on(self) -> bool:
         "After a `break` no iterator is left to go on with, and the next loop starts the next epoch."
         batches = self._running()
@@ -367,6 +426,14 @@ class Loader:
         except MediaError as error:
             if error.reason != "nothing_delivered":
                 raise
+
+    def _with_keys(self) -> Iterator[tuple[list[str], Any]]:
+        "One epoch's batches, each with its keys, which a `collate` or an `after` step may have taken out."
+        for batch in self._even_if_empty():
+            running = self._running()
+            assert running is not None
+            has_keys = isinstance(batch, Mapping) and isinstance(batch.get("key"), list)
+            yield batch["key"] if has_keys else running.epoch.last_keys, batch
 
     def _end_epoch(self) -> None:
         if (batches := self._running()) is not None:

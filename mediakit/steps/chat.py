@@ -131,6 +131,7 @@ class Chat(ChatStep):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_choice("undesirable", self.undesirable, ("drop", "keep"))
+        object.__setattr__(self, "gives_prompts", self.generate)
 
     def _check_wanted(self, sample: Sample) -> None:
         for name in ("label", "kto_tag"):

@@ -22,6 +22,8 @@ def note(batch):
 Transfer.receive = lambda self, sent: note(receive(self, sent))
 for title, code in re.findall(r"### (.*?)\n.*?```python\n(.*?)```", text, re.DOTALL):
     seen[title] = []
-    exec(code.replace("        pass\n", "        note(batch)\n"), {"note": note, "__name__": "example"})
+    exec(code.replace("        pass\n", "        note(batch)\n"), names := {"note": note, "__name__": "example"})
+    if "scheduler" in names:  # its cosine reaches 0 just as the second epoch ends
+        assert names["scheduler"].scheduler.last_epoch == names["two_epochs"] == 16
     assert mk.Loader(mk.from_items([{}]))._setup.share.world_size == 2
 Path(f"rank{os.environ['RANK']}.json").write_text(json.dumps(seen))

@@ -13,6 +13,7 @@ from functools import partial
 from time import perf_counter
 from typing import Any
 
+from ...core.batch import Batch
 from ...core.global_generators import GlobalState, restoring
 from ...core.notices import listen, listening
 from ...core.ranks import Peers
@@ -72,6 +73,8 @@ class Epoch:
         self.setup, self.next_look, self.timer = pipeline.setup, 0.0, Timer()
         self.voters = self.setup.peers if pipeline.votes else Peers(0, 1)
         self.entries: Driver | Generator[Entry, None, None] | None = None
+        self.last_keys: list[str] = []  # Of the last batch
+        self.has_prompts = False
         self._rewind()
         pipeline.assembly.transfer.choose_gpu()
 
@@ -185,6 +188,8 @@ class Epoch:
             assembly.prepare(entry, batch_id, self.timer.loop)
         ticket = self.tickets.issue(entry, batch_id, order.ledger, progress.draws)
         batch = assembly.finish(entry, batch_id, ticket, self.timer.loop)
+        self.last_keys = [job.key for job in entry.jobs]
+        self.has_prompts |= isinstance(batch, Batch) and batch._prompts
         order.ledger.note_batch([job.place for job in entry.jobs], entry.padding)
         order.advance()
         progress.batches += 1
@@ -230,6 +235,9 @@ class Epoch:
         endings = of_all_lanes(voters, partial(end_epoch, progress, self.orders, self.ended, setup))
         refuse_an_empty_epoch(progress, setup, was_resharded)
         self.watch.check(progress)
+        if self.has_prompts and not self.pipeline.may_lose_prompts and any(own.unread_samples for own in endings):
+            advice = "To score them all, pass uneven='keep'; to train on them, uneven='stop'"
+            raise give_up(progress, "uneven", f"another rank ran out first, so prompts were left over. {advice}")
         refuse_a_short_epoch(endings, progress, setup, can_deal(setup, voters))
 
     def batches(self) -> Generator[Any, None, None]:

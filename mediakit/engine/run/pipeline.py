@@ -70,7 +70,7 @@ class Pipeline:
         self.stages = stages_of(self.chain.routes, plans=plans, groups=setup.window is not None, early=early)
         self.pool: tuple[Threads, Callable[[], Any]] | None = None
         self.notices, self.warned = Notices(), 0  # what its steps have said, and how much of that has been passed on
-        self.votes = setup.together
+        self.votes, self.may_lose_prompts = setup.together, True
 
         links = [link for links in self.chain.routes.values() for link in links]
         # Steps in this process's other threads share its global generators, so they cannot be seeded.

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['Roles', 'checked_roles', 'columns_with', 'with_roles', 'turn_with_roles']
 
-# %% ../../../nbs/sources/roles/roles.ipynb #a270e667
+# %% ../../../nbs/sources/roles/roles.ipynb #d21b3c4b
+import re
 from collections.abc import Mapping
 from string import ascii_uppercase
 from typing import Any
@@ -50,7 +51,9 @@ def _with_choices(row: Sample, names: list[str]) -> Sample:
     choices = (as_items(cells[0]) or cells) if len(cells) == 1 else cells
     if len(choices) > len(labels):
         raise bad_chat(f"the row has {len(choices)} choices, and only {len(labels)} letters")
-    lines = [f"{label}. {choice}" for label, choice in zip(labels, choices, strict=False) if not is_missing(choice)]
+    given = [(label, str(choice)) for label, choice in zip(labels, choices, strict=False) if not is_missing(choice)]
+    has_letters = all(re.match(rf"\(?{re.escape(str(label))}[.):]", choice) for label, choice in given)
+    lines = [choice if has_letters else f"{label}. {choice}" for label, choice in given]
     row = {name: cell for name, cell in row.items() if name not in names} | {names[0]: "\n".join(lines)}
     for name in (name for name in (*ANSWERS, *SOLUTIONS) if str(row.get(name)).isdecimal()):
         if isinstance(row[name], str) and row[name] in (*labels, *map(str, choices)):  # it names its choice already
