@@ -56,7 +56,7 @@ def test_what_would_be_scored_wrongly_is_refused():
         (trainer_of(), loader_of(chats(), steps=3), "steps="),
         (trainer_of(), chats(), r"pass mk\.Loader"),
         (trainer_of(), loader_of(chats(), collate=mk.Collate(pack=True, config=llama().config)), "pack=True"),
-        (trainer_of(), chats().to_torch(), "broken"),
+        (trainer_of(data_collator=mk.Collate()), chats().to_torch(), "broken"),
     ]:
         with pytest.raises((TypeError, ValueError, mk.MediaError), match=message):
             trainer.predict(data)

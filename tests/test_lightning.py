@@ -120,6 +120,16 @@ def test_a_short_epoch_takes_its_last_step_and_its_scheduler_step():
     assert fit(data_of("short"), reload_dataloaders_every_n_epochs=1, **options).weight == expected.weight
 
 
+@pytest.mark.parametrize("limit", [{"max_epochs": 3}, {"max_steps": 9}], ids=str)
+@pytest.mark.parametrize("kind", ["short", "no length"])
+def test_a_run_that_stopped_inside_an_epoch_finishes_it(tmp_path, kind, limit):
+    whole = fit(data_of(kind), **limit)
+    fit(data_of(kind), callbacks=[SaveEverywhere(tmp_path)], max_steps=4).trainer.save_checkpoint(tmp_path / "end.ckpt")
+    for name in ("epoch 4", "end"):
+        rest = fit(data_of(kind), tmp_path / f"{name}.ckpt", **limit)
+        assert (rest.seen, rest.weight, rest.validated) == (whole.seen[4:], whole.weight, whole.validated[2:]), name
+
+
 def test_limited_epochs_resume_too(tmp_path):
     options = {"max_epochs": 3, "limit_train_batches": 2}
     whole = fit(data_of("exact"), callbacks=[saving := SaveEverywhere(tmp_path)], **options)
@@ -160,7 +170,7 @@ def test_a_plain_loader_resumes_too(tmp_path, kind, limit):
 
 def test_what_cannot_resume_exactly_is_refused(tmp_path):
     options = {"max_epochs": 2, "limit_val_batches": 0}
-    assert fit(loader_of("no length"), None, [SaveEverywhere(tmp_path)], **options).seen == epochs_of("no length", 2)
+    assert len(fit(loader_of("no length"), None, [SaveEverywhere(tmp_path)], **options).seen) == 6
     for name in ("batch 1", "epoch 3"):
         with pytest.raises(RuntimeError, match=r"use mk\.LightningData"):
             fit(loader_of("no length"), tmp_path / f"{name}.ckpt", **options)

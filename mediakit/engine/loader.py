@@ -56,7 +56,7 @@ class _Batches(Iterator[Any]):
         self.run(epoch)
 
     def run(self, epoch: Epoch) -> None:
-        self.epoch, self.batches, self.is_resumed = epoch, epoch.batches(), bool(epoch.progress.records)
+        self.epoch, self.batches = epoch, epoch.batches()
 
     @property
     def is_unused(self) -> bool:
@@ -171,6 +171,7 @@ class Loader:
             ordered=bool(ordered),
         )
         self._pipeline.may_lose_prompts = is_told
+        self._has_loaded = False  # A state
         self._trainer_lead: int | None = None  # How far a trainer's count of epochs is ahead, once it has told it
         self._watch, self._tickets = FailureWatch(max_failure_rate), Tickets(self._setup)
         self._progress = EpochProgress.fresh(0, self._setup.own_lanes)
@@ -372,6 +373,7 @@ class Loader:
                 ledger.marks = {position: unsealed(mark) for position, mark in ledger.marks.items()}
         self._end_epoch()
         self._progress, self._next, self._timer = progress, None if progress.finished else progress, Timer()
+        self._has_loaded = True
 
     def close(self) -> None:
         "End the running epoch and the workers. A later `iter()` starts new ones."

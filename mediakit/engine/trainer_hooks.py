@@ -41,15 +41,17 @@ class Sampler:
             own = progress.epoch
             if progress.records and progress.batches == loader._setup.most_batches():
                 own += 1  # trainers stop at `len(loader)`, and never ask for the end
-            elif lead is None and not progress.records:
-                own = max(own, epoch)
+            elif lead is None and not loader._has_loaded:
+                own = epoch
             loader._redirect(batches, own)
             loader._trainer_lead = epoch - own
         elif lead is None and batches is not None and loader._goes_on():
-            if batches.is_resumed or epoch > progress.epoch:
+            if loader._has_loaded or epoch:
                 problem = "the trainer has read a batch ahead, as Lightning does if a loader has no length"
                 raise RuntimeError(f"{problem}, so it cannot resume exactly; use mk.LightningData, or pass steps=")
             loader._trainer_lead = epoch - progress.epoch
+        elif lead is not None and loader._has_loaded and progress.batches == 1 < (loader._setup.most_batches() or 0):
+            loader._next, loader._trainer_lead = progress, epoch - progress.epoch
         else:
-            loader._trainer_lead = lead or 0
+            loader._trainer_lead, loader._has_loaded = lead or 0, False
             loader.set_epoch(max(epoch - loader._trainer_lead, 0))

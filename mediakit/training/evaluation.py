@@ -144,6 +144,17 @@ class Evaluation(_Trainer):  # type: ignore[misc]
             output = output._replace(predictions=results.predictions, label_ids=results.label_ids)
         return output._replace(num_samples=report.delivered)
 
+    def evaluate(
+        self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval", **options: Any
+    ) -> Any:
+        data = self.eval_dataset if eval_dataset is None else eval_dataset
+        if not (options and isinstance(data, dict)):
+            return super().evaluate(eval_dataset, ignore_keys, metric_key_prefix, **options)
+        metrics = {}
+        for name, own in data.items():  # `Seq2SeqTrainer` would drop the options of `generate`
+            metrics |= self.evaluate(own, ignore_keys, f"{metric_key_prefix}_{name}", **options)
+        return metrics
+
     def predict(self, *args: Any, **kwargs: Any) -> Any:
         self._predicted = None
         output = super().predict(*args, **kwargs)

@@ -49,7 +49,7 @@ class _Data:
             if earlier is self.loader:
                 return self._batches
             earlier.close()
-            self.loader.set_epoch(self.trainer.current_epoch)
+            self.loader.set_epoch(batches.epochs_done)
         elif self._saved is not None:
             batches.resume(self._saved, self._allow_changes)
         elif self.trainer.ckpt_path is not None:

@@ -38,7 +38,7 @@ class TrainingBatches:
         self.loader, self.trainer, self.loop = loader, trainer, trainer.fit_loop
         self.epoch: int | None = None  # Lightning's number for the loader's running epoch
         self.states: dict[int, Any] = {}  # By the number of batches that Lightning has processed in all
-        self.resumes = False  # The loader stands in `epoch`, at a loaded state
+        self.was_over = False  # The loader has a loaded state, from the end of `epoch`
         self.limits: tuple[Any, Any] | None = None  # Lightning's own, while they are those of a short epoch
 
     def __len__(self) -> int:
@@ -53,14 +53,17 @@ class TrainingBatches:
     def _progress(self) -> Any:
         return self.loop.epoch_loop.batch_progress
 
+    @property
+    def epochs_done(self) -> int:
+        return int(self.loop.epoch_progress.current.processed)
+
     def _batches(self) -> Iterator[Any]:
-        loader, now = self.loader, self.trainer.current_epoch
-        if self.resumes and now == self.epoch and loader._progress.finished:
-            self.resumes = False
-            return
-        if self.resumes and now != self.epoch and not loader._progress.finished:  # as with limit_train_batches
+        loader = self.loader
+        if self.was_over and self.epochs_done == self.epoch:
+            return  # Lightning has yet to end that epoch
+        if self.was_over and not loader._progress.finished:  # as with limit_train_batches
             loader.set_epoch(loader._progress.epoch + 1)
-        self.resumes, self.epoch, batches = False, now, iter(loader)
+        self.was_over, self.epoch, batches = False, self.epochs_done, iter(loader)
         number = self._progress.total.processed
         self.states = {number: loader._state()}
         batch = next(batches, _END)
@@ -86,15 +89,25 @@ class TrainingBatches:
     def saved(self) -> dict[str, Any]:
         "As of the last batch that the model has finished. Every rank must call it."
         state = self.loader.state_dict() | self.states.get(self._progress.total.processed, {})
-        return {"epoch": self.epoch, "states": self.loader._setup.peers.gathered(state)}
+        is_over = self.was_over or state["finished"] or state["batches"] >= self.loop.max_batches
+        return {"epoch": self.epoch, "is_over": is_over, "states": self.loader._setup.peers.gathered(state)}
 
     def resume(self, saved: Mapping[str, Any], allow_changes: bool) -> None:
+        "Load the state, and make Lightning's counts agree with it."
         self.loader.load_state_dict(saved["states"], allow_changes=allow_changes)
-        self.epoch, self.resumes = saved["epoch"], saved["epoch"] is not None
-        # Or Lightning would count the end of that epoch twice, and so leave out the next.
-        self._progress.is_last_batch = False
-        if self.epoch != self.trainer.current_epoch:
+        self.epoch, self.was_over, epochs = saved["epoch"], saved["is_over"], self.loop.epoch_progress
+        self._progress.is_last_batch = False  # or it would count that epoch's end twice, and leave out the next
+        if self.epoch is None or self.epoch == self.epochs_done:
+            return
+        for counts in (epochs.total, epochs.current):
+            if not self.was_over:  # a stop by max_steps or max_time counts as the end of an epoch
+                counts.processed -= self.epochs_done - self.epoch
+            counts.ready = counts.started = counts.processed + (not self.was_over)
+            counts.completed = counts.processed
+        if self.was_over:
             self._progress.reset_on_run()
+        else:
+            self.loop.restarting = True
 
     def resume_without_a_state(self) -> None:
         epochs = self.loop.epoch_progress.current
