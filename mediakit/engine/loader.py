@@ -412,8 +412,8 @@ class Loader:
         "A loader like this one that gives each sample once, from the start of epoch 0."
         if self._setup.steps:
             raise ValueError("with steps=, a sample may be scored twice or not at all; to score fewer, use ds.take()")
-        twin, exactly_once = copy(self), {"uneven": "keep", "drop_last": False, "fill_batches": False}
-        Loader.__init__(twin, self._setup.ds, **self._options | exactly_once)
+        exactly_once: dict[str, Any] = {"uneven": "keep", "drop_last": False, "fill_batches": False}
+        Loader.__init__(twin := copy(self), self._setup.ds, **self._options | exactly_once)
         return twin
 
     def _goes_on(self) -> bool:

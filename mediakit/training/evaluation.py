@@ -100,7 +100,7 @@ class Evaluation(_Trainer):  # type: ignore[misc]
             raise TypeError("this is a mediakit Dataset; to evaluate it, pass mk.Loader(ds, batch_size=...)")
         if isinstance(data, TorchDataset | TorchStream):
             data = self._loader_from(data)
-        return self._placed(data._for_scoring()) if isinstance(data, Loader) else None  # type: ignore[no-any-return]
+        return self._placed(data._for_scoring()) if isinstance(data, Loader) else None
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         data = self.eval_dataset if eval_dataset is None else eval_dataset
@@ -136,7 +136,7 @@ class Evaluation(_Trainer):  # type: ignore[misc]
         total, weight = map(sum, zip(*gather_object([(scorer.total, scorer.weight)]), strict=True))
         metrics |= {"loss": total / weight} if weight else {}
         metrics = {"samples": report.delivered, "failed": report.failed, "filtered": report.filtered} | metrics
-        for name, value in denumpify_detensorize(metrics).items():
+        for name, value in denumpify_detensorize(metrics).items():  # type: ignore[no-untyped-call]
             output.metrics[f"{metric_key_prefix}_{name.removeprefix(f'{metric_key_prefix}_')}"] = value
         if scorer.needs_predictions:
             self._predicted = {name: getattr(results, name, []) for name in ("keys", "references")} | {"report": report}
@@ -150,7 +150,7 @@ class Evaluation(_Trainer):  # type: ignore[misc]
         data = self.eval_dataset if eval_dataset is None else eval_dataset
         if not (options and isinstance(data, dict)):
             return super().evaluate(eval_dataset, ignore_keys, metric_key_prefix, **options)
-        metrics = {}
+        metrics: dict[str, Any] = {}
         for name, own in data.items():  # `Seq2SeqTrainer` would drop the options of `generate`
             metrics |= self.evaluate(own, ignore_keys, f"{metric_key_prefix}_{name}", **options)
         return metrics
