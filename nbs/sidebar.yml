@@ -440,6 +440,16 @@ website:
               - stored/writing/spans.ipynb
               - stored/shards/remaking.ipynb
               - stored/shards/updating.ipynb
+          - section: Trainers
+            contents:
+              - training/data_ranks.ipynb
+              - training/sample_inputs.ipynb
+              - training/renamed_weights.ipynb
+              - training/trl_common.ipynb
+              - training/trl_sft.ipynb
+              - training/trl_dpo.ipynb
+              - training/trl_rollouts.ipynb
+              - training/trl_grpo.ipynb
           - section: Profiling
             contents:
               - profiling/profile.ipynb

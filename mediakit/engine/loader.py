@@ -289,13 +289,16 @@ class Loader:
         if self._next is not None and self._next.records:
             raise RuntimeError("this state was loaded before init_process_group, for other ranks; load it afterwards")
         assert place is not None
-        self._setup = replace(
-            setup, share=setup.share._replace(rank=place[0], world_size=place[1]), peers=Peers(*place)
-        )
+        self._take_place(Peers(*place))
+
+    def _take_place(self, peers: Peers) -> None:
+        "Become this one of `peers`, at the start of the coming epoch."
+        share = self._setup.share._replace(rank=peers.rank, world_size=peers.size)
+        self._setup = replace(self._setup, share=share, peers=peers)
         self._pipeline.close()
         self._pipeline.setup, self._tickets, self._counts = self._setup, Tickets(self._setup), {}
         if self._workers is None:
-            self._pipeline.workers = default_workers(self._pipeline.executor, place[1])
+            self._pipeline.workers = default_workers(self._pipeline.executor, peers.size)
         epoch = self._next.epoch if self._next else self._progress.epoch + 1
         self._progress = self._next = EpochProgress.fresh(epoch, self._setup.own_lanes)
 

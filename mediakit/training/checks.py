@@ -8,7 +8,6 @@ __all__ = ['ModelCheck', 'check_model']
 # %% ../../nbs/training/checks.ipynb #5fd8dfdb
 from copy import copy
 from dataclasses import dataclass
-from itertools import accumulate
 from typing import Any
 
 import torch
@@ -16,29 +15,17 @@ from torch import Tensor
 
 from ..batching.packing import choices_for, keep_proof
 from ..core.batch import BOUNDS, PER_TOKEN, Batch, Proof
+from .sample_inputs import media_of, token_places
 
-# %% ../../nbs/training/checks.ipynb #60e73d73
-def _places(batch: Batch) -> list[tuple[int, Any]]:
-    "The row and the columns of each sample's tokens."
-    if batch._proof is None:
-        masks = batch.get("attention_mask", torch.ones_like(batch["input_ids"]))
-        return [(row, mask.bool()) for row, mask in enumerate(masks)]
-    ends = list(accumulate(batch._lengths))
-    return [(0, slice(end - length, end)) for length, end in zip(batch._lengths, ends, strict=True)]
-
-
+# %% ../../nbs/training/checks.ipynb #6760204f
 def _alone(batch: Batch, number: int) -> dict[str, Tensor]:
     "The inputs of one sample, with no padding."
-    place, inputs = _places(batch)[number], batch.inputs
+    place, inputs = token_places(batch)[number], batch.inputs
     alone = {name: inputs[name][place][None] for name in PER_TOKEN if name in inputs and name != "labels"}
     alone["attention_mask"] = torch.ones_like(alone["input_ids"])
-    for name, shapes in batch._inputs.items():
-        if (shape := shapes[number]) is None or name not in inputs:
-            continue
-        first, nested = sum(other[0] for other in shapes[:number] if other), inputs[name].ndim > len(shape)
-        rows = inputs[name][place[0]] if nested else inputs[name]
-        rows = rows if nested and "attention_mask" in batch else rows[first:]
-        alone[name] = rows[tuple(map(slice, shape))][None] if nested else rows[tuple(map(slice, shape))]
+    for name, tensor in media_of(batch, number).items():
+        if name in inputs:
+            alone[name] = tensor[None] if inputs[name].ndim > tensor.ndim else tensor
     return alone
 
 
@@ -73,7 +60,7 @@ def _apart(one: Tensor, other: Tensor) -> float:
 
 
 def _leak(model: Any, batch: Batch, logits: Tensor) -> float:
-    (first, *others), ids = _places(batch), batch["input_ids"].clone()
+    (first, *others), ids = token_places(batch), batch["input_ids"].clone()
     own = ids[first]
     words = batch["labels"][first] != -100 if "labels" in batch else torch.zeros_like(own, dtype=torch.bool)
     words[-1] = True
@@ -86,7 +73,7 @@ def _compared(model: Any, batch: Batch, tolerance: float) -> ModelCheck:
     logits, name = _logits(model, batch.inputs, batch._prompts), type(model).__name__
     if not batch._lengths or logits is None or (not batch._prompts and logits.shape[:2] != batch["input_ids"].shape):
         return ModelCheck()
-    places, leak, difference = _places(batch), None, 0.0
+    places, leak, difference = token_places(batch), None, 0.0
     if len(places) > 1 and not batch._prompts and (leak := _leak(model, batch, logits)) > min(tolerance, 0.05):
         problem = f"changing one sample moves another's logits by {leak:.2g} of their spread"
         raise ValueError(f"{name} does not keep samples apart: {problem}; do not pack")
