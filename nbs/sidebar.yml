@@ -512,6 +512,7 @@ website:
               - core/seeding.ipynb
               - core/stopping.ipynb
               - core/unused_fields.ipynb
+              - core/unused_weights.ipynb
           - section: Sample data
             contents:
               - testing/edited.ipynb

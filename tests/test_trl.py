@@ -265,7 +265,7 @@ def test_several_processes(tmp_path):
         assert first[case]["weights"] == second[case]["weights"], case
         assert (first[case]["keys"], second[case]["keys"]) == ([["0", "2"], ["4", "6"]], [["1", "3"], ["5"]]), case
     assert first["rewards"] == second["rewards"] == [1, 1]  # the mean of levels 0, 1 and 2, and of no stand-in
-    assert first["one data rank"] == second["one data rank"] == [["0", "1"], ["2", "3"]]
+    assert first["split model"] == second["split model"] == [["0", "1"], ["2", "3"]]
     ranks = [json.loads((tmp_path / f"4-{rank}.json").read_text()) for rank in range(4)]
     for case in ("tp", "cp"):
         assert [rank[case] for rank in ranks] == [[["0", "2"], ["4", "6"]]] * 2 + [[["1", "3"], ["5", "7"]]] * 2

@@ -20,7 +20,7 @@ def data_peers(process: int, processes: int, per_batch: int, timeout: timedelta)
     if per_batch == 1 or size == 1:
         return Peers(rank, size)
     groups = [list(range(first, processes, per_batch)) for first in range(per_batch)]
-    own, _ = dist.new_subgroups_by_enumeration(groups, timeout, "gloo")  # type: ignore[no-untyped-call]
+    own, _ = dist.new_subgroups_by_enumeration(groups, timeout, "gloo")
     return Peers(rank, size, own)
 
 # %% ../../nbs/training/data_ranks.ipynb #5f35a6c6

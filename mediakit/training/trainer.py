@@ -20,6 +20,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ..core.batch import Batch
 from ..core.ranks import Peers
+from ..core.unused_weights import check_gradients_were_shared
 from ..data.dataset import Dataset
 from ..engine.loader import Loader
 from ..io.storage import replacing
@@ -72,17 +73,6 @@ def _add_trl_mixin(kind: type, trainer: type) -> None:
     bases = list(kind.__bases__)
     position = next(n for n, base in enumerate(bases) if base is TrainerMixin or issubclass(base, trainer))
     kind.__bases__ = (*bases[:position], mixin, *bases[position:])
-
-
-def _check_gradients_were_shared(model: DistributedDataParallel) -> None:
-    "DDP would say so in its next forward pass, but this rank would hang before that, waiting for the others."
-    try:
-        model._check_reducer_finalized()  # type: ignore[no-untyped-call]
-    except RuntimeError as error:
-        raise RuntimeError(
-            "this batch left some weights unused, as text alone does a vision tower, and the other ranks wait for "
-            "their gradients; freeze those weights, or set ddp_find_unused_parameters=True and use_reentrant=False"
-        ) from error
 
 # %% ../../nbs/training/trainer.ipynb #2ad00a90
 class TrainerMixin(_Trainer):  # type: ignore[misc]
@@ -171,7 +161,7 @@ class TrainerMixin(_Trainer):  # type: ignore[misc]
             return torch.zeros((), device=self.args.device)
         loss = super().training_step(model, inputs, *args, **kwargs)
         if self._loader and isinstance(model, DistributedDataParallel):
-            _check_gradients_were_shared(model)
+            check_gradients_were_shared(model)
         return loss
 
     def get_resumed_dataloader(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:

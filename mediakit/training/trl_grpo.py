@@ -72,7 +72,7 @@ class GRPOMixin(RolloutMixin):
 
     def _suppress_placeholders(self) -> None:
         "A completion that holds a placeholder cannot be scored. TRL suppresses only that of an image."
-        ids = {getattr(self.model.config, f"{kind}_token_id", None) for kind in ("image", "video", "audio")}
+        ids: set[Any] = {getattr(self.model.config, f"{kind}_token_id", None) for kind in ("image", "video", "audio")}
         if suppressed := sorted(ids.union(self.generation_config.suppress_tokens or ()) - {None}):
             self.generation_config.suppress_tokens = self.generation_kwargs["suppress_tokens"] = suppressed
 

@@ -12,18 +12,20 @@ import torch
 import torch.distributed as dist
 import transformers as hf
 import trl_runs as runs
+import vlm_zoo as zoo
+from transformers.distributed import DistributedConfig
 from trl_runs import loader_of, trainer_of
 
 import mediakit as mk
 
-MIXED = "ittvtit"  # In each step one rank has pixels. In the last, the other has text alone, and more samples
+MIXED = "itvttit"  # In the first step one rank has text alone. In the second the other has, and more samples
 HERE = Path.cwd()
 
 
 class Trainer(runs.Noting, hf.Trainer):
-    def __init__(self, folder, loader, **options):
+    def __init__(self, folder, loader, model=None, **options):
         arguments = hf.TrainingArguments(folder, **runs.QUIET | {"ddp_timeout": 100} | options)
-        super().__init__(runs.new_model(), arguments, train_dataset=loader)
+        super().__init__(model or runs.new_model(), arguments, train_dataset=loader)
         self.remove_callback(hf.PrinterCallback)
         self.seen = []
 
@@ -38,6 +40,17 @@ def result(trainer):
 
 def mixed(name):
     return loader_of(name, MIXED)
+
+
+def with_a_split_model():
+    """Real tensor parallelism, which accelerate would allow only on accelerators."""
+    if dist.get_rank() == 0:
+        hf.LlamaForCausalLM(hf.LlamaConfig(**zoo.TEXT)).save_pretrained(HERE / "llama")
+    dist.barrier()
+    model = hf.LlamaForCausalLM.from_pretrained(HERE / "llama", distributed_config=DistributedConfig(tp_size=2))
+    with patch.object(accelerate.ParallelismConfig, "_validate_accelerator"):
+        (trainer := Trainer(HERE, loader_of("SFT", "tttt"), model, num_train_epochs=1)).train()
+    return keys(trainer)
 
 
 def on_two():
@@ -62,9 +75,7 @@ def on_two():
 
     with pytest.raises(ValueError, match=f"made as rank 0 of 1, and the trainer needs data rank {dist.get_rank()}"):
         Trainer(HERE, loader_of("SFT", "tttt", rank=0, world_size=1)).train()
-    with patch.object(Trainer, "get_tp_size", lambda _: 2):
-        (trainer := Trainer(HERE, loader_of("SFT", "tttt"), num_train_epochs=1)).train()
-    found["one data rank"] = keys(trainer)
+    found["split model"] = with_a_split_model()
 
     # Last, since it leaves DDP in the middle of an exchange.
     with pytest.raises(RuntimeError, match="left some weights unused"):
@@ -73,7 +84,7 @@ def on_two():
 
 
 def on_four():
-    # Accelerate splits a model only on accelerators. So the trainer is told the size, and its model stays whole.
+    # The trainer is told the size and its model stays whole, since a CPU has no context parallelism.
     found = {}
     for case in ("tp", "cp"):
         config = accelerate.ParallelismConfig(dp_shard_size=2, **{f"{case}_size": 2})
