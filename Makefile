@@ -104,8 +104,8 @@ $(VENV)/wheels: $(wildcard $(WHEELS)/*.whl)
 	rm -rf $@
 	$(PYTHON) -m pip install -q --no-index --no-deps --no-compile --target $@ $(WHEELS)/*.whl
 
-# With uv, since pip searches for very long among the tools' versions. trl asks for a newer torch, and is never
-# imported: the tests only read its chat templates.
+# With uv, since pip searches for very long among the tools' versions. trl asks for a newer torch, so here
+# the tests only read its chat templates, and skip its trainers.
 $(OLDEST)/.oldest: $(SPEC) .ci/oldest.py
 	$(PYTHON) -m venv $(OLDEST)
 	$(OLDEST)/bin/pip install -q uv

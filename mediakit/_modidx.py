@@ -7126,6 +7126,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                            'mediakit/training/trl_grpo.py'),
                                             'mediakit.training.trl_grpo.GRPOMixin._layout': ( 'training/trl_grpo.html#grpomixin._layout',
                                                                                               'mediakit/training/trl_grpo.py'),
+                                            'mediakit.training.trl_grpo.GRPOMixin._once_per_generation': ( 'training/trl_grpo.html#grpomixin._once_per_generation',
+                                                                                                           'mediakit/training/trl_grpo.py'),
                                             'mediakit.training.trl_grpo.GRPOMixin._record': ( 'training/trl_grpo.html#grpomixin._record',
                                                                                               'mediakit/training/trl_grpo.py'),
                                             'mediakit.training.trl_grpo.GRPOMixin._restore': ( 'training/trl_grpo.html#grpomixin._restore',

@@ -206,7 +206,8 @@ def test_without_a_loader_the_trainer_is_trls(tmp_path, monkeypatch):
     kinds = type("Trainer", (mk.TrainerMixin, trl.GRPOTrainer), {}), trl.GRPOTrainer
     results = []
     for kind in kinds:
-        (trainer := trainer_of("GRPO", tmp_path, as_trl_takes("GRPO", "ii"), kind, max_steps=1)).train()
+        (trainer := trainer_of("GRPO", tmp_path, as_trl_takes("GRPO", "tttt"), kind, num_train_epochs=1)).train()
+        assert trainer.state.global_step == 2
         results.append(weights(trainer))
     assert results[0].equal(results[1])
 

@@ -77,8 +77,11 @@ def token_sum(completion_ids, **columns):
 def trainer_of(name, folder, data, kind=None, given=None, **options):
     """With `kind`, a trainer of that class. `given` are arguments of the constructor, and `options` of its config."""
     config = getattr(trl, f"{name}Config")(str(folder), **QUIET | (GROUPS if name == "GRPO" else {}) | options)
-    own = {"DPO": {"ref_model": other_model()}} if name == "DPO" else {"GRPO": {"reward_funcs": token_sum}}
-    given = {"model": new_model(), "processing_class": PROCESSOR} | own.get(name, {}) | (given or {})
+    given = {"model": new_model(), "processing_class": PROCESSOR} | (given or {})
+    if name == "DPO":
+        given["ref_model"] = other_model()
+    if name == "GRPO":
+        given.setdefault("reward_funcs", token_sum)
     trainer = (kind or CLASSES[name])(args=config, train_dataset=data, **given)
     trainer.remove_callback(hf.PrinterCallback)
     trainer.seen = []

@@ -85,9 +85,9 @@ class GRPOMixin(RolloutMixin):
         return -self._step % self._steps_per_batch
 
     def _step_inputs(self, batches: Iterator[Any]) -> Iterator[Any]:
-        if not self._has_loaders:
-            yield from batches
-            return
+        return self._once_per_generation(batches) if self._has_loaders else batches
+
+    def _once_per_generation(self, batches: Iterator[Any]) -> Iterator[Any]:
         for step in count(self._step):
             if step % self._steps_per_batch:
                 yield []
