@@ -450,6 +450,14 @@ website:
               - training/scoring.ipynb
               - training/predictions.ipynb
               - training/lightning_batches.ipynb
+              - training/data_ranks.ipynb
+              - training/sample_inputs.ipynb
+              - training/renamed_weights.ipynb
+              - training/trl_common.ipynb
+              - training/trl_sft.ipynb
+              - training/trl_dpo.ipynb
+              - training/trl_rollouts.ipynb
+              - training/trl_grpo.ipynb
           - section: Profiling
             contents:
               - profiling/profile.ipynb
@@ -512,6 +520,7 @@ website:
               - core/seeding.ipynb
               - core/stopping.ipynb
               - core/unused_fields.ipynb
+              - core/unused_weights.ipynb
           - section: Sample data
             contents:
               - testing/edited.ipynb
