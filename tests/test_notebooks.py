@@ -40,7 +40,7 @@ def run(path, log):
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: str(path.relative_to(NBS)))
 def test_notebook(path, tmp_path):
-    if path.match("training/trainer.ipynb"):
+    if path.match("training/trainer.ipynb") or path.match("guides/from_trl.ipynb"):
         pytest.importorskip("torch", minversion="2.6")  # before that, Trainer reads no checkpoint
     process = PROCESSES.Process(target=run, args=(path, tmp_path / "log"))
     process.start()

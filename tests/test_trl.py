@@ -189,14 +189,14 @@ def test_plain_prompts_reach_the_reward_as_strings(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["SFT", "DPO", "GRPO"])
-def test_loaders_for_evaluation_are_left_as_they_are(tmp_path, monkeypatch, name):
-    loader, held_out = loader_of(name, "tt"), {"a": loader_of(name, "iv")}
-    trainer = trainer_of(name, tmp_path, loader, given={"eval_dataset": held_out}, eval_strategy="epoch")
-    assert (trainer.train_dataset, trainer.eval_dataset) == (loader, held_out)
-    monkeypatch.setattr("transformers.Trainer.evaluate", lambda self, eval_dataset, **_: {"got": eval_dataset})
-    assert trainer.evaluate(loader) == {"got": loader}
-    (batch,) = held_out["a"]
-    assert trainer.prediction_step(trainer.model.eval(), trainer._inputs_of(batch), True)[0].isfinite()
+def test_evaluation_from_loaders(tmp_path, name):
+    held_out = {"together": loader_of(name, "ivxt"), "alone": loader_of(name, "ivxt", batch_size=1)}
+    trainer = trainer_of(name, tmp_path, loader_of(name, "tt"), given={"eval_dataset": held_out}, eval_strategy="epoch")
+    with pytest.warns(UserWarning, match="skipped"):
+        metrics = trainer.evaluate()
+    assert (metrics["eval_together_samples"], metrics["eval_together_failed"]) == (3, 1)
+    if name != "GRPO":  # which samples its completions
+        assert metrics["eval_together_loss"] == pytest.approx(metrics["eval_alone_loss"], rel=1e-4)
     with pytest.raises(TypeError, match="or neither is"):
         trainer.evaluate(as_trl_takes(name, "tt"))
 

@@ -102,6 +102,9 @@ class TorchStream(_Wrapped, data.IterableDataset[Sample]):
         "It may have been made before its process group was."
         self._place = (self._follows and later_place()) or self._place
 
+    def _unsplit(self) -> "TorchStream":
+        return TorchStream(self._ds, self._seed, self._on_error, self._shuffle, 0, 1)
+
     def __getstate__(self) -> dict[str, Any]:
         self._follow_group()  # a spawned worker has no group
         return super().__getstate__()

@@ -411,6 +411,14 @@ class Loader:
             twin.set_epoch(place.epoch)
         return twin
 
+    def _for_training(self) -> Self:
+        "This loader, whose ranks now stop together even on prompts, unless it was told otherwise."
+        if self._options["uneven"] is None:
+            self._options["uneven"], self._counts = "stop", {}
+            self._setup = self._pipeline.setup = replace(self._setup, together=True)
+            self._pipeline.votes = self._pipeline.may_lose_prompts = True
+        return self
+
     def _for_scoring(self) -> Self:
         "A loader like this one that gives each sample once, from the start of epoch 0."
         if self._setup.steps:

@@ -32,7 +32,7 @@ class TrainingBatches:
     "A training loader, whose epochs follow Lightning's."
 
     def __init__(self, loader: Loader, trainer: Any) -> None:
-        _check_ranks(loader, trainer)
+        _check_ranks(loader._for_training(), trainer)
         if trainer.world_size > 1 and not (loader._setup.together or loader._setup.steps):
             raise ValueError("in training the ranks must stop together, or they would hang; pass uneven='stop'")
         self.loader, self.trainer, self.loop = loader, trainer, trainer.fit_loop

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from datetime import timedelta
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from unittest.mock import patch
 
 import torch
@@ -22,17 +22,15 @@ from ..core.batch import Batch
 from ..core.ranks import Peers
 from ..core.unused_weights import check_gradients_were_shared
 from ..data.dataset import Dataset
+from ..data.torch_dataset import TorchStream
 from ..engine.loader import Loader
 from ..io.storage import replacing
 from .data_ranks import data_peers, place
+from .evaluation import Evaluation
 from .renamed_weights import load_renamed
 
 # %% ../../nbs/training/trainer.ipynb #6765b81f
 FILE, VERSION = "mediakit_loader.json", 1
-if TYPE_CHECKING:
-    _Trainer = Any
-else:
-    _Trainer = object
 
 
 def _carries_gradients() -> bool:
@@ -74,8 +72,8 @@ def _add_trl_mixin(kind: type, trainer: type) -> None:
     position = next(n for n, base in enumerate(bases) if base is TrainerMixin or issubclass(base, trainer))
     kind.__bases__ = (*bases[:position], mixin, *bases[position:])
 
-# %% ../../nbs/training/trainer.ipynb #2ad00a90
-class TrainerMixin(_Trainer):  # type: ignore[misc]
+# %% ../../nbs/training/trainer.ipynb #88e68763
+class TrainerMixin(Evaluation):
     "Put it before `transformers.Trainer` among your class's bases."
 
     _loader: Loader | None = None
@@ -132,7 +130,9 @@ class TrainerMixin(_Trainer):  # type: ignore[misc]
         if isinstance(self.train_dataset, Dataset):
             raise TypeError("train_dataset is a mediakit Dataset; pass mk.Loader(ds, batch_size=...)")
         if isinstance(self.train_dataset, Loader):  # `Trainer` would split it among the ranks a second time
-            return self._placed(self.train_dataset)
+            return self._placed(self.train_dataset._for_training())
+        if isinstance(self.train_dataset, TorchStream):  # `Trainer` splits its batches, so it must give them all
+            self.train_dataset = self.train_dataset._unsplit()
         return super().get_train_dataloader()
 
     def set_initial_training_values(self, args: Any, dataloader: Any) -> tuple[Any, ...]:

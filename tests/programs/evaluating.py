@@ -7,6 +7,7 @@ import lightning
 import pytest
 import torch
 import torch.distributed as dist
+from accelerate.utils import gather_object
 from scoring import CHECKS, TOKENIZER, chats, loader_of, trainer_of
 
 import mediakit as mk
@@ -22,6 +23,11 @@ arguments = {"max_steps": 2, "eval_strategy": "steps", "eval_steps": 1, "save_st
 (trainer := trainer_of(arguments=arguments, train_dataset=loader, eval_dataset=loader)).train()
 assert [entry["eval_samples"] for entry in trainer.state.log_history if "eval_loss" in entry] == [11, 11]
 assert (loader.state_dict()["epoch"], loader.state_dict()["batches"]) == (0, 2)
+
+numbers = mk.from_items({"input_ids": [n], "labels": [n]} for n in range(8)).flat_map(lambda sample: [sample])
+options = {"train_dataset": numbers.to_torch(), "data_collator": mk.Collate(inputs_only=True)}
+batches = trainer_of(arguments={"max_steps": 2, "per_device_train_batch_size": 2}, **options).get_train_dataloader()
+assert sorted(gather_object([int(n) for batch in batches for n in batch["input_ids"]])) == list(range(8))
 
 stopping = loader_of(mk.from_items([{}] * 41), batch_size=1)
 with pytest.raises(ValueError, match="pass uneven='keep'"):

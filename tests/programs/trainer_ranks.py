@@ -1,6 +1,7 @@
 """Trainers on two processes, and then on four that make two data ranks. They are forked, to import only once."""
 
 import json
+import math
 import os
 from functools import partial
 from pathlib import Path
@@ -76,8 +77,16 @@ def on_two():
     with pytest.raises(ValueError, match=f"made as rank 0 of 1, and the trainer needs data rank {dist.get_rank()}"):
         Trainer(HERE, loader_of("SFT", "tttt", rank=0, world_size=1)).train()
     found["split model"] = with_a_split_model()
+    for name in ("SFT", "DPO", "GRPO"):  # one rank has a batch more, and a longer one
+        metrics = trainer_of(name, HERE, mixed(name)).evaluate(loader_of(name, "itvtt"))
+        assert metrics["eval_samples"] == 5 and math.isfinite(metrics["eval_loss"]), name
 
-    # Last, since it leaves DDP in the middle of an exchange.
+    # Last, since they leave DDP in the middle of an exchange.
+    model = torch.nn.parallel.DistributedDataParallel(runs.new_model().train())
+    with pytest.raises(RuntimeError, match="left some weights unused"):
+        for batch in loader_of("SFT", "tttt"):
+            model(**batch.inputs).loss.backward()
+    del model
     with pytest.raises(RuntimeError, match="left some weights unused"):
         Trainer(HERE, loader_of("SFT", "tttt"), ddp_find_unused_parameters=False).train()
     return found

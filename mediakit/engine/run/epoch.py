@@ -7,9 +7,9 @@ __all__ = ['entries_of', 'Epoch']
 
 # %% ../../../nbs/engine/run/epoch.ipynb #941a67d5
 import warnings
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing, nullcontext
-from functools import partial
+from functools import cached_property, partial
 from time import perf_counter
 from typing import Any
 
@@ -17,6 +17,7 @@ from ...core.batch import Batch
 from ...core.global_generators import GlobalState, restoring
 from ...core.notices import listen, listening
 from ...core.ranks import Peers
+from ...core.unused_weights import check_gradients_were_shared, ddp_models
 from ...data.items import Items
 from ..lanes import in_turn, in_whole_rounds
 from ..progress.ending import end_epoch, refuse_an_empty_epoch
@@ -216,6 +217,10 @@ class Epoch:
                 return None
             self._rewind()
 
+    @cached_property
+    def _models(self) -> Iterable[Any]:
+        return ddp_models() if self.voters.can_vote else ()
+
     def _rounds(self) -> Generator[Any, None, None]:
         progress, steps = self.progress, self.setup.steps or float("inf")
         rebalancer = Rebalancer(self.pipeline, progress, self.voters) if can_deal(self.setup, self.voters) else None
@@ -223,6 +228,8 @@ class Epoch:
             self.timer.loop.switch(QUEUES)
             while progress.batches < steps and (entry := self._agreed(rebalancer)) is not None:
                 yield self._hand_over(entry)
+                for model in self._models:  # before the next vote, which a rank that waits in DDP would never join
+                    check_gradients_were_shared(model)
                 self.timer.loop.switch(QUEUES)
         finally:
             self.timer.loop.switch(IDLE)
