@@ -50,7 +50,12 @@ def with_a_split_model():
     dist.barrier()
     model = hf.LlamaForCausalLM.from_pretrained(HERE / "llama", distributed_config=DistributedConfig(tp_size=2))
     with patch.object(accelerate.ParallelismConfig, "_validate_accelerator"):
-        (trainer := Trainer(HERE, loader_of("SFT", "tttt"), model, num_train_epochs=1)).train()
+        trainer = Trainer(HERE, loader_of("SFT", "tttt"), model, num_train_epochs=1)
+        (batch,) = loader_of("SFT", "ttt", batch_size=3, rank=0, world_size=1)
+        expected = hf.LlamaForCausalLM.from_pretrained(HERE / "llama")(**batch.inputs).loss.item()
+        metrics, trainer.seen = trainer.evaluate(loader_of("SFT", "ttt")), []
+        assert (metrics["eval_samples"], metrics["eval_loss"]) == (3, pytest.approx(expected, rel=1e-4))
+        trainer.train()
     return keys(trainer)
 
 
