@@ -10,6 +10,7 @@ website:
         contents:
           - recipes/one_sample.ipynb
           - recipes/classification.ipynb
+          - recipes/image_classes.ipynb
           - recipes/chats.ipynb
           - recipes/diffusion.ipynb
           - recipes/curation.ipynb
@@ -22,6 +23,7 @@ website:
         contents:
           - guides/models.ipynb
           - guides/long_runs.ipynb
+          - guides/phases.ipynb
           - guides/speed.ipynb
           - guides/decode_once.ipynb
           - guides/extending.ipynb
@@ -30,6 +32,7 @@ website:
           - guides/from_trl.ipynb
           - guides/from_ai_toolkit.ipynb
           - guides/from_kohya.ipynb
+          - guides/jax.ipynb
           - guides/limits.ipynb
       - section: Reference
         contents:
@@ -373,6 +376,14 @@ website:
               - data/reports/files.ipynb
               - engine/progress/resharding.ipynb
               - engine/progress/state.ipynb
+              - engine/progress/phases/changes.ipynb
+              - engine/progress/phases/phase.ipynb
+              - engine/progress/phases/mixture.ipynb
+              - engine/progress/phases/places.ipynb
+              - engine/progress/phases/queues.ipynb
+              - engine/progress/phases/records.ipynb
+              - engine/progress/phases/streams.ipynb
+              - engine/progress/phases/shares.ipynb
           - section: Stored results
             contents:
               - stored/signature/steps.ipynb

@@ -232,7 +232,7 @@ def test_a_foreign_state_is_refused_by_name():
         (mk.Loader(numbers(8)), state, "records was 9 and is 8"),
         (mk.Loader(mk.from_items({"key": f"k{n}"} for n in range(9))), state, "keys was"),
         (mk.Loader(numbers(9), seed=1, batch_size=2), state, "seed was 0.*batch_size was 1"),
-        (mk.Loader(numbers(9)), state | {"version": 4}, "version 4"),
+        (mk.Loader(numbers(9)), state | {"version": 5}, "version 5"),
         (mk.Loader(numbers(9)), state | {"cursor": 10}, "damaged"),
         (mk.Loader(numbers(9)), {"version": 1}, "damaged"),
         (mk.Loader(numbers(9)), {}, "not the state"),

@@ -5,11 +5,12 @@
 # %% auto #0
 __all__ = ['Normalize', 'Statistics', 'loader_device', 'Transfer']
 
-# %% ../../nbs/batching/device.ipynb #50b4a866
-from collections.abc import Iterator, MutableMapping, Sequence
+# %% ../../nbs/batching/device.ipynb #42cbe150
+from collections.abc import Collection, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from copy import copy
+from itertools import takewhile
 from math import prod
 from typing import Any
 
@@ -67,21 +68,37 @@ def _pinned(tensor: Tensor) -> Tensor:
     return _staged(tensor) if tensor.is_cpu and tensor.layout == torch.strided and not tensor.is_pinned() else tensor
 
 
-def _holds_pixels(value: Any) -> bool:
-    if isinstance(value, list):
-        return any(isinstance(item, Clip) or _holds_pixels(item) for item in value[:1])
-    return isinstance(value, Tensor) and value.dtype == torch.uint8 and value.ndim >= 4
+def _byte_tensors(value: Any, axes: int = 4) -> Iterator[Tensor]:
+    "Everything in a field that might be pixels. What is in a list needs no axis of rows."
+    if isinstance(value, Clip):
+        yield value.frames
+    elif isinstance(value, Tensor) and value.dtype == torch.uint8 and value.ndim >= axes:
+        yield value
+    elif isinstance(value, list | tuple):  # a long list of numbers or words is not searched
+        items = (item for item in value if item is not None)
+        for item in takewhile(lambda item: not isinstance(item, str | int | float), items):
+            yield from _byte_tensors(item, 3)
+    elif isinstance(value, Mapping):
+        for item in value.values():
+            yield from _byte_tensors(item, axes)
 
 
-def _check_no_pixels(batch: MutableMapping[str, Any]) -> None:
-    "For a batch in which `normalize=` finds nothing to convert."
-    for name, value in batch.items():
-        if name in _MODEL_PIXELS:
+def _has_colours(pixels: Tensor) -> bool:
+    "Three masks of 0 and 1 are no picture."
+    return pixels.shape[-3] == 3 and (pixels.is_meta or bool((pixels > 1).any()))
+
+
+def _check_nothing_is_missed(batch: Mapping[str, Any], pictures: Collection[str]) -> None:
+    "Refuse a batch with pixels that `normalize=` would leave as they are."
+    known = {*pictures, *getattr(batch, "_aligned", ())} if pictures else ()
+    for name in (name for name in batch if name not in known):
+        if name in _MODEL_PIXELS and not pictures:
             raise ValueError(f"normalize= has nothing to convert: {name} holds floats already; pass normalize=None")
-        if _holds_pixels(value):
-            advice = f"call it 'image' or 'video', or mark its tensor with mk.Notes.add(sample, pictures=({name!r},))"
-            problem = f"normalize= has nothing to convert: {name!r} is not known to hold pixels"
-            raise ValueError(f"{problem}; {advice}, or pass normalize=None")
+        if any(not pictures or _has_colours(found) for found in _byte_tensors(batch[name])):
+            problem = "would leave a field as uint8" if pictures else "has nothing to convert"
+            advice = f"if it does, mark its tensor with mk.Notes.add(sample, pictures=({name!r},))"
+            other = "if not, give it another dtype" if pictures else "or pass normalize=None"
+            raise ValueError(f"normalize= {problem}: {name!r} is not known to hold pixels; {advice}; {other}")
 
 
 # That of the loader whose `after` steps are running: a batch of captions alone has no tensor to tell it.
@@ -164,19 +181,22 @@ class Transfer:
             _scale(*(each.numpy() for each in (frames[at : at + step], target[at : at + step], mean, std)))
         return result
 
+    def _all_floats(self, name: str, value: Any) -> Any:
+        "Pictures of different sizes come in lists, where a sample may have none."
+        if isinstance(value, list | tuple):
+            return [None if item is None else self._all_floats(name, item) for item in value]
+        return self.floats(name, value)
+
     def _normalize(self, batch: Any) -> Any:
         if not isinstance(batch, MutableMapping):
             raise TypeError(f"normalize= needs batches that are dicts, not {type(batch).__name__}")
         batch, companions = copy(batch), batch._pictures if isinstance(batch, Batch) else ()
         raw = (name for name in _MODEL_PIXELS if getattr(batch.get(name), "dtype", None) == torch.uint8)
         main = {"image", *(getattr(batch, "_cameras", ()) or ["video"])}  # cameras are read in place of `video`
-        if not (names := {*main, *companions, *raw} & batch.keys()):
-            _check_no_pixels(batch)
+        names = {*main, *companions, *raw} & batch.keys()
+        _check_nothing_is_missed(batch, names)
         for name in names:
-            if name in companions and isinstance(batch[name], list):
-                batch[name] = [None if pixels is None else self.floats(name, pixels) for pixels in batch[name]]
-            else:
-                batch[name] = self.floats(name, batch[name])
+            batch[name] = self._all_floats(name, batch[name])
         if isinstance(batch, Batch):
             batch._normalized = self.statistics
         return batch

@@ -9,12 +9,17 @@ __all__ = ['MODALITY_IDS', 'PER_TOKEN', 'MEDIA_INPUTS', 'BOUNDS', 'map_tensors',
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from copy import copy
 from dataclasses import dataclass
+from dataclasses import fields as dataclass_fields
+from importlib import import_module
 from types import MappingProxyType
 from typing import Any, cast
 
+import torch
 from torch import Tensor
 from torch import device as Device
 
+from .audio import Audio
+from .clip import Clip
 from .display import Visible
 from .samples import MADE_BY_COLLATE
 
@@ -29,6 +34,33 @@ def map_tensors(fn: Callable[[Tensor], Any], value: Any) -> Any:
         return result
     if isinstance(value, list | tuple):
         items = [map_tensors(fn, item) for item in value]
+        return value._make(items) if hasattr(value, "_make") else type(value)(items)
+    return value
+
+# %% ../../nbs/core/batch.ipynb #86cacab6
+def _array(name: str, tensor: Tensor) -> Any:
+    if tensor.is_meta or tensor.layout != torch.strided:
+        raise ValueError(f"{name!r} is {'on the meta device' if tensor.is_meta else 'sparse'}, which no array can be")
+    if not tensor.is_floating_point() or tensor.dtype in (torch.float16, torch.float32, torch.float64):
+        return tensor.numpy(force=True)
+    kind = str(tensor.dtype).removeprefix("torch.")
+    try:
+        dtype = getattr(import_module("ml_dtypes"), kind)
+    except (ImportError, AttributeError) as error:
+        advice = "pip install ml_dtypes, as JAX does, or convert it with .float()"
+        raise TypeError(f"{name!r} is {kind}, which NumPy lacks; {advice}") from error
+    return tensor.detach().view(torch.int16 if tensor.itemsize == 2 else torch.uint8).numpy(force=True).view(dtype)
+
+
+def _with_arrays(name: str, value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return _array(name, value)
+    if isinstance(value, Clip | Audio):  # these would make tensors of their arrays again
+        value = {field.name: getattr(value, field.name) for field in dataclass_fields(value)}
+    if isinstance(value, Mapping):
+        return {inner: _with_arrays(name, item) for inner, item in value.items()}
+    if isinstance(value, list | tuple):
+        items = [_with_arrays(name, item) for item in value]
         return value._make(items) if hasattr(value, "_make") else type(value)(items)
     return value
 
@@ -165,6 +197,14 @@ class Batch(dict[str, Any], Visible):
     ) -> "Batch":
         "A batch with every tensor on `device`."
         return cast(Batch, map_tensors(lambda tensor: tensor.to(device, non_blocking=non_blocking), self))
+
+    def numpy(self) -> dict[str, Any]:
+        """A plain dict with a NumPy array in place of every tensor, at any depth.
+
+        The arrays share memory with tensors on the CPU, and are copied from any other device. bfloat16 and float8
+        need `ml_dtypes`, which comes with JAX. A `Clip` or an `Audio` becomes a dict of its fields.
+        """
+        return {name: _with_arrays(name, value) for name, value in self.items()}
 
     def __repr__(self) -> str:
         def brief(value: Any) -> str:

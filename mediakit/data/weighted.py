@@ -46,7 +46,8 @@ class MixOrder:
     def indices(self, part: int, places: Indices) -> Indices:
         "Where these places of one set of a weighted mix stand."
         points, found = (places + 0.5) / self.counts[part], np.zeros(len(places), np.int64)
-        for other, count in enumerate(self.counts):
+        for other in np.flatnonzero(self.counts):
+            count = self.counts[other]
             near, precedes = np.floor(points * count - 0.5).astype(np.int64), np.less_equal if other < part else np.less
             found += np.clip(
                 near + precedes((near + 0.5) / count, points) + precedes((near + 1.5) / count, points), 0, count

@@ -5,8 +5,7 @@
 # %% auto #0
 __all__ = ['Loader']
 
-# %% ../../nbs/engine/loader.ipynb #063fd23c
-import warnings
+# %% ../../nbs/engine/loader.ipynb #ab6c9e90
 import weakref
 from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
@@ -23,7 +22,6 @@ from ..batching.device import Normalize, Transfer
 from ..core.errors import MediaError, check_choice, check_count
 from ..core.ranks import Peers, find_peers, later_place
 from ..core.step import declared, every_step
-from ..data.contents import UNKNOWN, has_changed, unsealed
 from ..data.dataset import Dataset
 from ..data.records import Records, Share
 from ..data.reports.report import Report
@@ -32,8 +30,9 @@ from .plan import Plan, plan_of
 from .progress.epoch_progress import EpochProgress, joined_report
 from .progress.failures import FailureWatch
 from .progress.length import count_batches, has_plans
-from .progress.resharding import load_states
-from .progress.state import State, load_state, save_state
+from .progress.phases.changes import Change, has_changes
+from .progress.resharding import all_ranks, own_progress
+from .progress.state import State, compare_contents, load_state, save_state
 from .run.assembly import Assembly
 from .run.epoch import Epoch
 from .run.order import indexed
@@ -250,7 +249,8 @@ class Loader:
             in_loop.update(rank_in_loop)
         report = joined_report([progress for progress, _, _ in ranks])
         notices = *self._setup.ds._notices, *self._pipeline.notices
-        return replace(report, notices=notices, timings=dict(busy), _in_loop=dict(in_loop))
+        sets = tuple(self._setup.set_names)
+        return replace(report, notices=notices, timings=dict(busy), _in_loop=dict(in_loop), _sets=sets)
 
     def state_dict(
         self,
@@ -264,16 +264,6 @@ class Loader:
 
     def _state(self) -> dict[str, Any]:
         return save_state(self._next or self._progress, self._setup.settings)
-
-    def _check_contents(self, states: Sequence[State]) -> None:
-        then = states[0].get("contents")
-        if then and has_changed(then, self._setup.contents):
-            advice = "to go on with the data as it is now, pass check_contents=False"
-            raise ValueError(
-                f"this state is from other data: the keys are the same, and the contents are not; {advice}"
-            )
-        if then and " ".join(self._setup.contents).count(UNKNOWN) > " ".join(then).count(UNKNOWN):
-            warnings.warn("some files cannot be read now, so they are not compared with the state's", stacklevel=3)
 
     def _follow_steps(self) -> None:
         "A step may be changed between epochs, as for a larger size."
@@ -304,21 +294,30 @@ class Loader:
         state: State | Sequence[State],  # What `state_dict` gave: this rank's, or the list of all ranks'
         *,
         check_contents: bool = True,  # False resumes even if the data has changed under the same keys
+        # Each set goes on from where it stood, though the weights, the steps or the batch limits differ
+        allow_changes: bool = False,
     ) -> None:
         "Make the next `iter()` give the batches that were still to come. A list may be from another number of ranks."
         self._follow_group()
         (setup := self._setup).forget_steps()
         records = len(setup.ds._records) if isinstance(setup.ds._records, Records) and not setup.steps else None
-        if isinstance(state, list | tuple):
-            progress = load_states(state, setup.settings, records, indexed(setup.ds._records) is not None)
+        is_list = isinstance(state, list | tuple)
+        states = cast(Sequence[State], state if is_list else [state])
+        if allow_changes and has_changes(states, setup.settings):
+            progress = Change(states, is_list, setup).progress(check_contents)
         else:
-            progress = load_state(cast(State, state), setup.settings, records)
-        if check_contents:
-            self._check_contents(state if isinstance(state, list | tuple) else [cast(State, state)])
-        else:
-            for ledger in progress.lanes.values():
-                ledger.start, ledger.end = (ledger.start[0], unsealed(ledger.start[1])), (0, None)
-                ledger.marks = {position: unsealed(mark) for position, mark in ledger.marks.items()}
+            if is_list:
+                olds = all_ranks(states, setup.settings, records)
+                progress = own_progress(olds, setup.settings, indexed(setup.ds._records) is not None)
+            else:
+                progress = load_state(states[0], setup.settings, records)
+            if check_contents:
+                compare_contents(states[0], setup.contents)
+            else:
+                for ledger in progress.lanes.values():
+                    ledger.unseal()
+        for ledger in progress.lanes.values():
+            self._tickets.note_phase(ledger.phase)
         self._end_epoch()
         self._progress, self._next, self._timer = progress, None if progress.finished else progress, Timer()
 

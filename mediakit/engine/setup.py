@@ -13,11 +13,13 @@ from typing import Any
 
 from ..batching.budget import Budget
 from ..core.errors import check_count
-from ..core.identity import step_options
+from ..core.identity import digest, step_options
 from ..core.ranks import Peers
 from ..data.dataset import Dataset
+from ..data.mixing import MixedRecords, MixedStream
 from ..data.records import Records, Share, Stream
 from ..data.streams import Laps
+from .progress.phases.mixture import Mixture, set_names, without_repeats
 
 # %% ../../nbs/engine/setup.ipynb #50c6b408
 def check_counts(counts: Mapping[str, int | None], optional: bool = True) -> None:
@@ -95,26 +97,58 @@ class Setup:
     def contents(self) -> list[str]:
         return self.ds._records.contents()
 
+    @cached_property
+    def set_names(self) -> list[str]:
+        return set_names(self.ds._records)
+
     @property
     def settings(self) -> dict[str, Any]:
         "What a saved state must agree on."
-        own, steps = self._own_settings, self._step_settings.items()
-        return own | {f"the step {name}" if name in own else name: options for name, options in steps}
+        own = self.own_settings | {"mixture": self._mixture | {"splits": self._splitting_steps}}
+        return own | {f"the step {name}" if name in own else name: step for name, step in self._step_settings.items()}
 
     def has_order_of(self, other: "Setup") -> bool:
         "Whether a place in an epoch means the same in both."
-        return self.ds._records is other.ds._records and self._own_settings == other._own_settings
+        return self.ds._records is other.ds._records and self.own_settings == other.own_settings
 
     def forget_steps(self) -> None:
         "Read the steps' options again when next needed, since they may have been changed."
         vars(self).pop("_step_settings", None)
+        vars(self).pop("_splitting_steps", None)
 
     @cached_property
     def _step_settings(self) -> dict[str, Any]:
         return step_options(self.ds._steps)
 
     @cached_property
-    def _own_settings(self) -> dict[str, Any]:
+    def _splitting_steps(self) -> list[str]:
+        "For each set, a digest of the steps that make children of its records."
+        mixture = Mixture.of(self.source)
+        found: list[list[Any]] = [[] for _ in mixture.names]
+        for route, links in self.ds._chain.routes.items() if self.ds._splits else ():
+            own = found[route[0] if mixture.is_mix and route else 0]
+            own += [step_options((link.step,)) for link in links if link.says.splits]
+        return [digest(steps) for steps in found]
+
+    @cached_property
+    def _mixture(self) -> dict[str, Any]:
+        "What a later phase needs to make this source again from its own sets."
+        mixture, (records, _) = Mixture.of(self.source), without_repeats(self.source)
+        if isinstance(records, MixedRecords | MixedStream):
+            keys = records.fingerprints
+        else:
+            keys = [self.own_settings["keys"] if records is self.ds._records else records.fingerprint()]
+        return {
+            "names": mixture.names if mixture.is_mix else None,
+            "keys": keys,
+            "weights": mixture.weights,
+            "repeats": mixture.repeats,
+            "steps": self.steps,
+        }
+
+    @cached_property
+    def own_settings(self) -> dict[str, Any]:
+        "The settings that are no step's."
         share, budget, records = self.share, self.budget, self.ds._records
         sized = isinstance(records, Records)
         return {

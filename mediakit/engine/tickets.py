@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['VERSION', 'Ticket', 'Tickets']
 
-# %% ../../nbs/engine/tickets.ipynb #ac5fb882
+# %% ../../nbs/engine/tickets.ipynb #6056bacc
+import json
 from collections.abc import Generator, Iterable, Mapping
 from contextlib import closing
 from copy import deepcopy
@@ -19,9 +20,11 @@ from ..data.records import Records
 from ..data.running.child_progress import SamplePath, only_pending
 from ..data.running.job import blame
 from .progress.ledger import Ledger
+from .progress.phases.mixture import Mixture
+from .progress.phases.phase import Phase
 from .run.assembly import BatchId
 from .run.batcher import Entry
-from .run.order import EpochRecords, Order, indexed
+from .run.order import epoch_records, indexed, orders_of
 from .run.pipeline import Pipeline, RunningStages
 from .setup import Setup
 from .timing import Stopwatch
@@ -35,27 +38,32 @@ def _keys(jobs: Iterable[LoaderJob]) -> str:
     return digest(["\0".join([job.key for job in jobs])])
 
 
-def _jobs(ticket: Mapping[str, Any], paths: list[SamplePath], setup: Setup) -> Generator[LoaderJob, None, None]:
+def _data_epoch(ticket: Mapping[str, Any]) -> int:
+    return int(ticket.get("data_epoch", ticket["epoch"]))
+
+
+def _jobs(
+    ticket: Mapping[str, Any], paths: list[SamplePath], setup: Setup, phase: Phase | None
+) -> Generator[LoaderJob, None, None]:
     "The records that the ticket's samples come from, each wanting just those children."
     wanted, chain = only_pending(paths), setup.ds._chain
-    share = setup.share_in(ticket["epoch"], ticket.get("draws", False))
-    if (records := indexed(setup.source)) is not None:
-        in_epoch = EpochRecords(records, share)
+    share = setup.share_in(_data_epoch(ticket), ticket.get("draws", False))
+    if (in_epoch := epoch_records(setup.source, share, phase)) is not None:
         for index, todo in wanted.pending.items():
             job = chain.start(in_epoch.record(index), LoaderJob)
             job.index, job.todo = index, todo
             yield job
         return
-    share = share._replace(rank=ticket["lane"], world_size=ticket["lanes"])
-    order = Order(setup.source, share, Ledger(wanted.cursor, wanted.pending, start=tuple(ticket["start"])))
+    ledger = Ledger(wanted.cursor, wanted.pending, start=tuple(ticket["start"]), phase=phase)
+    (order,) = orders_of(setup.source, share._replace(world_size=ticket["lanes"]), {ticket["lane"]: ledger}).values()
     with closing(order.jobs(chain)) as jobs:
         yield from islice(jobs, len(wanted.pending))
 
 
-def _finished(ticket: Mapping[str, Any], pipeline: Pipeline) -> list[LoaderJob]:
+def _finished(ticket: Mapping[str, Any], pipeline: Pipeline, phase: Phase | None) -> list[LoaderJob]:
     paths = [tuple(path) if isinstance(path, list) else (path,) for path in ticket["samples"]]
-    with restoring(pipeline.seeds_in_caller), RunningStages(pipeline, ticket["epoch"], lanes=1) as stages:
-        jobs = filter(None, stages.run(_jobs(ticket, paths, pipeline.setup), None))
+    with restoring(pipeline.seeds_in_caller), RunningStages(pipeline, _data_epoch(ticket), lanes=1) as stages:
+        jobs = filter(None, stages.run(_jobs(ticket, paths, pipeline.setup, phase), None))
         found = {(job.index, *job.numbers): job for job in jobs}
     lost = [job for job in found.values() if job.error is not None]
     if not lost and (found.keys() != set(paths) or _keys(found[path] for path in paths) != ticket["keys"]):
@@ -72,6 +80,22 @@ class Tickets:
     def __init__(self, setup: Setup) -> None:
         self.setup, self.is_stream = setup, indexed(setup.source) is None
         self.last: Ticket | None = None
+        self.phases: dict[str, Phase] = {}  # Those that this loader has been in, by their digests
+        self._digests: dict[int, tuple[Phase, str]] = {}  # By `id`, which holding the phase keeps unique
+
+    def note_phase(self, phase: Phase | None) -> str | None:
+        "Remember a phase that has a source of its own, and give its digest."
+        if phase is None or not phase.sets:
+            return None
+        if id(phase) not in self._digests:
+            name = digest([json.dumps([phase.epoch, phase.first, phase.sets])])
+            self._digests[id(phase)], self.phases[name] = (phase, name), phase
+        return self._digests[id(phase)][1]
+
+    @cached_property
+    def _mix(self) -> str | None:
+        mixture = Mixture.of(self.setup.source)
+        return digest([mixture.names, mixture.weights]) if mixture.is_mix else None
 
     @cached_property
     def _digest(self) -> str:
@@ -98,6 +122,12 @@ class Tickets:
             "setup": self._digest,
             "draws": draws,
         }
+        if self._mix is not None:
+            self.last["mix"] = self._mix
+        if (phase := self.note_phase(ledger.phase)) is not None:
+            self.last["phase"] = phase
+        if ledger.phase is not None and ledger.phase.epoch != batch_id.epoch:
+            self.last["data_epoch"] = ledger.phase.epoch
         if self.is_stream:
             self.last["start"] = deepcopy(list(ledger.start))
         return self.last
@@ -109,6 +139,11 @@ class Tickets:
             raise ValueError("this is not the ticket of a batch; if you stored it as text, pass json.loads(text)")
         if ticket["setup"] != self._digest or ("start" in ticket) != self.is_stream:
             raise ValueError("this ticket is from a loader with another seed, source, or options of its steps")
+        if ticket.get("mix", self._mix) != self._mix:
+            raise ValueError("this ticket is from a loader whose mix has other sets or weights")
+        if "phase" in ticket and ticket["phase"] not in self.phases:
+            advice = "first load the state that the phase began with, or any that was saved in it, on the ticket's rank"
+            raise ValueError(f"this ticket is from a phase of a run that this loader has not been in; {advice}")
 
     def replay(self, ticket: Mapping[str, Any], pipeline: Pipeline) -> Any:
         self._check(ticket)
@@ -116,7 +151,7 @@ class Tickets:
         pipeline = pipeline.in_caller() if pipeline.unseeded_steps else pipeline
         was_idle = pipeline.pool is None
         try:
-            jobs = _finished(ticket, pipeline)
+            jobs = _finished(ticket, pipeline, self.phases.get(ticket.get("phase", "")))
         finally:
             if was_idle and pipeline.pool is not None:
                 pipeline.close()

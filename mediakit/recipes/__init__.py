@@ -2,6 +2,7 @@
 
 from mediakit.core.arguments import describe as _describe
 from mediakit.recipes.classification import video_classes
+from mediakit.recipes.image_classes import image_classes
 from mediakit.recipes.masked import masked_video
 from mediakit.recipes.timed_captions import video_text
 from mediakit.recipes.chats import vlm_chats
@@ -12,6 +13,7 @@ from mediakit.recipes.web import web_media
 
 __all__ = [
     "diffusion_folder",
+    "image_classes",
     "masked_video",
     "video_classes",
     "video_latents",

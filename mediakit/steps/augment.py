@@ -173,6 +173,8 @@ def _called(transform: Any, pixels: Tensor) -> Tensor:
 
 
 def _apply(transform: Any, pictures: Pictures) -> Pictures:
+    if isinstance(pictures[""], Mapping):
+        raise ValueError(f"a function that gives a dict of crops must be last, and {step_name(transform)} follows it")
     if (inner := _chosen(transform)) is not None:
         for part in inner:
             pictures = _apply(part, pictures)
@@ -189,7 +191,25 @@ def _apply(transform: Any, pictures: Pictures) -> Pictures:
             moved[name] = _called(own, pictures[name])
     return moved
 
-# %% ../../nbs/steps/augment.ipynb #da768953
+# %% ../../nbs/steps/augment.ipynb #ddbfc8f2
+def _with_crops(sample: Sample, lead: str, crops: Mapping[str, Any]) -> Sample:
+    "With each of `crops` as a picture, and each list of them as views. Those named `lead` replace that field."
+    main, notes, fields, views = sample[lead], Notes.of(sample), {}, []
+    for name, value in crops.items():
+        is_list = isinstance(value, list | tuple)
+        items = list(value) if is_list else [value]
+        if not all(isinstance(item, Tensor) for item in items) or len({item.shape for item in items}) != 1:
+            raise ValueError(f"the crops named {name!r} must be tensors of one size; give each size a name of its own")
+        if name != lead and (name in sample or name in PICTURE_KINDS):
+            raise ValueError(f"the crops named {name!r} would take the place of another field; name them otherwise")
+        if name == lead and isinstance(main, Clip):
+            items = [replace(main, frames=item) for item in items]
+        fields[name] = items if is_list else items[0]
+        views += [name] if is_list else []
+    pictures = (*notes.pictures, *(name for name in fields if name != lead))
+    return Notes.add(sample | fields, pictures=pictures, views=tuple(views))
+
+# %% ../../nbs/steps/augment.ipynb #22eda434
 @built_in
 @dataclass(frozen=True)
 class Augment(Step):
@@ -224,7 +244,8 @@ class Augment(Step):
             pictures = {name: pixels.clone() for name, pixels in pictures.items()}
         result = (pictures := self._varied(pictures, rng)).pop("")
         moved = {name: p.clamp(0, 1) if p.is_floating_point() else p for name, p in pictures.items()}
-        return replace(main, frames=result) if isinstance(main, Clip) else result, moved
+        is_clip = isinstance(main, Clip) and not isinstance(result, Mapping)
+        return replace(main, frames=result) if is_clip else result, moved
 
     def _view(self, sample: Sample, rng: np.random.Generator) -> Sample:
         notes = Notes.of(sample)
@@ -236,6 +257,11 @@ class Augment(Step):
             aligned = {name: sample[name] for name in notes.aligned if sample.get(name) is not None}
             changed[lead], moved = self._one(main, aligned, rng)
             sample = sample | moved
+            if isinstance(changed[lead], Mapping):
+                if aligned or others or self.views > 1:
+                    raise ValueError("a dict of crops cannot go with aligned companions, several cameras or views=")
+                sample = _with_crops(sample, lead, changed.pop(lead))
+                notes = Notes.of(sample)
         if not self.keep_original:
             return sample | changed
         if isinstance(main, list | tuple):
@@ -256,7 +282,12 @@ class Augment(Step):
             raise ValueError(f"the chat's boxes would not follow {step_name(moving)}; {advice}")
         if self.views == 1 and not notes.views:
             return self._view(sample, rng)
+        if len({len(sample[name]) for name in notes.views if name in sample}) > 1:
+            raise ValueError("a second Augment cannot follow a dict of crops; put its transforms in the function")
         plain = each_view(sample)
         if any(isinstance(plain[0].get(kind), list | tuple) for kind in PICTURE_KINDS):
             raise MediaError("views need one image or video in each sample", reason="media_count")
-        return joined_views(sample, [self._view(view, rng) for view in plain for _ in range(self.views)])
+        varied = [self._view(view, rng) for view in plain for _ in range(self.views)]
+        if Notes.of(varied[0]).views:
+            raise ValueError("a dict of crops cannot be made of a sample that has views already")
+        return joined_views(sample, varied)

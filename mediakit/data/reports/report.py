@@ -70,6 +70,8 @@ class Report(Visible):
     _reasons: Counter[tuple[str, str]] = field(default_factory=Counter)
     _drops: tuple[Drop, ...] = ()
     _shapes: Counter[tuple[str, Any]] = field(default_factory=Counter)  # Samples by bucket and by length
+    _sets: tuple[str, ...] = ()  # The names of a mix's sets
+    _by_set: Counter[tuple[str, str]] = field(default_factory=Counter)  # Their samples and learned tokens
     _samples: tuple[dict[str, Any], ...] = ()
     _in_loop: dict[str, float] = field(default_factory=dict)  # What each of `timings` cost the training loop
     _is_check: bool = False
@@ -113,6 +115,29 @@ class Report(Visible):
                 if name in table
             }
         )
+
+    def _shares(self, unit: str) -> dict[str, float]:
+        "Each set's share of the samples, or of the learned tokens. Empty if there are none."
+        total = sum(self._by_set[name, unit] for name in self._sets)
+        return {name: self._by_set[name, unit] / total for name in self._sets if total}
+
+    @property
+    def sets(self) -> "DataFrame":
+        "For each set of a mix, its delivered `samples` and `learned_tokens`, and its `sample_share` and `token_share`."
+        columns: dict[str, Any] = {"set": list(self._sets)}
+        for unit, share in (("samples", "sample_share"), ("learned_tokens", "token_share")):
+            shares = self._shares(unit)
+            columns[unit] = [self._by_set[name, unit] for name in self._sets]
+            columns[share] = [shares.get(name, 0.0) for name in self._sets]
+        return _frame(columns).set_index("set")
+
+    def _set_lines(self) -> list[str]:
+        lines = []
+        for unit in ("samples", "learned_tokens"):
+            largest = sorted(self._shares(unit).items(), key=lambda pair: -pair[1])
+            shares = [f"{name} {share:.1%}" for name, share in largest[:8]] + (["..."] if largest[8:] else [])
+            lines += [f"{unit.replace('_', ' ')} by set: {', '.join(shares)}"] if shares else []
+        return lines
 
     @property
     def slowest_step(self) -> str | None:
@@ -177,6 +202,7 @@ class Report(Visible):
         lines = [f"{title}: {self.read:,} read = {counts}", *self._contents(), *self._top_reasons(), *self.notices]
         lines += self._unlisted()
         lines += self._prepared()
+        lines += self._set_lines()
         if any(self.padding_waste.values()):
             lines.append(
                 "padding: " + ", ".join(f"{share:.1%} of {unit}" for unit, share in self.padding_waste.items())

@@ -7,6 +7,7 @@ __all__ = ['end_epoch', 'refuse_an_empty_epoch']
 
 # %% ../../../nbs/engine/progress/ending.ipynb #adaab100
 from collections.abc import Mapping
+from copy import deepcopy
 
 from ...data.reports.report import Drop
 from ...data.running.child_progress import ChildProgress
@@ -45,19 +46,26 @@ def end_epoch(
     for lane, order in orders.items():
         unread = 0
         if complete:
+            order.ledger.unfinished = deepcopy(order.ledger.pending)
             _leave_over(order, "steps" if setup.steps else "max_samples", "the epoch had reached its length")
         elif lane in ended:
             _leave_over(order, "drop_last", "the last batch was short")
         else:
             unread = _leave_over(order, "uneven", f"another {'lane' if setup.lanes else 'rank'} ran out")
-        endings[lane] = ending_of(order.ledger, unread)
+        endings[lane] = ending = ending_of(order.ledger, unread)
+        if order.ledger.phase is not None:  # its cursor counts only the records since the change
+            endings[lane] = ending._replace(records=max(ending.records, ending.samples))
     progress.finished = True
     return endings
 
 
 def refuse_an_empty_epoch(progress: EpochProgress, setup: Setup, was_resharded: bool) -> None:
-    # One rank's share may be empty, but not if it has steps to take; so may what other ranks left over.
-    idle = was_resharded or (setup.share.rank and not progress.read and not setup.steps)
+    # One rank's share may be empty, but not if it has steps to take; so may what other ranks or phases left.
+    idle = (
+        was_resharded
+        or (progress.phase and not progress.read and not setup.steps)
+        or (setup.share.rank and not progress.read and not setup.steps)
+    )
     if not progress.delivered and not idle:
         message = f"none of {progress.read:,} samples was delivered" if progress.read else "the dataset is empty"
         advice = f"; each of the {setup.lanes} lanes needs a batch" if setup.lanes and progress.read else ""

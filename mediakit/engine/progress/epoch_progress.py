@@ -13,6 +13,7 @@ from typing import Any
 
 from ...data.reports.report import Report
 from .ledger import Ledger
+from .phases.phase import Phase
 
 # %% ../../../nbs/engine/progress/epoch_progress.ipynb #ed026e1a
 @dataclass
@@ -29,6 +30,16 @@ class EpochProgress:
     @classmethod
     def fresh(cls, epoch: int, lanes: Iterable[int]) -> "EpochProgress":
         return cls(epoch, {lane: Ledger() for lane in lanes})
+
+    @property
+    def phase(self) -> Phase | None:
+        "That of its first lane."
+        return next(iter(self.lanes.values())).phase
+
+    @property
+    def data_epoch(self) -> int:
+        "The epoch that seeds the order and the steps."
+        return self.epoch if self.phase is None else self.phase.epoch
 
     @property
     def delivered(self) -> int:
@@ -70,6 +81,7 @@ def joined_report(ranks: Sequence[EpochProgress]) -> Report:
         **counts,  # type: ignore[arg-type]
         padding_waste={n: 1 - padding[f"real {n}"] / padding[n] for n in ("frames", "tokens") if padding[n]},
         _reasons=reasons,
+        _by_set=sum((ledger.by_set for ledger in ledgers), Counter[tuple[str, str]]()),
         _drops=tuple(drop for ledger in ledgers for drop in ledger.drops),
         _shapes=sum((progress.shapes for progress in ranks), Counter[tuple[str, Any]]()),
     )

@@ -7,13 +7,16 @@ __all__ = ['Ledger']
 
 # %% ../../../nbs/engine/progress/ledger.ipynb #f708cc4b
 from collections import Counter
+from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
 
+from ...data.contents import unsealed
 from ...data.reports.report import Drop
 from ...data.running.child_progress import ChildProgress
+from .phases.phase import Phase
 from ..workers.tasks import ChildPlace, Place
 
 # %% ../../../nbs/engine/progress/ledger.ipynb #fa8cad4b
@@ -37,6 +40,16 @@ class Ledger(ChildProgress):
     inherited: Counter[tuple[str, str]] = field(default_factory=Counter)
     # Once an epoch's last children have been shared out: the index and key of each record that this lane reads.
     dealt: list[tuple[int, str]] | None = None
+    by_set: Counter[tuple[str, str]] = field(default_factory=Counter)  # In a mix: samples and learned tokens
+    phase: Phase | None = None  # Once the settings have changed in this epoch
+    # What was pending when `steps=` or `max_samples=` ended the epoch, for a new phase to go on with.
+    unfinished: dict[int, ChildProgress | None] = field(default_factory=dict)
+
+    def unseal(self) -> None:
+        "Let its marks fit a stream whose contents have changed."
+        self.start, self.end = (self.start[0], unsealed(self.start[1])), (0, None)
+        self.marks = {position: unsealed(mark) for position, mark in self.marks.items()}
+        self.phase = self.phase and self.phase.unsealed()
 
     def start_again(self) -> None:
         "Forget the position and keep the counts, for a new share of what is left."
@@ -86,6 +99,10 @@ class Ledger(ChildProgress):
         self.delivered += len(places)
         self.batches += 1
         self.padding.update(padding)
+
+    def note_sets(self, counts: Counter[tuple[int, str]], names: Sequence[str]) -> None:
+        if names:
+            self.by_set.update({(names[number], unit): count for (number, unit), count in counts.items()})
 
     def note_drop(self, place: Place, drop: Drop) -> None:
         self.note_read(place)

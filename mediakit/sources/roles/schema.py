@@ -90,6 +90,8 @@ def member_role(extension: str, sample: Sample) -> str | None:
         return "caption" if extension in ("txt", "text") or extension in sample else None
     if extension == "json":
         return "fields"
+    if extension == "cls" and "label" in sample and sample["label"] == sample.get("cls"):
+        return "label"
     kind = named_media(f"a.{extension}") if extension not in sample else None
     return "video" if kind == "image" and "image" not in sample else kind
 

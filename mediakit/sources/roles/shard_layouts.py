@@ -216,6 +216,8 @@ class ReadShard(SourceStep):
             fields["span"] = spans_from_json(meta["_span"])
         if not fields.get("caption"):
             fields["caption"] = others.get("txt", "")
+        if isinstance(others.get("cls"), int) and "label" not in self.roles.values():
+            fields.setdefault("label", others["cls"])
         if isinstance(media.get("video"), TimedFrames):
             fields["fps"] = media["video"].fps
         if self.source_fps and not fields.get("fps") and isinstance(media.get("video"), FrameFiles):
