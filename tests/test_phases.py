@@ -266,6 +266,8 @@ def test_what_cannot_be_carried_over_is_refused():
         changed(make(sets, [1, 2], **options, rank=0, world_size=2), saved(old))
     run(old := mk.Loader(sets["b"], workers=0, **options), 1)
     with pytest.raises(ValueError, match="as a mix of one set"):
+        changed(make({"b": sets["b"]}, **options), saved(old))
+    with pytest.raises(ValueError, match="could be the set 'a' or 'b'"):
         changed(make(sets, **options), saved(old))
     run(old := make({"a": streamed(9)}, **options), 1)
     with pytest.raises(ValueError, match="shuffle_buffer was"):

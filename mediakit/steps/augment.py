@@ -244,14 +244,15 @@ class Augment(Step):
             pictures = {name: pixels.clone() for name, pixels in pictures.items()}
         result = (pictures := self._varied(pictures, rng)).pop("")
         moved = {name: p.clamp(0, 1) if p.is_floating_point() else p for name, p in pictures.items()}
-        is_clip = isinstance(main, Clip) and not isinstance(result, Mapping)
-        return replace(main, frames=result) if is_clip else result, moved
+        if isinstance(main, Clip) and not isinstance(result, Mapping):
+            return replace(main, frames=result), moved
+        return result, moved
 
     def _view(self, sample: Sample, rng: np.random.Generator) -> Sample:
         notes = Notes.of(sample)
         lead, *others = notes.cameras or list(media_of(sample, PICTURE_KINDS))[:1]
         if isinstance(main := sample[lead], list | tuple):
-            changed = {lead: [self._one(item, {}, rng)[0] for item in main]}
+            changed: Sample = {lead: [self._one(item, {}, rng)[0] for item in main]}
         else:
             changed = {name: self._one(sample[name], {}, deepcopy(rng))[0] for name in others}
             aligned = {name: sample[name] for name in notes.aligned if sample.get(name) is not None}

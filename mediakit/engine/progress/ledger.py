@@ -16,7 +16,7 @@ from typing import Any
 from ...data.contents import unsealed
 from ...data.reports.report import Drop
 from ...data.running.child_progress import ChildProgress
-from .phases.phase import Phase
+from .phases.phase import FirstOrder, Phase, SetPlace
 from ..workers.tasks import ChildPlace, Place
 
 # %% ../../../nbs/engine/progress/ledger.ipynb #fa8cad4b
@@ -55,6 +55,12 @@ class Ledger(ChildProgress):
         "Forget the position and keep the counts, for a new share of what is left."
         self.cursor, self.pending, self.marks, self.group = 0, {}, {}, []
         self.start = self.end = 0, None
+
+    def start_phase(self, first: FirstOrder | None, sets: list[SetPlace], begun: dict[str, ChildProgress]) -> None:
+        "Go to the start of a new source, which goes on with each of `sets`."
+        assert self.phase is not None
+        self.phase, self.handed, self.earlier, self.dealt = self.phase._replace(first=first, sets=sets), begun, [], None
+        self.start_again()
 
     def _levels(self, child: ChildPlace) -> list[ChildProgress]:
         "Note `child` as read, and give the progress at each level above it, from the lane down."

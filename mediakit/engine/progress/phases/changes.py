@@ -15,7 +15,7 @@ from ....data.records import Records
 from ..epoch_progress import EpochProgress
 from ..ledger import Ledger
 from .mixture import Mixture
-from .phase import Phase
+from .phase import Phase, StreamPlace
 from .places import begun_records, latest_lap, queue_places, stream_places, with_new_sets
 from ..resharding import all_ranks, own_progress
 from ..state import State, changed_settings, compare_contents, load_state
@@ -163,27 +163,26 @@ class Change:
         )
         return same and then.repeats == self.now.repeats and self.setup.most_batches() is not None
 
-    def _new_source(self, progress: EpochProgress, then: Mixture, ledgers: list[Ledger], lap: int) -> None:
-        "Put each lane at the start of a source that goes on with each set. `ledgers` are those of the old ranks."
+    def _from_queues(self, progress: EpochProgress, then: Mixture, olds: list[Ledger]) -> None:
+        "Go on from a source with random access, given the ledgers of all its lanes."
         share = self.setup.share_in(progress.data_epoch, progress.draws)
-        had_random_access, begun = isinstance(then.one_lap, Records), begun_records(ledgers)
-        if had_random_access:
-            first, queues = queue_places(ledgers, then, self.now, share)
-        orders = {} if had_random_access else orders_of(then.source, share, progress.lanes)
-        for lane, ledger in progress.lanes.items():
-            phase = ledger.phase
+        (first, queues), begun = queue_places(olds, then, self.now, share), begun_records(olds)
+        streams: dict[str, StreamPlace] | None = None if isinstance(self.now.one_lap, Records) else {}
+        for ledger in progress.lanes.values():
+            assert ledger.phase is not None
+            names = [place.name for place in ledger.phase.sets] or then.names
+            ledger.start_phase(first, with_new_sets(names, queues, streams, self.now), begun)
+
+    def _from_streams(self, progress: EpochProgress, then: Mixture, lap: int) -> None:
+        "Go on from a stream, whose foremost lane is in that `lap`."
+        share = self.setup.share_in(progress.data_epoch, progress.draws)
+        for order in orders_of(then.source, share, progress.lanes).values():
+            ledger, phase = order.ledger, order.ledger.phase
             assert phase is not None
-            if had_random_access:
-                streams = None if isinstance(self.now.one_lap, Records) else {}
-                ledger.handed = begun
-            else:
-                first, streams = phase.first, stream_places(orders[lane], then, lap)  # type: ignore[assignment]
-                queues = {place.name: place.queue for place in phase.sets if place.queue is not None}
-                ledger.handed = begun_records([ledger])
             names = [place.name for place in phase.sets] or then.names
-            ledger.phase = phase._replace(first=first, sets=with_new_sets(names, queues, streams, self.now))
-            ledger.earlier, ledger.dealt = [], None
-            ledger.start_again()
+            queues = {place.name: place.queue for place in phase.sets if place.queue is not None}
+            sets = with_new_sets(names, queues, stream_places(order, then, lap), self.now)
+            ledger.start_phase(phase.first, sets, begun_records([ledger]))
 
     def _begin_phase(self, epoch: int, then: Mixture, keeps_length: bool) -> None:
         for ledger in self._ledgers:
@@ -223,5 +222,8 @@ class Change:
         self._check_there_is_more(progress)
         if self.has_new_source:
             progress = replace(progress, finished=False)
-            self._new_source(progress, then, ledgers, lap)
+            if has_random_access:
+                self._from_queues(progress, then, ledgers)
+            else:
+                self._from_streams(progress, then, lap)
         return progress

@@ -17,7 +17,7 @@ from ....data.records import Position, Positioned, Share
 from ....data.running.job import Record
 from ....data.streams import Laps, lap_share
 from .mixture import Mixture
-from .phase import Bookmark, SetPlace, StreamPlace, WaitingRecord
+from .phase import Bookmark, SetPlace, StreamPlace, Unsettled, WaitingRecord
 from .queues import SetQueue
 
 # %% ../../../../nbs/engine/progress/phases/streams.ipynb #a0cb2c2e
@@ -35,16 +35,16 @@ class _SetReader:
 
     name: str
     place: StreamPlace
-    whole: SetPlace
+    left: Unsettled | None  # Of its `queue`, which all lanes deal out
     mixture: Mixture
     queue: SetQueue | None
     share: Share
 
     def _from_queue(self, queue: SetQueue, mark: Position) -> Positioned:
-        assert self.whole.queue is not None
+        assert self.left is not None
         for number in count(mark[1] if mark else 0) if len(queue.part) else ():
-            place = self.whole.queue.at(self.share.rank + number * self.share.world_size)
-            yield queue.record(place), [0 if place < self.whole.queue.cursor else queue.pass_at(place), number + 1]
+            place = self.left.at(self.share.rank + number * self.share.world_size)
+            yield queue.record(place), [0 if place < self.left.cursor else queue.pass_at(place), number + 1]
 
     def _laps(self, start: Bookmark, stop: int | None = None) -> Positioned:
         part, share, number = self.mixture.part(self.name), lap_share(self.share, start.lap), self.place.number
@@ -94,6 +94,7 @@ class _SetReader:
 
 
 def _record_with(wanted: Position, records: Positioned) -> Record:
+    "The record that comes with that mark. Its seals must fit too, unless it has none."
     for record, mark in records:
         if unsealed(mark) == unsealed(wanted):
             if wanted not in (mark, unsealed(mark)):
@@ -113,9 +114,9 @@ class PhaseStream(Laps):
     queues: Mapping[str, SetQueue]
 
     def _reader(self, name: str, share: Share) -> _SetReader:
-        whole = self.sets[name]
-        assert whole.stream is not None
-        return _SetReader(name, whole.stream, whole, self.mixture, self.queues.get(name), share)
+        place = self.sets[name]
+        assert place.stream is not None
+        return _SetReader(name, place.stream, place.queue, self.mixture, self.queues.get(name), share)
 
     def read(self, share: Share, mark: Position = None) -> Positioned:
         mixture, names = self.mixture, self.mixture.names
@@ -149,7 +150,7 @@ class PhaseStream(Laps):
     def places_after(self, pending: Iterable[tuple[Position, Position]], end: Position) -> dict[str, StreamPlace]:
         "Where each set stands, given the marks before and after each pending record, and the last mark."
         places = [self._reader(name, Share()).place for name in self.mixture.names]
-        start = [[0, None]] * len(places)
+        start: list[Any] = [[0, None]] * len(places)
 
         def bookmark(place: StreamPlace, given: int, mark: Position) -> Bookmark:
             passed = place.unread.passed + max(given - len(place.waiting), 0)
