@@ -225,6 +225,15 @@ def test_a_change_while_the_last_children_are_shared_out():
     assert sorted(given) == sorted([*(f"a/r0@{n}" for n in range(20)), "a/r1@0", "a/r2@0", "b/r0", "b/r1"])
 
 
+def test_a_paused_sets_begun_record_outlasts_the_sharing_out_of_children():
+    sets = {name: listed(3).flat_map(lambda s: [s] * (20 if s["key"] == "r0" else 1)) for name in "ab"}
+    given = run(loader := make(sets, [1, 0], lanes=2, batch_size=1), 2)
+    given += run(loader := changed(make(sets, [0, 1], lanes=2, batch_size=1), saved(loader)), 8)
+    assert all(lane["dealt"] for lane in saved(loader)["lanes"].values())
+    given += keys(changed(make(sets, lanes=2, uneven="keep"), saved(loader)))
+    assert sorted(given) == sorted(keys(make(sets)))
+
+
 def test_pictures_from_shards_at_another_size_with_workers(tmp_path):
     for shard in range(3):
         write_tar(tmp_path / f"{shard}.tar", {f"{n}.jpg": picture(0, (16, 16 << (n % 3 == 0))) for n in range(6)})
