@@ -262,6 +262,13 @@ def video_classes(options):
     return mk.recipes.video_classes(class_folder(), **CLIPS, **options), models.tiny_videomae(4), own_loss
 
 
+def image_classes(options):
+    ds = mk.from_folder(sample_folder() / "images").map(lambda sample: sample | {"label": int("red" in sample["key"])})
+    loader = mk.recipes.image_classes(ds, size=8, classes=2, mixup=1, cutmix=1, batch_size=4, **options)
+    model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(3 * 8 * 8, 2))
+    return loader, model, lambda model, batch: cross_entropy(model(batch["image"]), batch["label"])
+
+
 def masked_video(options):
     mask = mk.MaskPatches("tube", ratio=0.75, patch=8)
     return mk.recipes.masked_video(class_folder(), mask=mask, **CLIPS, **options), models.tiny_videomae(), own_loss

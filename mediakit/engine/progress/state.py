@@ -39,7 +39,12 @@ def _older(drops: list[Drop]) -> list[Any]:
 
 def _saved(ledger: Ledger) -> dict[str, Any]:
     waiting = set(ledger.waiting()) if ledger.group else set()
-    return {
+    optional = {
+        "by_set": [[*kind, count] for kind, count in ledger.by_set.items()],
+        "phase": json.loads(json.dumps(ledger.phase)),
+        "unfinished": ledger.unfinished and progress_as_json(ChildProgress(ledger.cursor, ledger.unfinished)),
+    }
+    return {name: value for name, value in optional.items() if value} | {
         "cursor": ledger.cursor,
         "pending": list(ledger.pending),
         "children": {str(n): progress_as_json(children) for n, children in ledger.pending.items() if children},
@@ -57,9 +62,6 @@ def _saved(ledger: Ledger) -> dict[str, Any]:
         "handed": list(map(progress_as_json, ledger.handed.values())),
         "inherited": [[*kind, count] for kind, count in ledger.inherited.items()],
         "dealt": None if ledger.dealt is None else list(map(list, ledger.dealt)),
-        "by_set": [[*kind, count] for kind, count in ledger.by_set.items()],
-        "phase": json.loads(json.dumps(ledger.phase)),
-        "unfinished": progress_as_json(ChildProgress(ledger.cursor, ledger.unfinished)) if ledger.unfinished else None,
     }
 
 
