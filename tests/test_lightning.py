@@ -130,6 +130,23 @@ def test_a_run_that_stopped_inside_an_epoch_finishes_it(tmp_path, kind, limit):
         assert (rest.seen, rest.weight, rest.validated) == (whole.seen[4:], whole.weight, whole.validated[2:]), name
 
 
+@pytest.mark.parametrize("name", ["batch 2", "batch 3", "validation 3", "epoch 3"])
+def test_a_new_phase_goes_on_with_each_set(tmp_path, name):
+    def data(weights, **options):
+        sets = {"a": mk.from_items({"n": n} for n in range(20)), "b": mk.from_items({"n": n} for n in range(20, 40))}
+        loader = mk.Loader(mk.mix(sets, weights=weights), batch_size=2, shuffle=True, steps=3, workers=0)
+        return mk.LightningData(loader, mk.Loader(NUMBERS, workers=0), **options)
+
+    done = int(name[-1])
+    first = fit(data([1, 1]), callbacks=[SaveEverywhere(tmp_path)], max_epochs=1).seen[:done]
+    with pytest.raises(ValueError, match="allow_changes"):
+        fit(data([0, 1]), tmp_path / f"{name}.ckpt", max_epochs=2)
+    rest = fit(data([0, 1], allow_changes=True), tmp_path / f"{name}.ckpt", max_epochs=done - 1).seen
+    later = [n for rows in rest for n in rows]
+    assert len(rest) == 3 * (done - 1) - done and min(later) >= 20
+    assert len({*later, *(n for rows in first for n in rows)}) == 2 * (done + len(rest))
+
+
 def test_limited_epochs_resume_too(tmp_path):
     options = {"max_epochs": 3, "limit_train_batches": 2}
     whole = fit(data_of("exact"), callbacks=[saving := SaveEverywhere(tmp_path)], **options)

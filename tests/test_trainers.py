@@ -103,6 +103,28 @@ def test_checkpoints_of_other_kinds(tmp_path):
     assert train(tmp_path / "rest", state.parent, max_steps=8, ignore_data_skip=True)[0][0] == (3, whole[0][1])
 
 
+@pytest.mark.parametrize("first_steps, later_steps", [(6, 6), (3, 3)])
+def test_trainer_starts_a_new_phase(tmp_path, first_steps, later_steps):
+    def run(weights, batch_size, steps, max_steps, allows):
+        halves = {"a": range(10), "b": range(10, 20)}
+        sets = {
+            name: mk.from_items({"input_ids": [n, 1], "labels": [n, 1]} for n in own) for name, own in halves.items()
+        }
+        loader = mk.Loader(mk.mix(sets, weights=weights), batch_size=batch_size, shuffle=True, steps=steps, workers=0)
+        arguments = hf.TrainingArguments(tmp_path, max_steps=max_steps, save_steps=3, use_cpu=True, disable_tqdm=True)
+        trainer = Trainer(gpt2(), arguments, train_dataset=loader)
+        trainer.seen, trainer.allow_data_changes = [], allows
+        trainer.train(resume_from_checkpoint=max_steps > 3)
+        return [n for _, batch in trainer.seen for n in batch]
+
+    pytest.importorskip("torch", minversion="2.6")
+    first = run([1, 1], 2, first_steps, 3, False)
+    with pytest.raises(ValueError, match="allow_changes"):
+        run([0, 1], 1, later_steps, 6, False)
+    later = run([0, 1], 1, later_steps, 6, True)
+    assert (len(first), len(later), len({*first, *later})) == (6, 3, 9) and min(later) >= 10
+
+
 def test_the_mixin_must_come_first():
     with pytest.raises(TypeError, match="before Trainer"):
         type("Backwards", (hf.Trainer, mk.TrainerMixin), {})

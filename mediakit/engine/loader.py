@@ -182,6 +182,7 @@ class Loader:
     def __len__(self) -> int:
         "`steps`, or the most batches that the epoch can have; dropped samples may make it fewer."
         self._follow_group()
+        self._check_the_length_holds()
         if (most := self._setup.most_batches()) is not None:
             return most
         if self._counts or has_plans(self._pipeline):
@@ -193,12 +194,18 @@ class Loader:
     def count(self) -> int:
         "The batches of the running or the coming epoch, counted from plans. `len` works from then on."
         self._follow_group()
+        self._check_the_length_holds()
         if (most := self._setup.most_batches()) is not None:
             return most
         epoch = self._next.epoch if self._next else self._progress.epoch + (not self._goes_on())
         if epoch not in self._counts:
             self._counts = {epoch: count_batches(self._pipeline, epoch)}
         return self._counts[epoch]
+
+    def _check_the_length_holds(self) -> None:
+        progress = self._next or (self._progress if self._goes_on() else None)
+        if progress and progress.phase and not progress.phase.keeps_length and not self._setup.steps:
+            raise TypeError("this epoch began with other settings, so the number of its batches needs steps=")
 
     def __bool__(self) -> bool:
         return True

@@ -61,8 +61,6 @@ class TrainingBatches:
         loader = self.loader
         if self.was_over and self.epochs_done == self.epoch:
             return  # Lightning has yet to end that epoch
-        if self.was_over and not loader._progress.finished:  # as with limit_train_batches
-            loader.set_epoch(loader._progress.epoch + 1)
         self.was_over, self.epoch, batches = False, self.epochs_done, iter(loader)
         number = self._progress.total.processed
         self.states = {number: loader._state()}
@@ -96,6 +94,9 @@ class TrainingBatches:
         "Load the state, and make Lightning's counts agree with it."
         self.loader.load_state_dict(saved["states"], allow_changes=allow_changes)
         self.epoch, self.was_over, epochs = saved["epoch"], saved["is_over"], self.loop.epoch_progress
+        place = self.loader._progress
+        if self.was_over and not place.finished and place.epoch == saved["states"][0]["epoch"]:
+            self.loader.set_epoch(place.epoch + 1)  # limit_train_batches had ended it
         self._progress.is_last_batch = False  # or it would count that epoch's end twice, and leave out the next
         if self.epoch is None or self.epoch == self.epochs_done:
             return

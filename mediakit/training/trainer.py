@@ -76,6 +76,7 @@ def _add_trl_mixin(kind: type, trainer: type) -> None:
 class TrainerMixin(Evaluation):
     "Put it before `transformers.Trainer` among your class's bases."
 
+    allow_data_changes = False  # Resume under other weights, sizes or batch limits, as in `Loader.load_state_dict`
     _loader: Loader | None = None
     _weights_from: str  # The checkpoint whose weights are being loaded
     current_gradient_accumulation_steps: int
@@ -180,18 +181,19 @@ class TrainerMixin(Evaluation):
         if not self._loader or checkpoint is None or self.args.ignore_data_skip:
             return counted
         states = self._restore(checkpoint)
-        epoch, batches = states[0]["epoch"], self._loader.state_dict()["batches"]
-        done = batches * self._steps_per_batch - self._steps_left_in_batch
+        now = self._loader.state_dict()  # after a change, it may be in the next epoch
+        epoch, is_finished = now["epoch"], now["epoch"] == states[0]["epoch"] and all(s["finished"] for s in states)
+        done = now["batches"] * self._steps_per_batch - self._steps_left_in_batch
         if self.state.global_step >= steps:
             return epochs, 0
-        if all(state["finished"] for state in states) or done > (per_epoch - 1) * self.args.gradient_accumulation_steps:
+        if is_finished or done > (per_epoch - 1) * self.args.gradient_accumulation_steps:
             return epoch + 1, 0
         return epoch, done
 
     def _restore(self, checkpoint: str) -> Any:
         "Go back to where the data stood, and give every rank's saved state."
         assert self._loader
-        self._loader.load_state_dict(states := _saved_states(checkpoint))
+        self._loader.load_state_dict(states := _saved_states(checkpoint), allow_changes=self.allow_data_changes)
         return states
 
     def _record(self, checkpoint: str) -> None:

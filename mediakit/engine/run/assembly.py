@@ -27,6 +27,7 @@ from ...core.samples import SIDES, Sample
 from ...core.seeding import derive_rng
 from ...core.stacking import consuming
 from ...core.step import declared, parameters, step_name
+from ..progress.phases.shares import count_by_set
 from .batcher import Entry
 from ..timing import COLLATE, TRANSFER, Activity, Stopwatch
 
@@ -146,6 +147,7 @@ class Assembly:
 
     def _collated(self, entry: Entry, batch_id: BatchId) -> Any:
         samples, entry.samples = entry.samples, []
+        entry.by_set = count_by_set(entry.jobs, samples, isinstance(self.collate, Collate) and self.collate.pack)
         notes = notes_of_all(samples, fields := set(chain.from_iterable(samples)))
         if any(own.bucket or own.frames for own in notes) or not fields.isdisjoint(("video", *_IDS)):
             entry.shapes.update(_shapes(samples, notes))

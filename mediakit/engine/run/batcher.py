@@ -33,6 +33,7 @@ class Entry:
     batch: Any = None
     padding: Counter[str] = field(default_factory=Counter)
     shapes: Counter[tuple[str, Any]] = field(default_factory=Counter)
+    by_set: Counter[tuple[int, str]] = field(default_factory=Counter)  # In a mix: samples and learned tokens
     ended: bool = False  # The lane has no more
 
 

@@ -87,7 +87,7 @@ class Epoch:
 
     def _start(self) -> Iterator[Entry]:
         pipeline, progress = self.pipeline, self.progress
-        stages = RunningStages(pipeline, progress.epoch, len(self.orders), self.timer)
+        stages = RunningStages(pipeline, progress.data_epoch, len(self.orders), self.timer)
         before = GlobalState() if pipeline.must_check_draws else None
         collates = bool(pipeline.workers) and not pipeline.assembly.collates_in_caller
         entries = entries_of(stages, progress, self.orders, collates, self.planned)
@@ -136,7 +136,7 @@ class Epoch:
             ledger.note_drop(place, drop)
             order.advance()
             lap = order.lap_length
-            if lap and not ledger.delivered and not ledger.pending and ledger.cursor > 2 * lap:
+            if lap and not ledger.delivered and not ledger.pending and ledger.cursor - order.begun.cursor > 2 * lap:
                 raise give_up(self.progress, "nothing_delivered", "two laps of the data delivered nothing")
             self.watch.note(self.progress, drop)
         if entry.group is not None:
@@ -192,6 +192,7 @@ class Epoch:
         self.last_keys = [job.key for job in entry.jobs]
         self.has_prompts |= isinstance(batch, Batch) and batch._prompts
         order.ledger.note_batch([job.place for job in entry.jobs], entry.padding)
+        order.ledger.note_sets(entry.by_set, self.setup.set_names)
         order.advance()
         progress.batches += 1
         progress.shapes.update(entry.shapes)

@@ -67,7 +67,7 @@ def _unread_samples(pipeline: Pipeline, progress: EpochProgress) -> Iterator[tup
     twin.stages = twin.stages[: max(n for n, stage in enumerate(twin.stages) if stage.kind == "split") + 1]
     twin.ordered = True
     orders = orders_of(setup.source, setup.share_in(progress.epoch, progress.draws), progress.lanes)
-    with restoring(twin.seeds_in_caller), listening({}), RunningStages(twin, progress.epoch, lanes=1) as stages:
+    with restoring(twin.seeds_in_caller), listening({}), RunningStages(twin, progress.data_epoch, lanes=1) as stages:
         for lane, order in orders.items():
             jobs = filter(None, stages.run(order.jobs(stages.chain), None))
             wanted = (job for job in jobs if not isinstance(job.error, Excluded))
