@@ -95,7 +95,7 @@ class TrainingBatches:
         self.loader.load_state_dict(saved["states"], allow_changes=allow_changes)
         self.epoch, self.was_over, epochs = saved["epoch"], saved["is_over"], self.loop.epoch_progress
         place = self.loader._progress
-        if self.was_over and not place.finished and place.epoch == saved["states"][0]["epoch"]:
+        if self.was_over and place.batches and not place.finished:
             self.loader.set_epoch(place.epoch + 1)  # limit_train_batches had ended it
         self._progress.is_last_batch = False  # or it would count that epoch's end twice, and leave out the next
         if self.epoch is None or self.epoch == self.epochs_done:
