@@ -125,6 +125,14 @@ def check_classes():
     assert sorted(seen) == [(str(n), n % 2, pytest.approx(float(pixels[n].sum()))) for n in range(7)]
 
 
+def check_next_tokens():
+    torch.manual_seed(0)
+    model = hf.GPT2LMHeadModel(hf.GPT2Config(n_layer=1, n_head=1, n_embd=8, vocab_size=len(TOKENIZER))).eval()
+    prompts = chats(generate=True)
+    expected = torch.stack([model(prompts[int(key)]["input_ids"][None]).logits[0, -1] for key in GOOD]).detach()
+    assert np.allclose(trainer_of(model).predict(loader_of(prompts)).predictions[:, -1], expected, atol=1e-5)
+
+
 def check_a_plain_loop():
     loader, lengths = loader_of(chats(generate=True)), {}
     for batch in loader:
@@ -133,4 +141,4 @@ def check_a_plain_loop():
     assert list(loader.gather(lengths).items()) == expected
 
 
-CHECKS = check_losses, check_generation, check_classes, check_a_plain_loop
+CHECKS = check_losses, check_generation, check_classes, check_next_tokens, check_a_plain_loop

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import pytest
+import torch
 import transformers as hf
 from helpers import isolated, torchrun
 from PIL import Image
@@ -53,6 +54,7 @@ def test_what_would_be_scored_wrongly_is_refused():
     for trainer, data, message in [
         (generating, loader_of(chats()), "generate=True"),
         (generating, loader_of(ids, collate=mk.Collate(pad_id=0)), "on the left"),
+        (generating, loader_of(chats(generate=True)), "max_new_tokens"),
         (trainer_of(), loader_of(chats(), steps=3), "steps="),
         (trainer_of(), chats(), r"pass mk\.Loader"),
         (trainer_of(), loader_of(chats(), collate=mk.Collate(pack=True, config=llama().config)), "pack=True"),
@@ -60,6 +62,21 @@ def test_what_would_be_scored_wrongly_is_refused():
     ]:
         with pytest.raises((TypeError, ValueError, mk.MediaError), match=message):
             trainer.predict(data)
+
+
+@pytest.mark.parametrize("batch_size", [1, 3])
+def test_a_weight_for_each_class(batch_size):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    model = hf.BertForSequenceClassification(hf.BertConfig(vocab_size=9, num_labels=3, **sizes)).eval()
+    rows = [{"input_ids": [1 + n] * (2 + n), "labels": [1.0, 0.0, n / 4]} for n in range(4)]
+    losses = [model(**{name: torch.tensor([value]) for name, value in row.items()}).loss.item() for row in rows]
+    loader = loader_of(mk.from_items(rows), batch_size=batch_size, collate=mk.Collate(pad_id=0))
+    assert trainer_of(model).evaluate(loader)["eval_loss"] == pytest.approx(sum(losses) / 4)
+
+
+def test_an_evaluation_with_nothing_to_report_is_refused():
+    with pytest.raises(ValueError, match="gave no loss"):
+        trainer_of().evaluate(loader_of(chats(generate=True)))
 
 
 def test_gather_refuses_after_drop_last():

@@ -121,6 +121,22 @@ def test_crops_of_several_sizes_are_all_normalised(kind):
     assert "<img" in batch._repr_html_()
 
 
+def test_crops_may_be_stacked_and_have_masks_beside_them():
+    def crops(image):
+        return {"image": torch.stack([image] * 2), "hidden": [torch.ones(3, 4, 4).bool()] * 2, "box": torch.ones(4)}
+
+    batch = batch_of({"image": picture(255)}, mk.Decode(), mk.Augment([crops]), normalize="signed")
+    assert batch["image_mask"].shape == (3, 2, *batch["image"].shape[-2:]) and batch["image"].unique().tolist() == [1]
+    assert (batch["hidden"].shape, batch["hidden"].dtype, batch["box"].shape) == ((3, 2, 3, 4, 4), torch.bool, (3, 4))
+
+
+def test_a_state_holds_the_blends():
+    ds = mk.from_items([{"image": picture(9), "label": 0}] * 4)
+    blended, plain = (mk.recipes.image_classes(ds, classes=2, size=8, mixup=alpha, workers=0) for alpha in (0.2, 0))
+    with pytest.raises(ValueError, match="blends"):
+        plain.load_state_dict(blended.state_dict())
+
+
 def test_a_list_of_crops_is_normalised():
     step = mk.Augment([lambda image: [image, image[:, :4, :4]]])
     batch = batch_of({"image": picture(255)}, mk.Decode(), step, normalize="signed")

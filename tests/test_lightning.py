@@ -147,6 +147,23 @@ def test_a_new_phase_goes_on_with_each_set(tmp_path, name):
     assert len({*later, *(n for rows in first for n in rows)}) == 2 * (done + len(rest))
 
 
+@pytest.mark.parametrize("kind", ["exact", "short", "no length"])
+@pytest.mark.parametrize("is_function", [True, False])
+def test_reloading_and_fitting_again_go_on_with_the_data(tmp_path, kind, is_function):
+    def data():
+        return mk.LightningData(partial(loader_of, kind) if is_function else loader_of(kind))
+
+    expected, options = epochs_of(kind, 3), {"reload_dataloaders_every_n_epochs": 1, "limit_val_batches": 0}
+    assert fit(data(), None, [SaveEverywhere(tmp_path)], max_epochs=3, **options).seen == expected
+    for name, done in (("epoch 3", 3), ("batch 4", 4)):
+        assert fit(data(), tmp_path / f"{name}.ckpt", max_epochs=3, **options).seen == expected[done:]
+    for stop in (3, 4):
+        model = fit(same := data(), max_steps=stop, limit_val_batches=0)
+        model.trainer.fit_loop.epoch_loop.max_steps = 9
+        model.trainer.fit(model, same)
+        assert model.seen == expected, stop
+
+
 def test_limited_epochs_resume_too(tmp_path):
     options = {"max_epochs": 3, "limit_train_batches": 2}
     whole = fit(data_of("exact"), callbacks=[saving := SaveEverywhere(tmp_path)], **options)

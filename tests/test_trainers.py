@@ -125,6 +125,18 @@ def test_trainer_starts_a_new_phase(tmp_path, first_steps, later_steps):
     assert (len(first), len(later), len({*first, *later})) == (6, 3, 9) and min(later) >= 10
 
 
+@pytest.mark.parametrize("before, after", [(1, 2), (1, 3), (3, 1), (2, 3)])
+@pytest.mark.parametrize("batches", [{"batch_size": 1}, {"batch_tokens": 3, "group_window": 1}])
+def test_the_accumulation_may_change_at_a_resume(tmp_path, batches, before, after):
+    first = train(tmp_path, None, batches, max_steps=5, gradient_accumulation_steps=before, save_steps=5)[0]
+    options = {"max_steps": 7, "gradient_accumulation_steps": after, "save_strategy": "no"}
+    rest = train(tmp_path, tmp_path / "checkpoint-5", batches, **options)[0]
+    assert [step for step, _ in rest] == [5] * after + [6] * after
+    loader = loader_of([], **batches)
+    expected = [batch["input_ids"][:, 0].tolist() for _ in range(2) for batch in loader]
+    assert [batch for _, batch in first + rest] == expected[: 5 * before + 2 * after]
+
+
 def test_the_mixin_must_come_first():
     with pytest.raises(TypeError, match="before Trainer"):
         type("Backwards", (hf.Trainer, mk.TrainerMixin), {})

@@ -195,8 +195,8 @@ def test_evaluation_from_loaders(tmp_path, name):
     with pytest.warns(UserWarning, match="skipped"):
         metrics = trainer.evaluate()
     assert (metrics["eval_together_samples"], metrics["eval_together_failed"]) == (3, 1)
-    if name != "GRPO":  # which samples its completions
-        assert metrics["eval_together_loss"] == pytest.approx(metrics["eval_alone_loss"], rel=1e-4)
+    for what in {"SFT": ["loss", "entropy"], "DPO": ["loss", "rewards/margins"], "GRPO": []}[name]:
+        assert metrics[f"eval_together_{what}"] == pytest.approx(metrics[f"eval_alone_{what}"], rel=1e-4), what
     with pytest.raises(TypeError, match="or neither is"):
         trainer.evaluate(as_trl_takes(name, "tt"))
 

@@ -89,16 +89,17 @@ def _check_one_grid(samples: Sequence[Sample]) -> None:
 _LABELS = frozenset(f"{side}labels" for side in SIDES)
 
 
-def _as_ids(value: Any) -> Any:
-    is_ids = isinstance(value, list) and all(isinstance(item, int | np.integer) for item in value)
-    return np.array(value, np.int64) if is_ids else value
+def _as_array(value: Any) -> Any:
+    if not (isinstance(value, list) and all(isinstance(item, int | float | np.number) for item in value)):
+        return value
+    return np.array(value, np.int64 if all(isinstance(item, int | np.integer) for item in value) else np.float32)
 
 
 def _with_array_labels(columns: FieldValues) -> None:
-    "Beside a model's inputs, a list of labels is a tokenizer's ids."
+    "Beside a model's inputs, a list of labels is a tokenizer's ids, or a weight for each class."
     for name in _LABELS.intersection(columns):
         if columns.keys() & {name.replace("labels", "input_ids"), "input_features", "input_values"}:
-            columns[name] = list(map(_as_ids, columns[name]))
+            columns[name] = list(map(_as_array, columns[name]))
 
 
 def _padded(name: str, rows: list[Tensor]) -> Tensor:

@@ -23,6 +23,7 @@ class _Labelled(mk.Step):
 
     classes: int | None
     needs_label: bool  # A test set may have no labels
+    blends: tuple[float, float]  # Here so that a saved state and a ticket hold mixup's and cutmix's options
     step_name, global_rng, needs_torch = "labelled", False, False
 
     def __call__(self, sample: dict[str, Any]) -> dict[str, Any]:
@@ -98,7 +99,7 @@ def image_classes(
     if names and own and names[: len(own)] != own:
         raise ValueError("the dataset numbers its classes otherwise than classes=; give its source these as labels=")
     count = classes if isinstance(classes, int) else len(names or own or ()) or None
-    ds, after = ds.map(_Labelled(count, train)), list(loader.pop("after", ()))
+    ds, after = ds.map(_Labelled(count, train, (float(mixup), float(cutmix)))), list(loader.pop("after", ()))
     if train:
         ds = ds.map(mk.RandomResizedCrop(size, flip_x=0.5 if flip else 0), mk.Decode())
     elif (resize := resize or size * 8 // 7) < size:

@@ -195,19 +195,25 @@ def _apply(transform: Any, pictures: Pictures) -> Pictures:
 def _with_crops(sample: Sample, lead: str, crops: Mapping[str, Any]) -> Sample:
     "With each of `crops` as a picture, and each list of them as views. Those named `lead` replace that field."
     main, notes, fields, views = sample[lead], Notes.of(sample), {}, []
+    source, pictures = main.frames if isinstance(main, Clip) else main, list(notes.pictures)
     for name, value in crops.items():
-        is_list = isinstance(value, list | tuple)
+        is_list = isinstance(value, list | tuple) or getattr(value, "ndim", 0) > source.ndim  # or stacked
         items = list(value) if is_list else [value]
-        if not all(isinstance(item, Tensor) for item in items) or len({item.shape for item in items}) != 1:
+        if not all(isinstance(item, Tensor) for item in items):
+            raise ValueError(f"the entry {name!r} must be a tensor or a list of tensors; see v2.PILToTensor")
+        if len({item.shape for item in items}) != 1:
             raise ValueError(f"the crops named {name!r} must be tensors of one size; give each size a name of its own")
         if name != lead and (name in sample or name in PICTURE_KINDS):
             raise ValueError(f"the crops named {name!r} would take the place of another field; name them otherwise")
+        if name != lead and (items[0].ndim < 3 or items[0].dtype != source.dtype):  # such as a mask or a box
+            fields[name] = torch.stack(items) if is_list else value
+            continue
+        pictures += [name] if name != lead else []
         if name == lead and isinstance(main, Clip):
             items = [replace(main, frames=item) for item in items]
         fields[name] = items if is_list else items[0]
         views += [name] if is_list else []
-    pictures = (*notes.pictures, *(name for name in fields if name != lead))
-    return Notes.add(sample | fields, pictures=pictures, views=tuple(views))
+    return Notes.add(sample | fields, pictures=tuple(pictures), views=tuple(views))
 
 # %% ../../nbs/steps/augment.ipynb #22eda434
 @built_in

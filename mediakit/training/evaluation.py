@@ -7,6 +7,7 @@ __all__ = ['Evaluation']
 
 # %% ../../nbs/training/evaluation.ipynb #e494dd47
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import chain, pairwise
 from typing import TYPE_CHECKING, Any
@@ -75,6 +76,11 @@ class Evaluation(_Trainer):  # type: ignore[misc]
 
     _predicted: dict[str, Any] | None = None  # What `predict` adds to the `Trainer`'s result
 
+    @contextmanager
+    def _step_metrics(self, is_spare: bool) -> Iterator[dict[str, float]]:
+        "Around one step. Afterwards the dict holds the means that the trainer itself found for this rank's batch."
+        yield {}
+
     def _get_collator_with_removed_columns(self, collator: Any, *args: Any, **kwargs: Any) -> Any:
         "`Collate` needs a sample's `image` and its notes, which are no arguments of the model."
         if isinstance(collator, Collate) and collator.inputs_only:
@@ -133,8 +139,12 @@ class Evaluation(_Trainer):  # type: ignore[misc]
         if not report.delivered:
             raise ValueError(f"there was no sample to evaluate:\n{report}")
         # Of all processes, since under context parallelism each has the loss of its own tokens.
-        total, weight = map(sum, zip(*gather_object([(scorer.total, scorer.weight)]), strict=True))
-        metrics |= {"loss": total / weight} if weight else {}
+        sums = gather_object([(scorer.totals, scorer.weights)])
+        for name in dict.fromkeys(name for totals, _ in sums for name in totals):
+            metrics[name] = sum(totals[name] for totals, _ in sums) / sum(weights[name] for _, weights in sums)
+        if loss_only and "loss" not in metrics:
+            advice = "the batches need labels that are tensors; to score prompts, give the trainer compute_metrics="
+            raise ValueError(f"the model gave no loss, so there is nothing to report: {advice}")
         metrics = {"samples": report.delivered, "failed": report.failed, "filtered": report.filtered} | metrics
         for name, value in denumpify_detensorize(metrics).items():  # type: ignore[no-untyped-call]
             output.metrics[f"{metric_key_prefix}_{name.removeprefix(f'{metric_key_prefix}_')}"] = value

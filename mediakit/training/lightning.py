@@ -11,7 +11,7 @@ from functools import cache
 from typing import Any
 
 from ..engine.loader import Loader
-from .lightning_batches import TrainingBatches, ValidationBatches
+from .lightning_batches import TrainingBatches, ValidationBatches, mend_means
 
 # %% ../../nbs/training/lightning.ipynb #af1140c8
 VERSION = 1
@@ -37,24 +37,22 @@ class _Data:
 
     def setup(self, stage: str) -> None:
         "Lightning calls this before it reads a checkpoint."
+        mend_means(self.trainer.strategy)
         self._saved = None
-        if stage == "fit":
+        if self._batches is not None and self._batches.trainer is not self.trainer:
             self._batches = None
 
     def train_dataloader(self) -> TrainingBatches:
-        earlier = self.loader
+        earlier = self._batches
         self.loader = _made(self._given["train"])
         batches = TrainingBatches(self.loader, self.trainer)
-        if self._batches is not None and earlier is not None:  # Lightning reloads its loaders
-            if earlier is self.loader:
-                return self._batches
-            earlier.close()
-            self.loader.set_epoch(batches.epochs_done)
-        elif self._saved is not None:
+        if self._saved is not None:
             batches.resume(self._saved, self._allow_changes)
+        elif earlier is not None:  # Lightning reloads its loaders, or fits again
+            batches.go_on_from(earlier, self._allow_changes)
         elif self.trainer.ckpt_path is not None:
             batches.resume_without_a_state()
-        self._batches = batches
+        self._batches, self._saved = batches, None
         return batches
 
     def _scored(self, name: str) -> Any:
@@ -75,7 +73,9 @@ class _Data:
         return self._scored("predict")
 
     def state_dict(self) -> dict[str, Any]:
-        return dict(self._saved or {}) if self._batches is None else {"version": VERSION, **self._batches.saved()}
+        if self._saved is not None or self._batches is None:
+            return dict(self._saved or {})
+        return {"version": VERSION, **self._batches.saved()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if state.get("version") != VERSION:

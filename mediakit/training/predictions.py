@@ -27,24 +27,26 @@ def by_sample(output: Any, count: int) -> list[Any]:
     if isinstance(output, torch.Tensor) and output.shape[:1] == (count,):
         return list((output.float() if output.dtype == torch.bfloat16 else output).numpy(force=True))
     found = f"the shape {list(output.shape)}" if isinstance(output, torch.Tensor) else f"a {type(output).__name__}"
-    advice = "use a loader without pack=True, or leave it out with ignore_keys= or preprocess_logits_for_metrics="
-    raise ValueError(f"the model gives {found}, which has no row for each of the batch's {count} samples; {advice}")
+    problem = f"the model gives {found}, and not one row for each of the batch's {count} samples"
+    causes = "as with pack=True, preference pairs or num_return_sequences"
+    advice = "preprocess_logits_for_metrics= can make it so, and ignore_keys= leaves an output out"
+    raise ValueError(f"{problem}, {causes}; {advice}")
 
 
-def joined(rows: Sequence[Any], fill: int = -100) -> Any:
-    "The reverse of `by_sample`. Shorter rows are padded at their ends."
+def joined(rows: Sequence[Any], fill: int = -100, left: bool = False) -> Any:
+    "The reverse of `by_sample`. Shorter rows are padded at their ends, or with `left` at their starts."
     if any(row is None for row in rows):
         return None
     if isinstance(rows[0], tuple):
-        return tuple(joined(parts, fill) for parts in zip(*rows, strict=True))
+        return tuple(joined(parts, fill, left) for parts in zip(*rows, strict=True))
     if isinstance(rows[0], dict):
-        return {name: joined([row[name] for row in rows], fill) for name in rows[0]}
+        return {name: joined([row[name] for row in rows], fill, left) for name in rows[0]}
     if len(shapes := {row.shape for row in rows}) == 1:
         return np.stack(rows)
     shape = map(max, zip(*shapes, strict=True))
     result = np.full((len(rows), *shape), fill, np.promote_types(rows[0].dtype, np.min_scalar_type(fill)))
     for target, row in zip(result, rows, strict=True):
-        target[tuple(map(slice, row.shape))] = row
+        target[len(target) - len(row) if left else 0 :][tuple(map(slice, row.shape))] = row
     return result
 
 # %% ../../nbs/training/predictions.ipynb #698a921b

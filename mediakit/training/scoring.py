@@ -5,10 +5,12 @@
 # %% auto #0
 __all__ = ['Scored', 'Scorer']
 
-# %% ../../nbs/training/scoring.ipynb #0b3396b3
+# %% ../../nbs/training/scoring.ipynb #b9e3a3b4
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from inspect import signature
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
@@ -26,6 +28,7 @@ class Scored(NamedTuple):
     reference: Any
     inputs: Any
     loss: Any  # Of its batch
+    is_left_padded: bool
 
 
 def _is_decoder_only(model: Any) -> bool:
@@ -39,6 +42,21 @@ def _weight(inputs: Any, model: Any, count: int) -> int:
         return count
     is_shifted = labels.ndim > 1 and _is_decoder_only(model)
     return int((labels[..., 1:] if is_shifted else labels).ne(-100).sum())
+
+
+def _is_left_padded(batch: Any, inputs: Any) -> bool:
+    mask = inputs.get("attention_mask") if isinstance(inputs, Mapping) else None
+    is_seen = isinstance(mask, torch.Tensor) and mask.ndim == 2 and not mask[:, 0].all()
+    return is_seen or getattr(batch, "_prompts", False)
+
+
+def _with_positions(inputs: Any, model: Any) -> Any:
+    "For text that is padded on the left. `generate` counts from a row's first token, and `forward` from its start."
+    is_text = isinstance(inputs, Mapping) and inputs.keys() - {"labels"} == {"input_ids", "attention_mask"}
+    forward = getattr(model, "get_base_model", lambda: model)().forward  # a PEFT model passes its arguments on
+    if not (is_text and _is_decoder_only(model) and "position_ids" in signature(forward).parameters):
+        return inputs
+    return {**inputs, "position_ids": (inputs["attention_mask"].long().cumsum(1) - 1).clamp(min=0)}
 
 
 @contextmanager
@@ -59,14 +77,14 @@ def _own_losses(trainer: Any) -> Iterator[None]:
 # %% ../../nbs/training/scoring.ipynb #8d7eab62
 @dataclass
 class Scorer:
-    "Runs the model on batches, and sums this process's loss."
+    "Runs the model on batches, and sums this process's loss and the trainer's own metrics."
 
     trainer: Any
     loss_only: bool
     needs_predictions: bool  # As `predict` does
     ignore_keys: list[str] | None
-    total: float = 0
-    weight: int = 0
+    totals: Counter[str] = field(default_factory=Counter)
+    weights: Counter[str] = field(default_factory=Counter)
 
     @property
     def generates(self) -> bool:
@@ -82,18 +100,30 @@ class Scorer:
             raise ValueError("these samples hold their answers; to generate, use mk.Chat(..., generate=True)")
         if "attention_mask" in inputs and not inputs["attention_mask"][:, -1].all():
             raise ValueError("prompts must be padded on the left; pass mk.Collate(side='left')")
+        given = getattr(self.trainer, "_gen_kwargs", {})
+        config = given.get("generation_config") or self.trainer.model.generation_config
+        if not (given.get("max_new_tokens") or config.max_new_tokens):
+            problem = "a max_length counts the prompt's padding, so a reply would depend on its batch"
+            advice = "pass max_new_tokens=, or the argument generation_config=GenerationConfig(max_new_tokens=...)"
+            raise ValueError(f"{problem}; {advice}")
         return int(inputs["input_ids"].shape[1])
+
+    def _add(self, means: Mapping[str, float], weight: int) -> None:
+        self.totals.update({name: weight * mean for name, mean in means.items()})
+        self.weights.update(dict.fromkeys(means, weight))
 
     def __call__(self, keys: list[str], batch: Any) -> dict[str, Scored]:
         "A spare batch, which has no keys, is run and forgotten."
         trainer, count = self.trainer, len(keys)
         inputs = trainer._inputs_of(batch)
         weight, start = _weight(inputs, trainer.model, count), None if self.loss_only else self._prompt_length(inputs)
-        with _own_losses(trainer):
+        is_left = _is_left_padded(batch, inputs) and not (self.generates and start is not None)
+        inputs = _with_positions(inputs, trainer.model) if is_left else inputs
+        with _own_losses(trainer), trainer._step_metrics(is_spare=not keys) as means:
             model = trainer._wrap_model(trainer.model, training=False)
             loss, output, labels = trainer.prediction_step(model, inputs, start is None, ignore_keys=self.ignore_keys)
-        if keys and weight and loss is not None:
-            self.total, self.weight = self.total + weight * float(loss), self.weight + weight
+        if keys and weight:
+            self._add(means | ({} if loss is None else {"loss": float(loss)}), weight)
         if not keys or output is None:
             return {}
         output = output[:, start:] if start else output
@@ -106,6 +136,7 @@ class Scorer:
             batch["reference"] if "reference" in batch else [None] * count,
             by_sample(inputs[main] if "inputs" in wanted else None, count),
             by_sample(loss.repeat(count) if "loss" in wanted and loss is not None else None, count),
+            [is_left] * count,
         )
         return dict(zip(keys, map(Scored._make, zip(*columns, strict=True)), strict=True))
 
@@ -114,8 +145,9 @@ class Scorer:
         if not self.generates or self.trainer.preprocess_logits_for_metrics is not None:
             return -100
         tokenizer = getattr(self.trainer.processing_class, "tokenizer", self.trainer.processing_class)
-        known = (getattr(own, "pad_token_id", None) for own in (tokenizer, self.trainer.model.generation_config))
-        return next((pad_id for pad_id in known if pad_id is not None), -100)
+        owners = tokenizer, self.trainer.model.generation_config
+        known = (getattr(owner, name, None) for name in ("pad_token_id", "eos_token_id") for owner in owners)
+        return next((int(np.ravel(ids)[0]) for ids in known if ids is not None), -100)
 
     def for_metrics(self, scored: Mapping[str, Scored], as_tensors: bool = False) -> Any:
         "The `EvalPrediction` of these samples, with their `keys` and `references`."
@@ -123,12 +155,12 @@ class Scorer:
 
         def column(rows: tuple[Any, ...], fill: int = -100) -> Any:
             if as_tensors:
-                return _tensors(joined(rows, fill))
+                return _tensors(joined(rows, fill, any(left)))
             if self.trainer.args.eval_do_concat_batches or rows[0] is None:
-                return joined(rows, fill)
+                return joined(rows, fill, any(left))
             return [joined([row]) for row in rows]
 
-        predictions, labels, references, inputs, losses = zip(*scored.values(), strict=True)
+        predictions, labels, references, inputs, losses, left = zip(*scored.values(), strict=True)
         result: Any = EvalPrediction(column(predictions, self._padding()), *map(column, (labels, inputs, losses)))
         result.keys, result.references = list(scored), list(references)
         return result

@@ -78,6 +78,7 @@ class TrainerMixin(Evaluation):
 
     allow_data_changes = False  # Resume under other weights, sizes or batch limits, as in `Loader.load_state_dict`
     _loader: Loader | None = None
+    _epoch_length: int | None = None  # The most calls of `training_step` in an epoch
     _weights_from: str  # The checkpoint whose weights are being loaded
     current_gradient_accumulation_steps: int
 
@@ -140,10 +141,12 @@ class TrainerMixin(Evaluation):
         from transformers.trainer_utils import has_length
 
         self._loader = self._placed(dataloader) if isinstance(dataloader, Loader) else None
+        self._epoch_length = None
         if self._loader:
             self._allow_unused_towers()
             if has_length(dataloader):
-                dataloader = range(len(dataloader) * self._steps_per_batch)  # only its length is read
+                self._epoch_length = len(dataloader) * self._steps_per_batch
+                dataloader = range(self._epoch_length)  # only its length is read
         epochs, *others = super().set_initial_training_values(args, dataloader)
         return sys.maxsize if self._loader and args.max_steps > 0 else epochs, *others
 
@@ -186,9 +189,11 @@ class TrainerMixin(Evaluation):
         done = now["batches"] * self._steps_per_batch - self._steps_left_in_batch
         if self.state.global_step >= steps:
             return epochs, 0
-        if is_finished or done > (per_epoch - 1) * self.args.gradient_accumulation_steps:
+        if is_finished or (self._epoch_length is not None and done >= self._epoch_length):
             return epoch + 1, 0
-        return epoch, done
+        # In whole accumulations, whose size may have changed. With no length, an epoch has `steps` of them.
+        size = self.args.gradient_accumulation_steps
+        return epoch, min(done // size, self.state.global_step if self._epoch_length is None else per_epoch) * size
 
     def _restore(self, checkpoint: str) -> Any:
         "Go back to where the data stood, and give every rank's saved state."

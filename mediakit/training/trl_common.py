@@ -5,10 +5,14 @@
 # %% auto #0
 __all__ = ['PROVEN_TRL', 'Unusable', 'TRLMixin', 'batching_options', 'padded']
 
-# %% ../../nbs/training/trl_common.ipynb #9249c7e5
+# %% ../../nbs/training/trl_common.ipynb #bab1ab1e
 import sys
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from inspect import signature
+from math import isnan
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -97,6 +101,19 @@ class TRLMixin(TrainerMixin):
     def evaluate(self, eval_dataset: Any = None, *args: Any, **kwargs: Any) -> Any:
         self._check_held_out(eval_dataset)
         return super().evaluate(eval_dataset, *args, **kwargs)
+
+    def _while_scoring(self, is_spare: bool) -> AbstractContextManager[Any]:
+        "Keeps the other ranks' batches, which may be spares, out of this rank's metrics."
+        return patch.object(self.accelerator, "gather", torch.atleast_1d)
+
+    @contextmanager
+    def _step_metrics(self, is_spare: bool) -> Iterator[dict[str, float]]:
+        "TRL would give every batch the same weight, and every loader of a dict the same name."
+        found, means = self._metrics["eval"], dict[str, float]()
+        with self._while_scoring(is_spare):
+            yield means
+        means.update({name: values[-1] for name, values in found.items() if values and not isnan(values[-1])})
+        found.clear()
 
     def _prepare_dataset(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
         return dataset if self._has_loaders else super()._prepare_dataset(dataset, *args, **kwargs)

@@ -5,9 +5,11 @@
 # %% auto #0
 __all__ = ['ENCODED', 'prompt_rows', 'RolloutMixin']
 
-# %% ../../nbs/training/trl_rollouts.ipynb #cbdd80c0
+# %% ../../nbs/training/trl_rollouts.ipynb #9ba87e85
+from contextlib import AbstractContextManager
 from itertools import cycle, islice
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -45,6 +47,7 @@ class RolloutMixin(TRLMixin):
 
     _rows: list[dict[str, Any]]  # One for each completion that is being made
     _is_filler: list[bool]  # Of each of those rows
+    _is_spare = False  # The batch is run only to keep in step with the other ranks
     _encoded: list[dict[str, Tensor]]  # The prompt of each row that the model is about to be called with
 
     def _inputs_of(self, batch: Any) -> Any:
@@ -54,6 +57,10 @@ class RolloutMixin(TRLMixin):
         if self._has_template:
             return rows
         return [row | {"prompt": self._tokenizer.decode(row[ENCODED]["input_ids"])} for row in rows]
+
+    def _while_scoring(self, is_spare: bool) -> AbstractContextManager[Any]:
+        "GRPO needs the rewards of all ranks, so a spare batch counts as fillers."
+        return patch.object(self, "_is_spare", is_spare)
 
     def _groups(self, prompts: int) -> tuple[int, int]:
         "How many groups this rank makes, and their size. TRL needs as many on every rank."
@@ -70,7 +77,7 @@ class RolloutMixin(TRLMixin):
             return super()._generate_and_score_completions(inputs)
         groups, size = self._groups(len(inputs))
         self._rows = [dict(row) for row in islice(cycle(inputs), groups) for _ in range(size)]
-        self._is_filler = [number >= len(inputs) * size for number in range(groups * size)]
+        self._is_filler = [self._is_spare or number >= len(inputs) * size for number in range(groups * size)]
         self._encoded = encoded = [row.pop(ENCODED) for row in self._rows]
         # TRL would open a column such as `images` itself.
         scored = super()._generate_and_score_completions([{"prompt": row["prompt"]} for row in self._rows])

@@ -63,6 +63,9 @@ class Model(lightning.LightningModule):
         return torch.optim.SGD(self.parameters(), 1e-4)
 
 
+NUMBERS = mk.from_items({"x": torch.tensor([float(n)])} for n in range(14))
+
+
 def some_fail(sample):
     if sample["key"] in ("1", "3", "5"):
         raise mk.MediaError("broken")
@@ -70,17 +73,21 @@ def some_fail(sample):
 
 
 def fit(checkpoint=None):
-    ds = mk.from_items({"x": torch.tensor([float(n)])} for n in range(13)).map(some_fail)
+    ds = NUMBERS.map(some_fail)
     saving = lightning.pytorch.callbacks.ModelCheckpoint("saved", "{step}", save_top_k=-1, every_n_train_steps=1)
     options = {"logger": False, "enable_progress_bar": False, "callbacks": [saving]}
     trainer = lightning.Trainer(accelerator="cpu", devices=2, max_epochs=2, **options)
     data = mk.LightningData(lambda: loader_of(ds, shuffle=True), lambda: loader_of(ds))
     trainer.fit(model := Model(), data, ckpt_path=checkpoint)
-    assert float(trainer.callback_metrics["mean"]) == pytest.approx((sum(range(13)) - 9) / 10)
+    assert float(trainer.callback_metrics["mean"]) == pytest.approx((sum(range(14)) - 9) / 11)
     return model.seen
 
 
 whole = fit()
 for step in range(1, len(whole)):
     assert fit(f"saved/step={step}.ckpt") == whole[step:], step
+for ds in (NUMBERS.take(1), NUMBERS.take(6).map(some_fail)):  # the second rank has nothing to validate
+    with pytest.raises(ValueError, match="no sample to score"):
+        trainer = lightning.Trainer(accelerator="cpu", devices=2, logger=False, enable_progress_bar=False)
+        trainer.validate(Model(), mk.LightningData(val=loader_of(ds, max_failure_rate=1)))
 Path(f"rank{dist.get_rank()}.json").write_text(str(len(whole)))

@@ -83,8 +83,13 @@ def on_two():
         Trainer(HERE, loader_of("SFT", "tttt", rank=0, world_size=1)).train()
     found["split model"] = with_a_split_model()
     for name in ("SFT", "DPO", "GRPO"):  # one rank has a batch more, and a longer one
-        metrics = trainer_of(name, HERE, mixed(name)).evaluate(loader_of(name, "itvtt"))
-        assert metrics["eval_samples"] == 5 and math.isfinite(metrics["eval_loss"]), name
+        given = {"reward_funcs": lambda level, **_: list(map(float, level))} if name == "GRPO" else {}
+        trainer = trainer_of(name, HERE, mixed(name), given=given)
+        metrics = trainer.evaluate({str(size): loader_of(name, "itvtt", batch_size=size) for size in (2, 3)})
+        assert metrics["eval_2_samples"] == 5 and math.isfinite(metrics["eval_2_loss"]), name
+        what = {"SFT": "entropy", "DPO": "rewards/margins", "GRPO": "reward"}[name]
+        expected = 2 if name == "GRPO" else metrics[f"eval_3_{what}"]
+        assert metrics[f"eval_2_{what}"] == pytest.approx(expected, rel=1e-4), name
 
     # Last, since they leave DDP in the middle of an exchange.
     model = torch.nn.parallel.DistributedDataParallel(runs.new_model().train())
