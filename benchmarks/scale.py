@@ -28,7 +28,7 @@ FIRST = "loader = mk.Loader(ds, batch_size=8, shuffle=True, collate=list, worker
 
 
 def measured(folder: Path, timed: str, before: str = "") -> str:
-    program, env = PROGRAM.format(before=before, timed=timed), os.environ | {"XDG_CACHE_HOME": str(folder)}
+    program, env = PROGRAM.format(before=before, timed=timed), os.environ | {"XDG_CACHE_HOME": f"{folder}/cache"}
     seconds, peak = map(float, subprocess.check_output([sys.executable, "-c", program], cwd=folder, env=env).split())
     return f"{seconds:.2f} s, {peak:,.0f} MB"
 
