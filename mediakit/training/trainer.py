@@ -81,6 +81,7 @@ class TrainerMixin(Evaluation):
     _epoch_length: int | None = None  # The most calls of `training_step` in an epoch
     _weights_from: str  # The checkpoint whose weights are being loaded
     current_gradient_accumulation_steps: int
+    train_dataset: Any
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
