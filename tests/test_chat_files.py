@@ -296,7 +296,7 @@ def test_mix_keeps_each_sets_steps_and_shares():
     (batch,) = mk.Loader(nested, batch_size=9, workers=1)
     assert batch["key"] == ["0/0", "1/large/27", "1/small/0#3", "1/large/28", "1/large/29"]
     assert batch["outer"].all() and sum(draw is not None for draw in batch["draw"]) == 1
-    for weights in ([1], [1, 0], [1, float("nan")]):
+    for weights in ([1], [0, 0], [1, -1], [1, float("nan")]):
         with pytest.raises(ValueError, match="weight"):
             mk.mix([small, large], weights=weights)
 
