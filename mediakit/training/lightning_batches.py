@@ -118,7 +118,8 @@ class TrainingBatches:
     def go_on_from(self, earlier: "TrainingBatches", allow_changes: bool) -> None:
         "Take the place of this trainer's last loader. After a whole epoch, this one may have other data."
         saved = earlier.saved()
-        earlier.loader.close()
+        if earlier.loader is not self.loader:  # the same loader keeps its workers
+            earlier.loader.close()
         if saved["is_over"] and (state := saved["states"][0])["batches"]:
             self.loader.set_epoch(state["epoch"] + 1)
         else:

@@ -33,7 +33,7 @@ def report_bars(report: Report) -> dict[str, BarChart]:
         charts[f"samples by {kind}"] = BarChart(in_ranges(counts) if ranged else commonest(counts))
     for unit in ("samples", "learned_tokens"):
         if shares := report._shares(unit):
-            largest = sorted(shares.items(), key=lambda pair: -pair[1])[:10]
+            largest = list(shares.items())[:10]
             charts[f"{unit.replace('_', ' ')} by set"] = BarChart(dict(largest), "{:.1%}", full=1)
     if report.padding_waste:
         charts["padding"] = BarChart(report.padding_waste, "{:.1%}", full=1)

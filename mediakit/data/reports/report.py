@@ -117,9 +117,10 @@ class Report(Visible):
         )
 
     def _shares(self, unit: str) -> dict[str, float]:
-        "Each set's share of the samples, or of the learned tokens. Empty if there are none."
-        total = sum(self._by_set[name, unit] for name in self._sets)
-        return {name: self._by_set[name, unit] / total for name in self._sets if total}
+        "Each set's share of the samples, or of the learned tokens, largest first. Empty if there are none."
+        counts = Counter({name: self._by_set[name, unit] for name in self._sets})
+        total = counts.total()
+        return {name: count / total for name, count in counts.most_common() if total}
 
     @property
     def sets(self) -> "DataFrame":
@@ -134,7 +135,7 @@ class Report(Visible):
     def _set_lines(self) -> list[str]:
         lines = []
         for unit in ("samples", "learned_tokens"):
-            largest = sorted(self._shares(unit).items(), key=lambda pair: -pair[1])
+            largest = list(self._shares(unit).items())
             shares = [f"{name} {share:.1%}" for name, share in largest[:8]] + (["..."] if largest[8:] else [])
             lines += [f"{unit.replace('_', ' ')} by set: {', '.join(shares)}"] if shares else []
         return lines

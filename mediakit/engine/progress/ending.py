@@ -61,11 +61,8 @@ def end_epoch(
 
 def refuse_an_empty_epoch(progress: EpochProgress, setup: Setup, was_resharded: bool) -> None:
     # One rank's share may be empty, but not if it has steps to take; so may what other ranks or phases left.
-    idle = (
-        was_resharded
-        or (progress.phase and not progress.read and not setup.steps)
-        or (setup.share.rank and not progress.read and not setup.steps)
-    )
+    has_empty_share = not progress.read and not setup.steps
+    idle = was_resharded or (has_empty_share and (progress.phase or setup.share.rank))
     if not progress.delivered and not idle:
         message = f"none of {progress.read:,} samples was delivered" if progress.read else "the dataset is empty"
         advice = f"; each of the {setup.lanes} lanes needs a batch" if setup.lanes and progress.read else ""
