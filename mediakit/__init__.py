@@ -21,6 +21,9 @@ if TYPE_CHECKING:
     from mediakit.core.clip import Clip as Clip
     from mediakit.core.errors import Filtered as Filtered
     from mediakit.core.errors import MediaError as MediaError
+    from mediakit.core.targets.maps import ClassMap as ClassMap
+    from mediakit.core.targets.maps import Depth as Depth
+    from mediakit.core.targets.way_back import WayBack as WayBack
     from mediakit.core.notes import Notes as Notes
     from mediakit.core.step import Step as Step
     from mediakit.core.geometry import Placement as Placement
@@ -92,12 +95,14 @@ _HOMES = {
     "Captions": "steps.captions",
     "Chat": "steps.chat",
     "Chunks": "steps.chunks",
+    "ClassMap": "core.targets.maps",
     "Clip": "core.clip",
     "Collate": "batching.collate",
     "Companions": "steps.companions",
     "CropBars": "steps.crop_bars",
     "Dataset": "data.dataset",
     "Decode": "steps.decode",
+    "Depth": "core.targets.maps",
     "Encode": "core.mp4_writer",
     "Encoder": "steps.encoder",
     "Facts": "core.facts",
@@ -127,6 +132,7 @@ _HOMES = {
     "TrainerMixin": "training.trainer",
     "Video": "decode.video.video",
     "Views": "clips.views",
+    "WayBack": "core.targets.way_back",
     "bucket_size": "steps.bucket",
     "byte_tokenizer": "tokens.byte_level",
     "cache": "stored.cache.cache",

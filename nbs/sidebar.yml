@@ -88,6 +88,8 @@ website:
               - steps/crop_bars.ipynb
               - steps/quality.ipynb
               - steps/masks.ipynb
+              - core/targets/maps.ipynb
+              - core/targets/way_back.ipynb
               - clips/samplers.ipynb
               - clips/views.ipynb
           - section: Text steps
@@ -255,6 +257,16 @@ website:
               - steps/plain_tokens.ipynb
               - steps/sample_media.ipynb
               - steps/uncut.ipynb
+          - section: Targets
+            contents:
+              - core/targets/kinds.ipynb
+              - core/targets/moves.ipynb
+              - core/targets/moving.ipynb
+              - core/targets/outlines.ipynb
+              - core/targets/rows.ipynb
+              - core/targets/timed.ipynb
+              - core/targets/unplaced.ipynb
+              - core/targets/stored.ipynb
           - section: Field readers
             contents:
               - steps/field_readers/decoding.ipynb

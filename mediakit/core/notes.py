@@ -40,6 +40,10 @@ class Notes(NamedTuple):
     unmasked: bool | None = None  # The tokenizer gives no `attention_mask`, since its model attends to the padding
     own: Mapping[str, Any] | None = None  # For your own steps
     typed: tuple[Any, ...] = ()  # Values that steps keep for themselves, one of each type; read them with `get`
+    per_object: tuple[str, ...] = ()  # Your fields with a value for each box, which leaves with its box
+    carry: tuple[str, ...] = ()  # Fields that stay as they are when the picture moves, whatever they look like
+    mirrored_points: tuple[int, ...] = ()  # For each keypoint, the one that it becomes in a mirror
+    drawn_on: str | None = None  # Targets lie on the "upright" photo, or on its "stored" pixels before their EXIF turn
 
     @classmethod
     def of(

@@ -96,6 +96,14 @@ REASONS = {
         "no_subtitles": ("Its subtitles were not found", "Put them beside the video, or name their column"),
         "bad_subtitles": ("The subtitles are not SRT or WebVTT", "Convert them"),
         "missing_companion": ("Its mask or control is not there", "Add it, or pass optional=True"),
+        "bad_annotation": (
+            "A box, mask or point is malformed, or is not of this picture",
+            "Mend what the message names",
+        ),
+        "unplaced_target": (
+            "It has coordinates of no known format, or it is not known which way up they lie",
+            "Pass roles= or drawn_on=, as the message says",
+        ),
         "bad_companion": ("Its mask or control cannot be used", "Replace it, or delete it and pass optional=True"),
     },
     "The run": {
