@@ -251,6 +251,7 @@ website:
               - steps/caption_sources.ipynb
               - steps/chat_media.ipynb
               - steps/companion_files.ipynb
+              - steps/map_files.ipynb
               - steps/found_companions.ipynb
               - steps/measured.ipynb
               - steps/decoded_pictures.ipynb
@@ -267,6 +268,13 @@ website:
               - core/targets/timed.ipynb
               - core/targets/unplaced.ipynb
               - core/targets/stored.ipynb
+              - core/targets/canvas.ipynb
+          - section: Transforms
+            contents:
+              - steps/transforms/described.ipynb
+              - steps/transforms/running.ipynb
+              - steps/transforms/albumentations.ipynb
+              - steps/transforms/warps.ipynb
           - section: Field readers
             contents:
               - steps/field_readers/decoding.ipynb
@@ -276,6 +284,9 @@ website:
               - steps/field_readers/decoded_clips.ipynb
               - steps/field_readers/sound.ipynb
               - steps/field_readers/companions.ipynb
+              - steps/field_readers/light.ipynb
+              - steps/field_readers/targets.ipynb
+              - steps/field_readers/maps.ipynb
               - steps/field_readers/views.ipynb
           - section: Samplers
             contents:
@@ -299,6 +310,7 @@ website:
               - decode/video/matroska.ipynb
               - decode/image/opening.ipynb
               - decode/video/packets.ipynb
+              - decode/video/planes.ipynb
               - decode/video/partial.ipynb
               - decode/image/pillow.ipynb
               - decode/colour_profiles.ipynb
@@ -306,6 +318,7 @@ website:
               - decode/video/reader.ipynb
               - decode/image/resizing.ipynb
               - decode/image/stills.ipynb
+              - decode/image/values.ipynb
               - decode/video/reuse.ipynb
               - decode/video/direct.ipynb
               - decode/video/scaling.ipynb
@@ -382,6 +395,7 @@ website:
               - batching/budget.ipynb
               - batching/device.ipynb
               - batching/media_fields.ipynb
+              - batching/target_fields.ipynb
               - batching/similar.ipynb
               - batching/token_batches.ipynb
               - batching/tiny_model.ipynb
@@ -454,6 +468,7 @@ website:
             contents:
               - stored/writing/columns.ipynb
               - stored/writing/companions.ipynb
+              - stored/writing/targets.ipynb
               - stored/writing/cutting.ipynb
               - stored/writing/encoding.ipynb
               - stored/writing/fields.ipynb

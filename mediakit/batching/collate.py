@@ -19,6 +19,7 @@ from torch import Tensor
 
 from .media_fields import audio_fields, camera_fields, video_fields, view_fields
 from .packing import Packer, check_pictures
+from .target_fields import holds_targets, target_fields, with_time_axes
 from .token_batches import FieldValues, media_tensors, packed_tokens, padded_tokens
 from ..core.audio import Audio
 from ..core.batch import Batch
@@ -44,7 +45,10 @@ def _fold_images(samples: Sequence[Sample]) -> Sequence[Sample]:
     kinds = {(isinstance(s.get("image"), Tensor), isinstance(s.get("video"), Clip)) for s in samples}
     if not kinds >= {(True, False), (False, True)} or (True, True) in kinds:
         return samples
-    return [s | {"image": None, "video": Clip.still(s["image"])} if is_array(s.get("image")) else s for s in samples]
+    return [
+        with_time_axes(s) | {"image": None, "video": Clip.still(s["image"])} if is_array(s.get("image")) else s
+        for s in samples
+    ]
 
 
 def _companion_fields(name: str, values: list[Any]) -> dict[str, Any]:
@@ -228,6 +232,7 @@ class Collate:
         given = dict.fromkeys(chain.from_iterable(samples))
         if "image" in given and "video" in given:
             samples = _fold_images(samples)
+            given |= dict.fromkeys(chain.from_iterable(samples))
         names = [name for name in given if not str(name).startswith("_")]
         columns = {name: [sample.get(name) for sample in samples] for name in names}
         columns = {
@@ -243,8 +248,11 @@ class Collate:
         pictures, aligned, listed, views, cameras, patches, masked = (
             tuple(dict.fromkeys(name for own in distinct for name in own[n])) for n in range(7)
         )
+        has_targets = any(map(holds_targets, columns.values()))
+        targets = target_fields(samples, self.frame_buckets) if has_targets else {}
+        aligned = tuple(name for name in aligned if name not in targets)
         if aligned or pictures:
-            _with_whole_masks(columns, samples, notes)
+            _with_whole_masks({name: own for name, own in columns.items() if name not in targets}, samples, notes)
         batch._pictures = (*pictures, *(name for name in cameras if name != "video"))
         batch._aligned, batch._views, batch._cameras = aligned, views, cameras
         batch._patches = max(own[5] for own in distinct) if patches else ()
@@ -265,7 +273,9 @@ class Collate:
                 listed=name in listed,
                 has_audio="has_audio" in columns,
             )
-            if name in masked and all(isinstance(value, Tensor | None) for value in values):
+            if name in targets:
+                fields = {name: targets[name]}
+            elif name in masked and all(isinstance(value, Tensor | None) for value in values):
                 fields = masked_fields(name, values, columns)
             else:
                 fields = view_fields(name, values, column) if name in views else column(values)

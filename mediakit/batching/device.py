@@ -22,6 +22,7 @@ from ..core.batch import Batch, map_tensors
 from ..core.clip import Clip
 from ..core.errors import check_choice
 from ..core.padding import new_tensor
+from ..core.targets.kinds import kind_of
 
 # %% ../../nbs/batching/device.ipynb #1c5216b5
 Normalize = str | tuple[float | Sequence[float], float | Sequence[float]]
@@ -61,7 +62,10 @@ def _scale(frames: Any, target: Any, mean: Any, std: Any) -> None:
 
 def _staged(tensor: Tensor, pin: bool = True) -> Tensor:
     "A copy in pinned memory. `pin_memory` keeps the strides, and so refuses a tensor that is expanded."
-    return torch.empty_like(tensor, pin_memory=pin).copy_(tensor)
+    staged = torch.empty_like(tensor, pin_memory=pin).copy_(tensor)
+    if kind_of(tensor):  # torch gives a plain tensor
+        vars(staged := staged.as_subclass(type(tensor))).update(vars(tensor))
+    return staged
 
 
 def _pinned(tensor: Tensor) -> Tensor:
@@ -73,7 +77,7 @@ def _byte_tensors(value: Any, axes: int = 4) -> Iterator[Tensor]:
     if isinstance(value, Clip):
         yield value.frames
     elif isinstance(value, Tensor) and value.dtype == torch.uint8 and value.ndim >= axes:
-        yield value
+        yield from [] if kind_of(value) else [value]
     elif isinstance(value, list | tuple):  # a long list of numbers or words is not searched
         items = (item for item in value if item is not None)
         for item in takewhile(lambda item: not isinstance(item, str | int | float), items):

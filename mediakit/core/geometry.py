@@ -89,6 +89,14 @@ class Placement:
         top, left = self.corner or (max(height - self.size[0], 0) // 2, max(width - self.size[1], 0) // 2)
         return top + self.bars[0], left + self.bars[1], min(self.size[0], height - top), min(self.size[1], width - left)
 
+    def moves(
+        self,
+        size: tuple[int, int],  # A picture's `(height, width)`
+    ) -> bool:
+        "Whether any pixel of such a picture goes to another place."
+        is_whole = (self.part or (0, 0, 1, 1)) == (0, 0, 1, 1) and self.cut == (0, 0, *size)
+        return not (is_whole and self.scaled == self.size == size) or self.flip_x or self.flip_y
+
     def within(
         self,
         bars: Bars,  # What lies around the inside, in pixels

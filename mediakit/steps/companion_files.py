@@ -7,7 +7,7 @@ __all__ = ['pattern_parts', 'by_name', 'fits_pattern', 'drawn', 'from_cell', 'co
 
 # %% ../../nbs/steps/companion_files.ipynb #e271c2ce
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -28,14 +28,15 @@ from ..io.generated import note_of, own_control
 from ..io.location import FrameFiles, Location, locate, source_at
 from ..io.network.guard import scheme_of
 from ..io.roots import Folder, SourceFolders, folders_from_root, root_of
-from .sample_media import named_file
+from .map_files import MAP_SUFFIXES
+from .sample_media import named_file, whole_timeline
 
 # %% ../../nbs/steps/companion_files.ipynb #9dea2999
 _PICTURES = SUFFIXES["image"] | SUFFIXES["video"]
 
 
-def _pictures(folder: Folder, names: Sequence[str], but: str) -> list[str]:
-    paths = (folder.path(name) for name in names if os.path.splitext(name)[1].lower() in _PICTURES)
+def _pictures(folder: Folder, names: Sequence[str], but: str, suffixes: Collection[str] = _PICTURES) -> list[str]:
+    paths = (folder.path(name) for name in names if os.path.splitext(name)[1].lower() in suffixes)
     return [path for path in paths if path != but]
 
 
@@ -48,7 +49,7 @@ def pattern_parts(pattern: str) -> tuple[str, str, str]:
             f"a pattern is a file's name with {{stem}} in it, as in '{{stem}}_0', not {pattern!r}; {advice}"
         )
     extension = os.path.splitext(f"x{after}")[1].lower()
-    extension = extension if extension in _PICTURES else ""
+    extension = extension if extension in _PICTURES | MAP_SUFFIXES else ""
     return before, after[: len(after) - len(extension)], extension
 
 
@@ -64,10 +65,36 @@ def _mirrors(folder: str, home: str, source: SourceFolders) -> list[str]:
     return [os.path.normpath(os.path.join(folder, own)) for own in inner]
 
 
-def by_name(folder: str | None, pattern: str | None, sample: Sample, file: str, kind: str) -> str | Location | None:
-    "The companion of `file` in `folder`, or else beside it."
+def _without_tag(file: str, roots: tuple[str, ...] | None) -> list[str]:
+    "`a_1` for `a_1_rgb.png`, unless another picture beside it has that name with another last word."
     home, name = os.path.split(file)
-    source, stems, extension = Notes.of(sample).get(SourceFolders), [name, os.path.splitext(name)[0]], ""
+    stem, _, tag = os.path.splitext(name)[0].rpartition("_")
+    if not stem or not tag[:1].isalpha():
+        return []
+    others = (other for other in Folder(home, roots).names() if other.startswith(f"{stem}_") and other != name)
+    return [] if any(os.path.splitext(other)[1].lower() in _PICTURES for other in others) else [stem]
+
+
+def by_name(
+    folder: str | None, pattern: str | None, sample: Sample, file: str, kind: str, is_map: bool = False
+) -> str | Location | None:
+    "The companion of `file` in `folder`, or else beside it. A video's class maps or depth may be a folder."
+    stems = [name := os.path.basename(file), os.path.splitext(name)[0]]
+    found = _named(folder, pattern, sample, file, kind, stems, is_map)
+    if (
+        found is None
+        and is_map
+        and pattern
+        and (stems := _without_tag(file, Notes.of(sample).get(SourceFolders).roots))
+    ):
+        return _named(folder, pattern, sample, file, kind, stems, is_map)
+    return found
+
+
+def _named(
+    folder: str | None, pattern: str | None, sample: Sample, file: str, kind: str, stems: list[str], is_map: bool
+) -> str | Location | None:
+    (home, name), source, extension = os.path.split(file), Notes.of(sample).get(SourceFolders), ""
     if pattern is not None:
         before, after, extension = pattern_parts(pattern)
         stems = [before + stem + after for stem in stems]
@@ -85,9 +112,12 @@ def by_name(folder: str | None, pattern: str | None, sample: Sample, file: str, 
     ):
         for stem in stems:
             names = [name for name in place.named(stem) if name.lower().endswith(extension)]
-            if found := _pictures(place, names, but=file):
+            if found := _pictures(place, names, file, _PICTURES | MAP_SUFFIXES if is_map else _PICTURES):
                 best = min(found, key=lambda p: (kind_by_name(p) != kind, not os.path.basename(p).startswith(stem)))
                 return source_at(own_control(best, folder, file))
+            inner = (os.path.join(own, stem) for own in place.places if is_map and kind == "video")
+            if frames := next((path for path in inner if path != file and is_folder(path)), None):
+                return frames
     if folder and has_namesake and not sample.get("is_reg") and any(map(Folder(folder).named, stems)):
         advice = "give it the same subfolders as the pictures"
         problem = f"several subfolders have the name of a file in {folder}, so it is not known whose that is"
@@ -143,19 +173,13 @@ def from_cell(sample: Sample, column: str, cell: Any) -> Any:
         raise MediaError(f"{column!r} holds no picture: {error}", reason="bad_companion") from error
 
 
-def _whole_timeline(video: Video, limits: Limits) -> Timeline:
-    if not video._is_cut or isinstance(video._location, FrameFiles):
-        return video._reader.timeline
-    return Video(video._location, **vars(limits)).timeline
-
-
 def companion_video(source: Any, picture: Any, limits: Limits, aligned: bool = True) -> Video:
     "Frames with no rate of their own go with the picture's one for one, and so do exactly as many at another rate."
     is_frames = isinstance(source, FrameFiles) or (isinstance(source, str) and is_folder(source))
     fps = picture._reader.timeline.fps if is_frames and isinstance(picture, Video) else None
     video = Video(source, fps=fps, **vars(limits))
     if aligned and isinstance(picture, Video) and abs(video.fps / picture._reader.timeline.fps - 1) > 0.01:
-        whole = _whole_timeline(picture, limits)
+        whole = whole_timeline(picture, limits)
         if len(whole) == len(video):
             video.timeline = Timeline(whole.times, keyframes=video.timeline.keyframes, duration=whole.duration)
     return video
@@ -167,6 +191,8 @@ def kind_of(source: Any) -> str:
         return "image"
     if isinstance(source, FrameFiles):
         return "video"
+    if os.path.splitext(getattr(source, "name", None) or str(source)[-8:])[1].lower() in MAP_SUFFIXES - _PICTURES:
+        return "image"
     if scheme_of(source):
         return kind_by_name(source)
     return media_kind(locate(source, Limits()))

@@ -30,6 +30,7 @@ from .field_readers.decoded_clips import choose_decoded_frames, clip_fields
 from .field_readers.decoding import Decoding, FieldReader
 from .field_readers.pictures import check_aligned_arrays, image_as_video, read_pictures
 from .field_readers.sound import read_sound
+from .field_readers.targets import follow_picture, needs_following
 from .field_readers.videos import announce_frames, note_cameras, read_videos, with_frames_counted
 from .field_readers.views import join_views
 from .found_companions import FoundCompanions
@@ -127,6 +128,8 @@ class Decode(Step):
             from mediakit.steps.field_readers.companions import read_companions  # only this reader needs torch
 
             yield read_companions
+        if needs_following(sample, notes):
+            yield follow_picture
         if self.images_as_video or notes.clips:
             yield image_as_video
         if self.views is not None:

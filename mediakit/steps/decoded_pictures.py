@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/steps/decoded_pictures.ipynb #e7a2d443
+# %% ../../nbs/steps/decoded_pictures.ipynb #90074fbb
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -18,8 +19,13 @@ from ..core.geometry import Placement, in_pixels
 from ..core.lazy_tensors import from_numpy
 from ..core.media import PICTURE_KINDS, media_of
 from ..core.notes import Notes
+from ..core.objects import PlacedObjects, boxes_of, placed
 from ..core.samples import Sample, as_list
-from .field_readers.boxes import has_objects
+from ..core.targets.kinds import corners_of, kind_of, targets_of
+from ..core.targets.moves import Numbers
+from ..core.targets.moving import Motion, check_same_size, moved
+from ..core.targets.unplaced import refuse_unplaced
+from .field_readers.boxes import chat_coordinates, has_objects, objects_of
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -38,19 +44,45 @@ def decoded_fields(sample: Sample, notes: Notes) -> list[str]:
     return names if is_clip or notes.get(IsDecoded).is_so else []
 
 
-def check_can_be_cropped(sample: Sample, notes: Notes, moved: list[str]) -> None:
+def check_can_be_cropped(sample: Sample, notes: Notes, cropping: list[str]) -> None:
     import torch
 
     typed = (
         name for name, value in sample.items() if isinstance(value, torch.Tensor) and type(value) is not torch.Tensor
     )
-    left = [f"field {name!r}" for name in typed if name not in moved]  # such as torchvision's boxes
+    left = [f"field {name!r}" for name in typed if name not in cropping and not kind_of(sample[name])]
     left += ["mask of patches"] if notes.patches else []
-    left += ["chat's boxes"] if has_objects(sample) else []
     if left:
         raise ValueError(f"the {left[0]} would not follow a crop of decoded pixels; crop before it is made")
-    if any(isinstance(sample[name], list | tuple) for name in moved):
+    if any(isinstance(sample[name], list | tuple) for name in cropping):
         raise MediaError("a crop needs one image or video in each sample", reason="media_count")
+
+
+def check_targets(sample: Sample, sizes: Sequence[tuple[int, int]], step: str) -> bool:
+    "For a step that moves decoded pictures of these sizes. It says whether any target has to follow."
+    if (is_typed := bool(targets_of(sample))) and len(sizes) != 1:
+        raise MediaError("targets need one image or video in each sample", reason="media_count")
+    for size in sizes:
+        check_same_size(sample, size, step)
+        refuse_unplaced(sample, size, step, chat_coordinates(sample))
+    return is_typed or has_objects(sample)
+
+
+def boxes_in(sample: Sample, number: int, size: tuple[int, int]) -> Numbers | None:
+    "The corners of all boxes in this one of the sample's pictures; None if it has no field of boxes."
+    found = [corners_of(sample[name], name) for name, kind in targets_of(sample).items() if kind == "boxes"]
+    if (objects := objects_of(sample)) is not None and len(shares := boxes_of(objects, number)):
+        found.append(shares * np.tile(size[::-1], 2))
+    return np.concatenate(found) if found else None
+
+
+def with_targets_moved(sample: Sample, motions: Sequence[Motion]) -> Sample:
+    "With its targets, and its chat's boxes, after the motion of each picture. The pictures stay as they are."
+    if not motions:
+        return sample
+    if (objects := objects_of(sample)) is not None:
+        sample = Notes.add(sample, PlacedObjects(placed(objects, motions)))
+    return moved(sample, motions[0])
 
 
 def pixels_of(picture: Any) -> "Tensor":

@@ -19,7 +19,16 @@ from ..core.media import PICTURE_KINDS, media_of
 from ..core.notes import Notes
 from ..core.samples import Sample
 from ..core.step import Step
-from .decoded_pictures import check_can_be_cropped, cropped, decoded_fields, pixels_of
+from ..core.targets.kinds import kind_of
+from ..core.targets.moves import Move
+from mediakit.steps.decoded_pictures import (
+    check_can_be_cropped,
+    check_targets,
+    cropped,
+    decoded_fields,
+    pixels_of,
+    with_targets_moved,
+)
 from .field_readers.views import each_view, joined_views
 from .measured import with_size
 
@@ -69,10 +78,13 @@ class RandomResizedCrop(Step):
 
     def _cropped(self, sample: Sample, pictures: list[str], notes: Notes, rng: np.random.Generator) -> Sample:
         "For one view of a decoded sample."
-        moved = [name for name in (*pictures, *notes.aligned) if sample.get(name) is not None]
+        given = (name for name in (*pictures, *notes.aligned) if sample.get(name) is not None)
+        moved = [name for name in given if not kind_of(sample[name])]
         check_can_be_cropped(sample, notes, moved)
         height, width = pixels_of(sample[pictures[0]]).shape[-2:]
         crop = self._drawn(height, width, NO_BARS, rng)
+        if check_targets(sample, [(height, width)], "RandomResizedCrop"):
+            sample = with_targets_moved(sample, [Move.of(crop)])
         return sample | {name: cropped(sample[name], crop) for name in moved}
 
     def __call__(self, sample: Sample, rng: np.random.Generator | None = None) -> Sample:

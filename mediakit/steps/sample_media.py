@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['is_decoded', 'is_video_array', 'is_several', 'media_in', 'main_media', 'has_crop_left', 'image_size', 'local_file',
            'span_in', 'with_span', 'named_file', 'OpenedVideo', 'is_same', 'video_as_it_is', 'open_video',
-           'open_videos']
+           'whole_timeline', 'open_videos']
 
 # %% ../../nbs/steps/sample_media.ipynb #907c9665
 import os
@@ -24,11 +24,13 @@ from ..core.media import MEDIA_KINDS, PICTURE_KINDS, lead_field
 from ..core.notes import Notes
 from ..core.samples import Sample, as_list
 from ..core.span import Span, bad_span, holds_spans
+from ..core.timeline import Timeline
 from ..core.unused_fields import UnusedFields
 from ..decode.image.in_memory import CHANNELS, is_picture_array
 from ..decode.probing import probe
 from ..decode.video.frame_lists import is_frames
 from ..decode.video.registry import Backend
+from ..decode.video.sequences import FramesReader
 from ..decode.video.video import Video
 from ..io.archives.paths import is_folder
 from ..io.cells import file_in
@@ -185,6 +187,13 @@ def open_video(
     if Notes.of(sample).get(UnusedFields).times and not is_video_array("video", source):
         check_cut(sample, "video", video.duration, video.fps)
     return video
+
+
+def whole_timeline(video: Video, limits: Limits) -> Timeline:
+    "That of the file, for a video that may be cut to a span."
+    if not video._is_cut or isinstance(video._reader, FramesReader):
+        return video._reader.timeline
+    return Video(video._location, **vars(limits)).timeline
 
 
 def open_videos(sample: Sample, limits: Limits, backend: str | Backend = "pyav") -> Iterator[Video]:

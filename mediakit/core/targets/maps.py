@@ -31,9 +31,16 @@ class ClassMap(tv_tensors.Mask):  # type: ignore[misc]
         return made
 
     @classmethod
-    def wrap(cls, tensor: Tensor, like: "ClassMap", **options: Any) -> "ClassMap":
+    def wrap(
+        cls,
+        tensor: Tensor,  # Ids of any shape
+        like: "ClassMap",  # The map whose `ignore` they get
+        **options: Any,  # `ignore`, for another
+    ) -> "ClassMap":
         "For `tv_tensors.wrap`."
-        return cls(tensor, ignore=like.ignore)
+        made = cast("ClassMap", tensor.as_subclass(cls))
+        made.ignore = options.get("ignore", like.ignore)
+        return made
 
     @classmethod
     def _wrap_output(cls, output: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None) -> Any:

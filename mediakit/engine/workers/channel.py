@@ -19,9 +19,11 @@ from types import SimpleNamespace
 from typing import IO, Any, NamedTuple
 
 import cloudpickle
+import numpy as np
 
 from ...core.lazy_tensors import from_numpy
 from ...core.stacking import share_rows
+from ...core.targets.kinds import array_of, as_target, kind_of
 
 # %% ../../../nbs/engine/workers/channel.ipynb #2b55e02d
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -34,6 +36,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 return from_numpy, (value.contiguous().numpy(),)
             except (TypeError, RuntimeError):  # bfloat16, gradients or another device: torch's own way
                 pass
+        elif torch is not None and isinstance(value, torch.Tensor) and kind_of(value):
+            return as_target, (type(value), np.ascontiguousarray(array_of(value)), vars(value))
         return super().reducer_override(value)
 
 

@@ -5,8 +5,7 @@
 # %% auto #0
 __all__ = ['read_companions']
 
-# %% ../../../nbs/steps/field_readers/companions.ipynb #d9b7d559
-from collections.abc import Callable
+# %% ../../../nbs/steps/field_readers/companions.ipynb #94f689f8
 from dataclasses import dataclass, replace
 from math import ceil
 from typing import Any
@@ -17,7 +16,7 @@ from torch import Tensor
 
 from ...clips.timing import EPSILON, nearest
 from ...core.clip import Clip
-from ...core.errors import MediaError, redact
+from ...core.errors import MediaError
 from ...core.geometry import Fit, Placement
 from ...core.notes import Notes
 from ...core.notices import notify
@@ -29,8 +28,9 @@ from ...decode.video.video import Video
 from ..companion_files import companion_video
 from ..companions import Companions, without_columns
 from .decoding import Decoding
+from .light import as_light, turned_like
 from .videos import choose_frames
-from ..found_companions import FoundCompanion, FoundCompanions, with_companions
+from ..found_companions import FoundCompanion, FoundCompanions, or_missing, with_companions
 
 # %% ../../../nbs/steps/field_readers/companions.ipynb #9f876b09
 def _finish_mask(levels: Tensor, options: Companions, seed: int | None = None) -> Tensor:
@@ -80,6 +80,17 @@ class _ViewReader:
         pixels = read_image(source, mode=mode, background=options.background, **geometry, **vars(limits))
         return pixels[:1] if options.red else pixels
 
+    def _aligned_still(self, source: Any, options: Companions, geometry: dict[str, Any]) -> Tensor:
+        limits = self.decoding.limits
+
+        def read(picture: Any) -> Tensor:
+            upright = picture if self.clip is not None else turned_like(picture, self.source, limits)
+            return self._still(upright, options, geometry)
+
+        pixels = read(source)
+        other = as_light(source, options, pixels.numpy(), geometry["fill"], limits)
+        return pixels if other is None else read(other)
+
     def _moving(self, video: Video, options: Companions, geometry: dict[str, Any]) -> Tensor:
         if options.kind == "inpaint" or (options.alpha and video._reader.transparent is not False):
             raise MediaError("transparency is read from images only; give a video of the mask")
@@ -114,8 +125,12 @@ class _ViewReader:
         source = self.source if slot.path is None else slot.path
         if slot.path is not None and slot.kind == "video":
             source = companion_video(slot.path, self.source, self.decoding.limits, options.aligned)
-        read: Callable[..., Tensor] = self._moving if isinstance(source, Video) else self._still
-        pixels = read(source, options, geometry)
+        if isinstance(source, Video):
+            pixels = self._moving(source, options, geometry)
+        elif slot.path is None or not options.aligned:
+            pixels = self._still(source, options, geometry)
+        else:
+            pixels = self._aligned_still(source, options, geometry)
         if options.own_alpha and pixels.min() == 255:
             notify("a picture has no transparency, so its mask from alpha=True covers all of it")
         if options.kind == "mask":
@@ -127,20 +142,11 @@ class _ViewReader:
     def fill_in(self, sample: Sample) -> Sample:
         "`sample` with each companion that it has a note of."
         slots = Notes.of(sample).get(FoundCompanions).slots
-        sample = with_companions(without_columns(sample), ())
-        for slot in slots:
+        sample = with_companions(without_columns(sample), [slot for slot in slots if slot.options.is_map])
+        for slot in (slot for slot in slots if not slot.options.is_map):
             options, sample[slot.field] = slot.options, None
-            try:
-                if slot.path is not None or options.own_alpha:
-                    sample[slot.field] = self._read(slot)
-            except MediaError as error:
-                if error.retryable:
-                    raise
-                if not options.optional or error.reason != "not_found":
-                    message = f"the {slot.field} cannot be used: {error.message}"
-                    source = redact(slot.path) if isinstance(slot.path, str) else error.source
-                    raise MediaError(message, reason="bad_companion", source=source) from error
-                notify(f"the file named for a {slot.field} is not there, so it counts as missing", sample.get("key"))
+            if slot.path is not None or options.own_alpha:
+                sample[slot.field] = or_missing(slot, self._read, sample.get("key"))
             if options.optional:
                 sample[f"{slot.field}_present"] = sample[slot.field] is not None
             if options.kind == "mask" and sample[slot.field] is None:

@@ -14,6 +14,8 @@ import numpy as np
 from ...core.clip import Clip
 from ...core.notes import Notes
 from ...core.samples import Sample
+from ...core.targets.kinds import kind_of
+from ...core.targets.timed import at_frames
 from ...core.timeline import Indices, Timeline
 from .decoding import Decoding
 from .videos import _selections, _warn_of_repeats
@@ -58,7 +60,8 @@ def choose_decoded_frames(decoding: Decoding) -> None:
         own = {"frames": _frames_at(clip.frames, indices), "indices": clip.indices[indices]}
         view[name] = replace(clip, **vars(chosen) | own, times=clip.times[indices])
     for name in notes.aligned:
-        if getattr(view.get(name), "ndim", 0) == 4:
+        if getattr(view.get(name), "ndim", 0) == 4 and not kind_of(view[name]):
             view[name] = _frames_at(view[name], indices)
+    view |= at_frames(view, indices, len(lead))
     if notes.frames:
         decoding.add_notes(frames=len(indices))

@@ -16,6 +16,8 @@ from ...core.lazy_tensors import as_tensor
 from ...core.media import media_of
 from ...core.notes import Notes
 from ...core.span import bad_span, holds_spans
+from ...core.targets.kinds import kind_of, targets_of
+from ...core.targets.timed import as_video
 from ...decode.image.image import image_pixels
 from .decoding import Decoding, LeadPicture
 from ..sample_media import image_size, is_decoded, is_several, media_in
@@ -63,9 +65,9 @@ def check_aligned_arrays(decoding: Decoding) -> None:
     if decoding.lead is None:
         return
     size, placement = decoding.lead_size(), decoding.lead_placement(0)
-    if placement.scaled == placement.size == size and not (placement.flip_x or placement.flip_y or placement.part):
+    if not placement.moves(size):
         return
-    for name in decoding.notes.aligned:
+    for name in (name for name in decoding.notes.aligned if not kind_of(decoding.sample.get(name))):
         if getattr(decoding.views[0].get(name), "shape", ())[-2:] == size:
             advice = "decode at the stored size, and resize both with mk.Augment"
             raise ValueError(f"{name!r} is an array, which Decode cannot move with its picture; {advice}")
@@ -74,7 +76,12 @@ def check_aligned_arrays(decoding: Decoding) -> None:
 def image_as_video(decoding: Decoding) -> None:
     "For `images_as_video=True`, and for a `Bucket` with `frames=`."
     for view in decoding.views:
+        if view.get("video") is None and is_decoded(view.get("image")) and targets_of(view):
+            view |= as_video(view, decoding.options.image_frames)
         if view.get("video") is None and is_decoded(view.get("image")):
             view["video"] = Clip.still(view.pop("image"), decoding.options.image_frames)
             if decoding.notes.clips:  # it may share a batch with a video's first frame
-                view |= {name: view[name][None] for name in Notes.of(view).aligned if view[name] is not None}
+                untyped = (
+                    name for name in Notes.of(view).aligned if view[name] is not None and not kind_of(view[name])
+                )
+                view |= {name: view[name][None] for name in untyped}

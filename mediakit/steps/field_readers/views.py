@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 from ...core.notes import Notes
 from ...core.samples import Sample
+from ...core.targets.rows import following_fields
 from .decoding import Decoding
 from ..sample_media import is_decoded
 
@@ -24,10 +25,12 @@ def each_view(sample: Sample) -> list[Sample]:
 
 def joined_views(before: Sample, views: Sequence[Sample]) -> Sample:
     "One sample of `views`, which were made from `before`. Each picture or sound that is new becomes a list."
+    followers = following_fields(views[0])
     names = [
         name
         for name in views[0]
         if name in Notes.of(before).views
+        or name in followers
         or any(is_decoded(view[name]) and view[name] is not before.get(name) for view in views)
     ]
     return Notes.add(views[0] | {name: [view[name] for view in views] for name in names}, views=tuple(names))

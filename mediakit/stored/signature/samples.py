@@ -24,10 +24,11 @@ from ...core.identity import built_in, describe, digest
 from ...core.lazy_tensors import is_array
 from ...core.limits import Limits
 from ...core.media import MEDIA_KINDS
-from ...core.notes import Notes
+from ...core.notes import NOTES, Notes
 from ...core.notices import listening
 from ...core.samples import Sample
 from ...core.step import Branch, Origin, StepFunction, Steps, declared, every_step
+from ...core.targets.kinds import array_of, kind_of
 from ...core.urls import address
 from ...data.added_columns import JoinedColumns
 from ...data.dataset import Dataset
@@ -109,6 +110,8 @@ class _Walk:
             return self.of(value._location), value.fps, value.start, value.duration
         if isinstance(value, Still | Image.Image):
             return array_checksum(value.pixels if isinstance(value, Still) else rgba_of(value))
+        if is_array(value) and kind_of(value):  # its format and its canvas give the numbers their meaning
+            return kind_of(value), describe(vars(value)), array_checksum(array_of(value))
         if is_array(value):
             return array_checksum(value)
         if isinstance(value, Mapping):
@@ -129,6 +132,8 @@ class _Walk:
         if any(media) and not scheme_of(own.get("url")):  # it only says where the media lies
             own.pop("url", None)
         companions = [(slot.field, self.of(slot.path, is_media=True)) for slot in notes.get(FoundCompanions).slots]
+        if any(meanings := (notes.per_object, notes.mirrored_points, notes.drawn_on)):
+            own[NOTES] = meanings
         return (
             media,
             self.of(own),

@@ -14,24 +14,24 @@ from typing import Any
 import numpy as np
 
 from ...core.clip import Clip
-from ...core.errors import MediaError
 from ...core.geometry import Fit, Placement, to_rgb
 from ...core.identity import describe
 from ...core.lazy_tensors import is_array
 from ...core.limits import Limits
 from ...core.notes import Notes
-from ...core.notices import notify
 from ...core.samples import Sample
 from ...core.span import Span
+from ...core.targets.kinds import kind_of
 from ...decode.image.image import image_pixels
 from ...decode.probing import probe
 from ...decode.video.video import Video
 from ...io.location import FrameFiles, Location, Still
 from ...steps.companion_files import companion_video
 from ...steps.companions import STORED_OPTIONS, Companions
-from ...steps.found_companions import FoundCompanion, FoundCompanions, with_companions
+from ...steps.found_companions import FoundCompanion, FoundCompanions, or_missing, with_companions
 from ...steps.sample_media import open_video
 from .encoding import Encoding
+from .targets import map_files
 
 # %% ../../../nbs/stored/writing/companions.ipynb #db2f217d
 def _still(pixels: Any) -> Location:
@@ -66,7 +66,7 @@ def with_slots(sample: Sample, encoding: Encoding | None) -> Sample:
     lead = sample.get("image") if sample.get("video") is None else sample["video"]
     if not (notes.aligned and (isinstance(lead, Clip) or is_array(lead))):
         return sample
-    for name in (name for name in notes.aligned if is_array(sample.get(name))):
+    for name in (name for name in notes.aligned if is_array(sample.get(name)) and not kind_of(sample[name])):
         if slot := _as_slot(name, sample[name], lead, encoding):
             slots.append(slot)
     moved = {slot.field for slot in slots}
@@ -79,17 +79,7 @@ def with_slots(sample: Sample, encoding: Encoding | None) -> Sample:
 
 # %% ../../../nbs/stored/writing/companions.ipynb #c09ae141
 def _or_missing(slot: FoundCompanion, make: Callable[[FoundCompanion], Any]) -> Any:
-    "What `make` gives, or None for an optional companion that is not there. One that is there must be usable."
-    try:
-        return None if slot.path is None else make(slot)
-    except MediaError as error:
-        if error.retryable:
-            raise
-        if slot.options.optional and error.reason == "not_found":
-            notify(f"the file named for a {slot.field} is not there, so it is stored as missing")
-            return None
-        message = f"the {slot.field} cannot be used: {error.message}"
-        raise MediaError(message, reason="bad_companion", source=error.source) from error
+    return None if slot.path is None else or_missing(slot, make)
 
 
 def _placed(slot: FoundCompanion, lead: Video, placement: Placement, encoding: Encoding) -> Location:
@@ -113,7 +103,7 @@ def with_companions_encoded(sample: Sample, encoding: Encoding) -> Sample:
     placement = encoding._placement(notes, (lead.height, lead.width))
     slots = [
         slot._replace(path=_or_missing(slot, lambda own: _placed(own, lead, placement, encoding)))
-        if slot.options.aligned
+        if slot.options.aligned and not slot.options.is_map
         else slot
         for slot in notes.get(FoundCompanions).slots
     ]
@@ -139,9 +129,14 @@ def take_companions(
     files_of: Callable[[Any, str], tuple[list[tuple[str, bytes]], bool]],  # As `Members` stores any media
 ) -> None:
     "Adds each companion's files to `members`, and to `fields` what is needed to read them."
+
+    def files_for(slot: FoundCompanion) -> tuple[list[tuple[str, bytes]], bool]:
+        is_pictures = slot.kind == "image" or isinstance(slot.path, FrameFiles)
+        return map_files(slot) if slot.options.is_map and is_pictures else files_of(slot.path, slot.kind)
+
     for slot in slots:
         fields.pop(slot.field, None)
-        files, are_frames = _or_missing(slot, lambda own: files_of(own.path, own.kind)) or ([], False)
+        files, are_frames = _or_missing(slot, files_for) or ([], False)
         safe = re.sub(r"[^a-z0-9_-]", "-", slot.field.lower())
         names = [f"{safe}.{n:03}.{end}" if are_frames else f"{safe}.{end}" for n, (end, _) in enumerate(files)]
         if members.keys() & names:

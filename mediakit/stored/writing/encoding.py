@@ -33,6 +33,7 @@ from ...decode.video.pyav import PyAVReader
 from ...decode.video.video import Video
 from ...io.location import Location, reading
 from .columns import resized, with_columns
+from .targets import for_encoded_clip, for_encoded_video
 
 # %% ../../../nbs/stored/writing/encoding.ipynb #0d9365b7
 _SOUND_SECONDS, _FILTER = 60, "bicubic"
@@ -150,6 +151,7 @@ class Encoding:
         seconds = float(int(when.stamps[-1]) * when.tick)
         with reading(video._name):
             placement, quality = self._placement(notes, size), self.encode.quality
+            sample = for_encoded_video(sample, video, when.indices, placement)
             frames, sound = _frames(video, when, placement), _sound(video, seconds) if self.encode.audio else None
             data = _written(lambda path: write_movie(path, frames, placement.size, when, quality, sound))
             figures = {"bytes": len(data), "source_bytes": _source_bytes(video), "seconds": process_time() - began}
@@ -172,4 +174,4 @@ class Encoding:
 
     def of_clip(self, sample: Sample, clip: Clip, audio: Audio | None) -> EncodedVideo:
         data = _written(lambda path: write_clip(clip, path, self.encode, audio))
-        return EncodedVideo(data, {"bytes": len(data)}, sample)
+        return EncodedVideo(data, {"bytes": len(data)}, for_encoded_clip(sample, clip, self.encode))

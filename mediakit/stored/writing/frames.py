@@ -19,11 +19,13 @@ from ...core.lazy_tensors import is_array
 from ...core.limits import Limits
 from ...core.notes import Notes
 from ...core.notices import notify
-from ...core.objects import PlacedObjects
 from ...core.samples import Sample
+from ...core.targets.kinds import kind_of
+from ...core.targets.moves import Move
 from ...decode.video.sequences import TimedFrames
 from ...decode.video.video import Video
 from ...steps.decode import Decode
+from ...steps.decoded_pictures import check_targets, with_targets_moved
 from ...steps.field_readers.decoding import Decoding, FieldReader
 from ...steps.field_readers.sound import UNHEARD, is_unheard
 from ...steps.sample_media import is_decoded, is_several, media_in
@@ -108,20 +110,20 @@ def _placed(pixels: Any, placement: Placement) -> Any:
 def at_size(sample: Sample, kind: str, geometry: Mapping[str, Any]) -> Sample:
     "`sample`, with its decoded media of this kind fitted to `geometry`."
     items, notes = media_in(sample, kind), Notes.of(sample)
-    for number, item in enumerate(items):
-        if not _is_decoded(kind, item):
+    decoded = {number: item for number, item in enumerate(items) if _is_decoded(kind, item)}
+    arrays = [vars(item)["frames"] if kind == "video" else item for item in decoded.values()]
+    sizes = [(pixels.shape[-2], pixels.shape[-1]) for pixels in arrays]
+    placements = [Fit(**geometry).plan(*size, Limits()) for size in sizes]
+    is_lead = kind == "video" or sample.get("video") is None
+    if is_lead and any(map(Placement.moves, placements, sizes)) and check_targets(sample, sizes, "the writer's size="):
+        sample = with_targets_moved(sample, list(map(Move.of, placements)))
+    for (number, item), pixels, size, placement in zip(decoded.items(), arrays, sizes, placements, strict=True):
+        if not placement.moves(size):
             continue
-        pixels = vars(item)["frames"] if kind == "video" else item
-        size = pixels.shape[-2], pixels.shape[-1]
-        placement = Fit(**geometry).plan(*size, Limits())
-        if placement.scaled == placement.size == size:
-            continue
-        if notes.get(PlacedObjects).objects and placement.scaled != placement.size:
-            raise ValueError("a crop or padding would move the boxes of a decoded image; give Decode the size")
         items[number] = (
             replace(item, frames=_placed(pixels, placement)) if kind == "video" else _placed(item, placement)
         )
         aligned = (name for name in notes.aligned if is_array(sample.get(name)) and sample[name].shape[-2:] == size)
-        sample = sample | {name: _placed(sample[name], placement) for name in aligned}
+        sample = sample | {name: _placed(sample[name], placement) for name in aligned if not kind_of(sample[name])}
         sample = sample | {kind: items if is_several(kind, sample[kind]) else items[0]}
     return sample

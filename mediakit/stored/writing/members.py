@@ -28,6 +28,7 @@ from ...core.notes import Notes
 from ...core.samples import Sample
 from ...core.span import holds_spans
 from ...core.step import Step
+from ...core.targets.stored import take_targets
 from ...core.urls import redact_key, redacted, without_secrets
 from ...decode.formats import IMAGE_SUFFIXES, extension_of
 from ...decode.image.pillow import open_picture, render
@@ -48,6 +49,7 @@ from .fields import batching_fields, chat_fields, plain, public, store_tokens, t
 from .frames import at_size, loses_sound, timing_of
 from .items import item_fields
 from .spans import other_cameras, with_parts, with_videos_encoded
+from .targets import with_map_slots
 
 # %% ../../../nbs/stored/writing/members.ipynb #4ea46cec
 _OF_A_CROP = ("crop_top", "crop_left", "flip_x", "flip_y")
@@ -195,6 +197,7 @@ class Members(Step):
         item = item_fields(sample)
         unheard: Sample = {UNHEARD: True} if loses_sound(sample) else {}
         sample, spans, figures = self._as_stored(without_columns(sample))
+        sample = with_map_slots(sample)
         notes = Notes.of(sample)
         fields = {name: value for name, value in sample.items() if not str(name).startswith("_")}
         earlier = fields.pop("json") if isinstance(fields.get("json"), dict) else {}
@@ -208,6 +211,7 @@ class Members(Step):
         take_companions(fields, members, notes.get(FoundCompanions).slots, self._files)
         cameras = _take_cameras(fields, members, other_cameras(sample))
         store_tokens(fields)
+        targets = take_targets(fields, notes)
         fields |= chat_fields(fields, notes) | batching_fields(sample)
         text = None if isinstance(fields.get("txt"), bytes) else fields.pop("txt", None)
         if not text or text == str(earlier.get("caption")).strip():  # a step may have changed the caption since
@@ -221,7 +225,7 @@ class Members(Step):
         meta = meta if self.keep_urls else without_secrets(meta)
         if "source_span" in meta:  # of an earlier shard, on whose own clock this span counts
             spans.pop("source_span", None)
-        meta |= spans
+        meta |= spans | targets
         members["json"] = json.dumps(meta | item, default=plain).encode()
         row = {name: meta[name] if isinstance(meta.get(name), str) else None for name in ("url", "caption")}
         row |= {

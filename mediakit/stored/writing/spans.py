@@ -19,6 +19,7 @@ from ...core.limits import Limits
 from ...core.notes import Notes
 from ...core.samples import Sample
 from ...core.span import Span, holds_spans, spans_as_json
+from ...core.targets.timed import timed_fields
 from ...decode.formats import kind_by_name, looks_like_video
 from ...decode.video.sequences import FramesReader, TimedFrames
 from ...decode.video.video import Video
@@ -98,7 +99,7 @@ def with_parts(sample: Sample) -> tuple[Sample, Sample]:
     moving = (
         slot for slot in Notes.of(sample).get(FoundCompanions).slots if slot.kind == "video" and slot.options.aligned
     )
-    may_cut = not cameras and not any(moving)  # they are read on this file's clock
+    may_cut = not cameras and not any(moving) and not timed_fields(sample)  # they are read on this file's clock
     parts = [_video_part(sample, source, n, len(videos), may_cut) for n, source in enumerate(videos)]
     zero = parts[0].zero if len(parts) == 1 else None
     cut = {name: value for name, value in sample.items() if name != "span" or not holds_spans(value)}
