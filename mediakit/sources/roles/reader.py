@@ -15,6 +15,7 @@ from ...core.identity import built_in
 from ...core.item import Item
 from ...core.notes import NOTES, Notes, carried
 from ...core.samples import Sample, as_list
+from ...core.targets.stored import TARGETS, with_stored_targets
 from ...core.unused_fields import STORED, UnusedField, with_stored_unread, with_unread
 from ...data.records import SourceStep
 from ...decode.item_names import item_in
@@ -123,7 +124,10 @@ class RowReader:
 
     def sample(self, row: Sample, *, has_captions: bool, needs_media: bool = False, is_chat: bool = False) -> Sample:
         "The sample of a row that may be anything."
-        if (stored := row.pop(f"table_{STORED}", None)) is not None:  # from a folder that mediakit wrote
+        if (stored := row.pop(f"table_{TARGETS}", None)) is not None:  # these two are from a folder that mediakit wrote
+            sample = self.sample(row, has_captions=has_captions, needs_media=needs_media, is_chat=is_chat)
+            return with_stored_targets(sample, stored)
+        if (stored := row.pop(f"table_{STORED}", None)) is not None:
             sample = self.sample(row, has_captions=has_captions, needs_media=needs_media, is_chat=is_chat)
             return with_stored_unread(sample, stored, (*self.roles, *self.settled))
         row, aside = with_roles(row, self.roles) if self.roles else (row, {})

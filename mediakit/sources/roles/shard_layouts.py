@@ -22,6 +22,7 @@ from ...core.limits import LINE_BYTES
 from ...core.notes import Notes
 from ...core.samples import MADE_BY_COLLATE, Sample
 from ...core.span import spans_from_json
+from ...core.targets.stored import TARGETS, with_stored_targets
 from ...core.unused_fields import STORED, UnusedFields, with_stored_unread
 from ...data.records import SourceStep
 from ...decode.formats import AUDIO_SUFFIXES, IMAGE_SUFFIXES, RAW_SUFFIXES, SIDE_SUFFIXES, VIDEO_SUFFIXES
@@ -223,7 +224,8 @@ class ReadShard(SourceStep):
         if self.source_fps and not fields.get("fps") and isinstance(media.get("video"), FrameFiles):
             fields["fps"] = self.source_fps
         sample = fields | {own: value for own, value in others.items() if own[:1] != "_"} | media | sample
-        return with_meaning(sample, meta, self.roles)
+        sample = with_meaning(sample, meta, self.roles)
+        return with_stored_targets(sample, meta[TARGETS]) if TARGETS in meta else sample
 
 # %% ../../../nbs/sources/roles/shard_layouts.ipynb #ca5f85f7
 def stored_bucket(members: Mapping[str, Any]) -> Notes | None:
