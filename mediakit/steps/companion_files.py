@@ -28,7 +28,7 @@ from ..io.generated import note_of, own_control
 from ..io.location import FrameFiles, Location, locate, source_at
 from ..io.network.guard import scheme_of
 from ..io.roots import Folder, SourceFolders, folders_from_root, root_of
-from .map_files import MAP_SUFFIXES
+from .map_files import MAP_SUFFIXES, is_array_file
 from .sample_media import named_file, whole_timeline
 
 # %% ../../nbs/steps/companion_files.ipynb #9dea2999
@@ -191,8 +191,7 @@ def kind_of(source: Any) -> str:
         return "image"
     if isinstance(source, FrameFiles):
         return "video"
-    if os.path.splitext(getattr(source, "name", None) or str(source)[-8:])[1].lower() in MAP_SUFFIXES - _PICTURES:
-        return "image"
     if scheme_of(source):
         return kind_by_name(source)
-    return media_kind(locate(source, Limits()))
+    kind = media_kind(location := locate(source, Limits()))
+    return "image" if kind == "video" and is_array_file(location) else kind

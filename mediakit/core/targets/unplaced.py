@@ -18,7 +18,7 @@ from ..lazy_tensors import is_array
 from ..media import MEDIA_KINDS
 from ..notes import NOTES, Notes
 from ..samples import Sample
-from .kinds import kind_of
+from .kinds import kind_of, targets_of
 
 # %% ../../../nbs/core/targets/unplaced.ipynb #6e99ddb0
 _OF_LISTS = re.compile(
@@ -30,7 +30,7 @@ _NUMBERS_AS_TEXT = re.compile(r"\s*[\[({].*\d.*|\s*(-?[\d.]+[,;\s]+)+-?[\d.]+\s*
 _SETTLED = frozenset(
     {*MEDIA_KINDS, NOTES, "key", "url", "caption", "label", "messages", "tools", "json", "face_bboxes"}
 )
-_SETTLED |= {"chosen", "rejected", "input_ids", "labels", "span"}
+_SETTLED |= {"chosen", "rejected", "input_ids", "labels", "span", "boxes_present"}
 
 
 @lru_cache(4096)
@@ -90,7 +90,8 @@ def unplaced_in(sample: Sample, size: tuple[int, int] | None = None, known: Coll
     if sample.keys() <= _SETTLED:
         return
     notes = Notes.of(sample)
-    settled = (*known, *notes.carry, *notes.aligned, *notes.pictures, *notes.cameras)
+    flags = (f"{name}_visible" for name in targets_of(sample))
+    settled = (*known, *flags, *notes.carry, *notes.aligned, *notes.pictures, *notes.cameras)
     for name, value in sample.items():
         if name not in _SETTLED and name not in settled and not str(name).startswith("_"):
             yield from (found for found in _doubted(str(name), value, size) if found not in settled)

@@ -39,6 +39,7 @@ from ...steps.captions import Captions, HeldBack
 from ...steps.encoder import Encoder, EncoderInput
 from .decoded import packed_sample
 from .entries import entry_id
+from .packing import without_types
 from .plans import CachePlan
 from ..signature.reading import foreign_steps
 from ..signature.watching import Watcher
@@ -109,7 +110,8 @@ def _plain(value: Any) -> Any:
 
 def _split(sample: Sample, keep: Collection[str]) -> tuple[CachePlan, dict[str, Tensor]]:
     "For a cache with encoders: the sample's plain fields as a plan holds them, and its arrays."
-    fields, arrays = stored_notes(Notes.of(sample)), dict[str, Tensor]()
+    sample, types = without_types(sample)
+    fields, arrays = stored_notes(Notes.of(sample)) | types, dict[str, Tensor]()
     for name, value in sample.items():
         if name == "key" or str(name).startswith("_"):
             continue

@@ -33,6 +33,7 @@ from ...decode.item_names import without_bytes
 from ...steps.captions import Captions, is_dropped
 from ...steps.encoder import UNCONDITIONAL, Encoder, is_sound
 from .entries import Entries
+from .packing import with_types
 from .plans import CachePlan, sample_plans
 
 # %% ../../../nbs/stored/cache/served.ipynb #8e12d067
@@ -116,7 +117,7 @@ class Serve(SourceStep):
             sample["audio"] = Audio(samples=sample["audio"] / 32768, sample_rate=rate, padding=padding)
         if "_span" in sample:
             sample["span"] = spans_from_json(sample.pop("_span"))
-        return sample if Notes.of(sample) == Notes() else Notes.add(sample)
+        return with_types(sample if Notes.of(sample) == Notes() else Notes.add(sample))
 
     def __call__(self, record: Sample, origin: Origin) -> Sample:
         plan = self._chosen(record, origin)

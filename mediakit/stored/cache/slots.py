@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from PIL import Image
 
+from ...core.targets.kinds import array_of, kind_of
 from ...decode.image.in_memory import rgba_of
 from ...decode.video.video import Video
 from ...io.location import Still
@@ -30,6 +31,8 @@ def _plain(value: Any) -> Any:
         return [value._location, value.fps, *([value.start, value.duration] if value._is_cut else [])]
     if isinstance(value, Still | Image.Image):
         return value.pixels if isinstance(value, Still) else rgba_of(value)
+    if kind_of(value):  # its format and its canvas give the numbers their meaning
+        return [kind_of(value), vars(value), array_of(value) if isinstance(value, torch.Tensor) else None]
     if isinstance(value, torch.Tensor):
         return [list(value.shape), str(value.dtype), tensor_bytes(value).tobytes()]
     if hasattr(value, "shape") and hasattr(value, "__array__"):
