@@ -550,5 +550,6 @@ website:
               - testing/models.ipynb
               - testing/samples.ipynb
               - testing/server.ipynb
+              - testing/shapes.ipynb
               - testing/shards.ipynb
               - testing/timed.ipynb
