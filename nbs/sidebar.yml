@@ -23,6 +23,7 @@ website:
       - section: Guides
         contents:
           - guides/models.ipynb
+          - guides/targets.ipynb
           - guides/long_runs.ipynb
           - guides/phases.ipynb
           - guides/speed.ipynb

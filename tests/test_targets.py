@@ -71,7 +71,12 @@ def test_a_flip_mirrors_every_target_exactly_and_swaps_left_and_right(mover):
     targets = {"boxes": boxes([10, 5, 20, 20], format="XYWH"), "classes": mk.ClassMap(ids), "depth": mk.Depth(ids / 7)}
     targets |= {"keypoints": points, "keypoints_visible": torch.tensor([[2, 1, 0]])}
     sample = one(noted(mirrored_points=(1, 0, 2)), *MOVERS[mover](), **targets)
-    assert sample["boxes"][0].tolist() == pytest.approx([70, 5, 20, 20]) and white_box(sample["image"]) == [70, 5, 90, 25]
+    assert sample["boxes"][0].tolist() == pytest.approx([70, 5, 20, 20]) and white_box(sample["image"]) == [
+        70,
+        5,
+        90,
+        25,
+    ]
     assert sample["classes"].equal(ids.flip(1)) and sample["depth"][0].equal(ids.flip(1) / 7)
     assert sample["keypoints"].tolist() == [[[74, 8], [87, 7], [0, 0]]]
     assert sample["keypoints_visible"].tolist() == [[1, 2, 0]]
@@ -221,7 +226,10 @@ def test_ids_and_depth_are_the_stored_values_with_an_ignore_value_in_padding(nam
     for source in (ds, mk.from_shards(tmp_path / "files"), mk.from_shards(tmp_path / "sized")):
         sample = source.map(mk.Decode(size=100, fit="pad"))[0]
         assert sample["classes"].ignore == ignore and sample["depth"].dtype == torch.float32
-        assert sample["classes"].tolist() == np.pad(values.astype(int), ((25, 25), (0, 0)), constant_values=ignore).tolist()
+        assert (
+            sample["classes"].tolist()
+            == np.pad(values.astype(int), ((25, 25), (0, 0)), constant_values=ignore).tolist()
+        )
         assert sample["depth"][0].tolist() == np.pad(values.astype(int), ((25, 25), (0, 0))).tolist()
 
 
@@ -271,9 +279,15 @@ def test_the_layout_of_cityscapes(tmp_path):
             (tmp_path / folder / city).mkdir(parents=True, exist_ok=True)
         (tmp_path / f"leftImg8bit/{city}/{city}_{number}_leftImg8bit.png").write_bytes(photo()["image"])
         for name, value in (("labelIds", len(city) + number), ("color", 0)):
-            (tmp_path / f"gtFine/{city}/{city}_{number}_gtFine_{name}.png").write_bytes(file_of(spread([value], np.uint8)))
+            (tmp_path / f"gtFine/{city}/{city}_{number}_gtFine_{name}.png").write_bytes(
+                file_of(spread([value], np.uint8))
+            )
     maps = mk.Companions("classes", tmp_path / "gtFine", pattern="{stem}_gtFine_labelIds")
-    assert [int(s["classes"][0, 0]) for s in mk.from_folder(tmp_path / "leftImg8bit").map(maps, mk.Decode())] == [7, 8, 4]
+    assert [int(s["classes"][0, 0]) for s in mk.from_folder(tmp_path / "leftImg8bit").map(maps, mk.Decode())] == [
+        7,
+        8,
+        4,
+    ]
 
 
 @pytest.mark.parametrize(
@@ -353,9 +367,12 @@ def test_each_view_has_its_own_objects():
 
 
 def test_a_cache_with_an_encoder_keeps_the_types(tmp_path):
-    fields = {"boxes": boxes([10, 5, 20, 20], format="XYWH"), "classes": mk.ClassMap(torch.ones(50, 100).int(), ignore=9)}
+    fields = {
+        "boxes": boxes([10, 5, 20, 20], format="XYWH"),
+        "classes": mk.ClassMap(torch.ones(50, 100).int(), ignore=9),
+    }
     ds = mk.from_items([photo(weights=[0.5], **fields)]).map(noted(per_object=("weights",)), mk.Decode(size=(25, 50)))
-    encoder = mk.Encoder(lambda: lambda image: image.float().mean((2, 3)), inputs=["image"], version="1")
+    encoder = mk.Encoder(lambda: lambda batch: batch["pixels"].float().mean((2, 3)), version=1)
     (batch,) = mk.Loader(mk.cache(ds, tmp_path, encoders={"mean": encoder}, **QUIET), workers=0)
     (box,) = batch["boxes"]
     assert (box.tolist(), box.format.name, box.canvas_size) == ([[5, 2.5, 10, 10]], "XYWH", (25, 50))

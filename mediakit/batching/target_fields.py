@@ -27,7 +27,7 @@ def _views(sample: Sample) -> list[Sample]:
     names = [name for name in Notes.of(sample).views if isinstance(sample.get(name), list)]
     return [sample | dict(zip(names, view, strict=True)) for view in zip(*map(sample.get, names), strict=True)] or [
         sample
-    ]  # type: ignore[arg-type]
+    ]
 
 
 def _picture_shape(sample: Sample) -> tuple[int, ...]:

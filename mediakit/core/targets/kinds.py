@@ -35,7 +35,8 @@ def _kind_of_type(kind: type) -> str | None:
 
 def kind_of(value: Any) -> str | None:
     'One of "boxes", "points", "masks", "classes", "depth" and "way_back"; None for a value that is no target.'
-    kind = _kind_of_type(type(value))
+    own: type = type(value)
+    kind = _kind_of_type(own)
     return "classes" if kind == "masks" and value.ndim == 2 else kind
 
 

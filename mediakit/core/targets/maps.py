@@ -24,7 +24,7 @@ class ClassMap(tv_tensors.Mask):  # type: ignore[misc]
         *,
         ignore: int = 255,  # The id of padding, which the loss must leave out
     ) -> "ClassMap":
-        made = cast("ClassMap", super().__new__(cls, ids))
+        made: ClassMap = super().__new__(cls, ids)
         if made.is_floating_point() or made.ndim not in (2, 3):
             raise ValueError(f"a class map is whole numbers as [H,W] or [T,H,W], not {made.dtype} {list(made.shape)}")
         made.ignore = ignore
@@ -38,7 +38,7 @@ class ClassMap(tv_tensors.Mask):  # type: ignore[misc]
         **options: Any,  # `ignore`, for another
     ) -> "ClassMap":
         "For `tv_tensors.wrap`."
-        made = cast("ClassMap", tensor.as_subclass(cls))
+        made = tensor.as_subclass(cls)
         made.ignore = options.get("ignore", like.ignore)
         return made
 

@@ -83,12 +83,14 @@ class Move(NamedTuple):
         whole = mapped_boxes(self.matrix(canvas), corners)
         cut = whole.clip(self.window[:2] * 2, self.window[2:] * 2)
         sides = sides_of(cut)
-        return cut, ((sides > 0) & (sides >= np.minimum(sides_of(whole), 1) - 1e-6)).all(1)
+        is_enough: Any = (sides > 0) & (sides >= np.minimum(sides_of(whole), 1) - 1e-6)
+        return cut, is_enough.all(1)
 
     def points(self, points: Numbers, canvas: tuple[int, int]) -> tuple[Numbers, Numbers]:
         "Each point, and whether it is still in the picture."
         moved = mapped(self.matrix(canvas), points)
-        return moved, ((moved >= np.subtract(self.window[:2], 1e-6)) & (moved <= np.add(self.window[2:], 1e-6))).all(-1)
+        is_inside: Any = (moved >= np.subtract(self.window[:2], 1e-6)) & (moved <= np.add(self.window[2:], 1e-6))
+        return moved, is_inside.all(-1)
 
     def values(self, array: Numbers, fill: float) -> Numbers:
         "Of `[...,H,W]`. Each pixel of the result takes the value that lies under its centre."

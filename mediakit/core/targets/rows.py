@@ -33,7 +33,7 @@ def _length(value: Any) -> int | None:
     "Of a dict of lists, that of its first."
     if isinstance(value, Mapping):
         return next((length for length in map(_length, value.values()) if length is not None), None)
-    return len(value) if isinstance(value, list | tuple) or getattr(value, "ndim", 0) else None
+    return len(value) if isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0 else None
 
 
 def object_fields(sample: Sample, targets: Mapping[str, str]) -> list[str]:

@@ -19,6 +19,7 @@ from ..samples import Sample
 from .kinds import MAPS, array_of, canvas_of, corners_of, make_boxes, make_points, targets_of
 from .outlines import Outlines
 from .rows import object_fields
+from .unplaced import unplaced_in
 from .way_back import WayBack
 
 # %% ../../../nbs/core/targets/stored.ipynb #62d8a2de
@@ -58,7 +59,9 @@ def take_targets(fields: Sample, notes: Notes) -> Sample:
             targets[name] = "array" if isinstance(fields[name], np.ndarray) else "tensor"
     stored = {name: _described(name, fields.pop(name), kind) for name, kind in targets.items()}
     noted = {name: value for name in TARGET_NOTES if (value := getattr(notes, name))}
-    return {TARGETS: {"version": _VERSION, "fields": stored, "notes": noted}} if stored or noted else {}
+    if stored or notes.drawn_on or (notes.carry and any(unplaced_in(fields))):
+        return {TARGETS: {"version": _VERSION, "fields": stored, "notes": noted}}
+    return {}
 
 # %% ../../../nbs/core/targets/stored.ipynb #e9406a49
 def _pair(sides: Any) -> tuple[int, int]:

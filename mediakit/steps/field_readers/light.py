@@ -46,9 +46,7 @@ def _has_colour_palette(location: Location, limits: Limits) -> bool:
     with reading(location.name), open_picture(location, limits) as image:
         if image.mode != "P":
             return False
-        colours = np.unique(
-            np.asarray(image.convert("RGB")).reshape(-1, 3)[np.unique(image, return_index=True)[1]], axis=0
-        )
+        colours = np.array([colour for _, colour in image.convert("RGB").getcolors() or ()])
         return bool((np.ptp(colours, axis=1) > 8).any())
 
 

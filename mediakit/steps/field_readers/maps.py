@@ -33,7 +33,7 @@ class ChosenFrames(NamedTuple):
     video: Video
     numbers: Numbers  # In the whole file
     times: Numbers  # On the whole file's clock
-    count: int  # Of the whole file
+    length: int  # Of the whole file, in frames
 
 
 class Map(NamedTuple):
@@ -55,8 +55,8 @@ def _by_time(slot: FoundCompanion, frames: ChosenFrames, limits: Limits) -> Iter
 
 def _by_name(slot: FoundCompanion, frames: ChosenFrames, limits: Limits) -> Iterator[tuple[int, Map]]:
     files = slot.path.frames
-    if len(files) != frames.count:
-        raise MediaError(f"it has {len(files)} frames, and the video has {frames.count}")
+    if len(files) != frames.length:
+        raise MediaError(f"it has {len(files)} frames, and the video has {frames.length}")
     wanted = [number for number in np.unique(frames.numbers).tolist() if not is_gap(files[number])]
     # With none, one of the others still tells the size and the type.
     for number in wanted or [number for number, file in enumerate(files) if not is_gap(file)][:1]:

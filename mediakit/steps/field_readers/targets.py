@@ -115,7 +115,7 @@ class Following:
     def placed(self, sample: Sample, placement: Placement) -> Sample:
         "`sample` with its targets as they lie in its picture after `placement`."
         if self.frames is not None:
-            sample = at_frames(sample, self.frames.numbers, self.frames.count)
+            sample = at_frames(sample, self.frames.numbers, self.frames.length)
         sample, drawn_on = self._with_maps(dict(sample))
         turns, targets = self._turns(sample, drawn_on), targets_of(sample)
         first = min(turns, key=lambda name: targets[name] != "boxes", default=None)

@@ -63,7 +63,7 @@ class Warp:
     def _sources(self, rows: Numbers, columns: Numbers) -> Numbers:
         "The x and y that these pixels came from; NaN for padding."
         x, y, share = self.places[:, rows, columns].astype(float)
-        return np.stack([x, y], -1) / np.where(share > 0.5, share, np.nan)[..., None]
+        return np.asarray(np.stack([x, y], -1) / np.where(share > 0.5, share, np.nan)[..., None])
 
     @cached_property
     def _grid(self) -> tuple[Numbers, Numbers]:
