@@ -272,8 +272,8 @@ def test_boxes_that_cannot_be_right(grounded):
         assert reason(grounded(**objects).map(mk.Decode(), chat).__getitem__, 0) == "bad_chat"
     with pytest.raises(mk.Filtered, match="crop leaves out"):
         grounded(bbox=[[0, 0, 50, 50]]).map(mk.Decode(size=100), chat)[0]
-    with pytest.raises(ValueError, match="would not follow RandomHorizontalFlip"):
-        grounded().map(mk.Decode(), mk.Augment([v2.RandomHorizontalFlip()]), chat)[0]
+    with pytest.raises(ValueError, match="would not follow several views"):
+        grounded().map(mk.Decode(), mk.Augment([v2.RandomHorizontalFlip()], views=2), chat)[0]
     with pytest.raises(ValueError, match="pass boxes="):
         grounded().map(mk.Decode(), mk.Chat(zoo.processor("LLaVA-OneVision")))[0]
     with pytest.raises(mk.MediaError, match="fewer tags"):

@@ -215,7 +215,7 @@ def test_later_steps_draw_anew_and_copy_no_whole_picture(tmp_path):
 
 
 def test_what_cannot_follow_a_crop_is_refused(tmp_path):
-    with pytest.raises(ValueError, match="field 'boxes' would not follow"):
+    with pytest.raises(ValueError, match="'boxes' lies on a picture of 9x8"):
         mk.cache(made().map(typed), None, **QUIET).map(mk.RandomResizedCrop(8))[0]
     bucketed = media("images").map(mk.Bucket(resolution=64, multiple=16), mk.Decode())
     with pytest.raises(ValueError, match="such as Bucket"):

@@ -358,6 +358,14 @@ def test_a_batch_lists_objects_and_pads_maps_as_their_pictures():
     assert _staged(batch["boxes"][1], pin=False).canvas_size == (60, 40)
 
 
+def test_a_missing_map_is_ignored_with_the_id_of_its_batch():
+    ds = mk.from_items([photo(file=None), photo(file=file_of(spread([300], np.uint16)))])
+    (batch,) = mk.Loader(
+        ds.map(mk.Companions("classes", column="file", optional=True), mk.Decode()), batch_size=2, workers=0
+    )
+    assert batch["classes"][:, 0, 0].tolist() == [65535, 300] and batch["classes_present"].tolist() == [False, True]
+
+
 def test_each_view_has_its_own_objects():
     fields = {"boxes": boxes([[10, 5, 30, 25], [90, 0, 99, 9]]), "labels": ["left", "right"]}
     ds = mk.from_items([photo(classes=mk.ClassMap(torch.arange(100).repeat(50, 1)), **fields)])

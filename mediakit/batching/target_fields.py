@@ -42,6 +42,10 @@ def _stacked(name: str, kind: str, values: list[Any], frames: int, size: Sequenc
 
     real = [value for value in values if value is not None]
     if len(ignored := {ignored_id(value) if kind == "classes" else 0 for value in real}) > 1:
+        # A missing map has no file whose bits would tell its id.
+        values = [value if value is not None and (value != ignored_id(value)).any() else None for value in values]
+        ignored = {ignored_id(value) for value in values if value is not None} or {max(ignored)}
+    if len(ignored) > 1:
         advice = "give each Companions the same ignore="
         raise ValueError(f"the maps in {name!r} are padded with different ids, {sorted(ignored)}; {advice}")
     if len({value.ndim for value in real}) > 1:

@@ -62,7 +62,7 @@ def _written(node: Any) -> Iterator[tuple[str, Any, ast.expr | None]]:
         yield from ((arg.arg, arg, None) for arg in (given.vararg, given.kwarg) if arg)
     elif isinstance(node, ast.ClassDef):
         for child in node.body:
-            if getattr(child, "name", None) == "__init__":
+            if getattr(child, "name", None) in ("__init__", "__new__"):
                 yield from _written(child)
         for child in node.body:
             if isinstance(child, ast.AnnAssign):
