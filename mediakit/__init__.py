@@ -46,6 +46,9 @@ if TYPE_CHECKING:
     from mediakit.sources.chats import from_chats as from_chats
     from mediakit.sources.folder import from_folder as from_folder
     from mediakit.sources.items import from_items as from_items
+    from mediakit.steps.normalize import Normalize as Normalize
+    from mediakit.stored.statistics import statistics as statistics
+    from mediakit.sources.lerobot import from_lerobot as from_lerobot
     from mediakit.sources.mixture import from_mixture as from_mixture
     from mediakit.sources.shards import from_shards as from_shards
     from mediakit.sources.table import from_table as from_table
@@ -113,6 +116,7 @@ _HOMES = {
     "Marks": "viz.marks",
     "MaskPatches": "steps.masks",
     "MediaError": "core.errors",
+    "Normalize": "steps.normalize",
     "Notes": "core.notes",
     "PixelBudget": "steps.pixels",
     "Placement": "core.geometry",
@@ -149,6 +153,7 @@ _HOMES = {
     "from_folder": "sources.folder",
     "from_items": "sources.items",
     "from_kohya": "sources.layouts.kohya",
+    "from_lerobot": "sources.lerobot",
     "from_mixture": "sources.mixture",
     "from_sequence": "sources.sequence",
     "from_shards": "sources.shards",
@@ -163,6 +168,7 @@ _HOMES = {
     "recipes": "recipes",
     "register_reader": "decode.video.registry",
     "show": "viz.views",
+    "statistics": "stored.statistics",
     "update": "stored.update.own_stores",
     "write_folder": "stored.folder.folder",
     "write_shards": "stored.shards.shards",

@@ -63,6 +63,7 @@ website:
               - sources/roles/roles.ipynb
               - sources/shards.ipynb
               - sources/chats.ipynb
+              - sources/lerobot.ipynb
               - sources/roles/chat_formats.ipynb
               - sources/mixture.ipynb
               - sources/items.ipynb
@@ -89,6 +90,7 @@ website:
               - steps/crop_bars.ipynb
               - steps/quality.ipynb
               - steps/masks.ipynb
+              - steps/normalize.ipynb
               - core/targets/maps.ipynb
               - core/targets/way_back.ipynb
               - clips/samplers.ipynb
@@ -130,6 +132,7 @@ website:
           - section: Measure, cache and write
             contents:
               - stored/measures/measuring.ipynb
+              - stored/statistics.ipynb
               - data/duplicates/finding.ipynb
               - steps/encoder.ipynb
               - stored/cache/cache.ipynb
@@ -175,6 +178,14 @@ website:
               - sources/containers/hub_rows.ipynb
               - sources/containers/parquet_rows.ipynb
               - sources/roles/table_spans.ipynb
+          - section: Robot episodes
+            contents:
+              - sources/episodes/layout.ipynb
+              - sources/episodes/rows.ipynb
+              - sources/episodes/episodes.ipynb
+              - sources/episodes/frames.ipynb
+              - sources/episodes/hub.ipynb
+              - sources/episodes/stored_statistics.ipynb
           - section: Other trainers' layouts
             contents:
               - sources/layouts/buckets.ipynb
@@ -242,6 +253,7 @@ website:
               - data/reported.ipynb
               - data/opened.ipynb
               - data/records.ipynb
+              - data/runs.ipynb
               - data/selection.ipynb
               - data/streams.ipynb
               - data/weighted.ipynb
@@ -282,6 +294,7 @@ website:
               - steps/field_readers/boxes.ipynb
               - steps/field_readers/pictures.ipynb
               - steps/field_readers/videos.ipynb
+              - steps/field_readers/cameras.ipynb
               - steps/field_readers/decoded_clips.ipynb
               - steps/field_readers/sound.ipynb
               - steps/field_readers/companions.ipynb
@@ -295,6 +308,7 @@ website:
           - section: Decoding
             contents:
               - decode/video/aperture.ipynb
+              - decode/video/at_times.ipynb
               - decode/video/av1.ipynb
               - decode/container.ipynb
               - decode/colour_curves.ipynb
@@ -550,6 +564,7 @@ website:
               - core/lazy_tensors.ipynb
               - core/limits.ipynb
               - core/media.ipynb
+              - core/cameras.ipynb
               - core/stacking.ipynb
               - core/notices.ipynb
               - core/objects.ipynb
@@ -567,5 +582,6 @@ website:
               - testing/samples.ipynb
               - testing/server.ipynb
               - testing/shapes.ipynb
+              - testing/robots.ipynb
               - testing/shards.ipynb
               - testing/timed.ipynb

@@ -33,6 +33,8 @@ def _views(sample: Sample) -> list[Sample]:
 def _picture_shape(sample: Sample) -> tuple[int, ...]:
     "Its frames, height and width; an image counts as one frame."
     picture = sample.get(lead_field(sample, picture_fields(sample)) or "")
+    if Notes.of(sample).cameras and not isinstance(picture, Clip):  # each camera has a window and a size of its own
+        return 0, 0, 0
     shape = tuple(picture.frames.shape if isinstance(picture, Clip) else getattr(picture, "shape", ()))
     return (shape[0] if len(shape) == 4 else 1, *shape[-2:]) if len(shape) > 2 else (0, 0, 0)
 

@@ -25,6 +25,7 @@ from .overlaps import Spans
 from .records import Chosen, Records, Share, Stream
 from .running.chain import Chain
 from .running.job import Record, suffix
+from .runs import Runs
 from .streams import Sifted
 from ..decode.item_names import content_name, size_of
 
@@ -177,6 +178,11 @@ class _Judge:
 
 def without_items(records: Stream, steps: Steps, others: Stream, other_steps: Steps) -> tuple[Stream, list[str]]:
     "`records` less what `others` show, and the keys of those that are known to match nothing."
+    is_plain = not any(says.filters or says.splits for says in map(declared, every_step((*steps, *other_steps))))
+    if is_plain and (runs := Runs.of(records)) and len(runs.firsts) < len(runs.records):
+        theirs = Runs.of(others)
+        firsts, unmatched = without_items(runs.firsts, steps, theirs.firsts if theirs else others, other_steps)
+        return runs.whole(firsts), unmatched
 
     @cache
     def files_here() -> set[str]:

@@ -11,7 +11,7 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, islice
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -116,6 +116,13 @@ class MixedRecords(Records):
             if len(slots) and (better := part.arrange(places[slots] % len(part))) is not None:
                 order[slots] = slots[better]
         return order
+
+    def stored_values(self, field: str, indices: Indices) -> Iterator[Any] | None:
+        owners, places = (own[indices] for own in self.turns.whole)
+        blocks = [
+            part.stored_values(field, places[owners == n] % max(len(part), 1)) for n, part in enumerate(self.parts)
+        ]
+        return None if None in blocks else chain.from_iterable(filter(None, blocks))
 
     def columns(self) -> "DataFrame | None":
         from pandas import concat

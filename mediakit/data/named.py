@@ -14,6 +14,7 @@ from ..core.step import Steps
 from .items import Items, with_copies
 from .records import Chosen, LeftOut, Records, Stream, listed
 from .running.job import Record, ancestors
+from .runs import Runs
 from .streams import Sifted
 
 # %% ../../nbs/data/named.ipynb #6bf35b2a
@@ -73,6 +74,10 @@ def without_keys(records: Stream, steps: Steps, named: frozenset[str], splits: b
     children = by_parent(named) if splits else {}
     if not isinstance(records, Records):
         return _without_in_stream(records, steps, named, children), []
+    if not splits and (runs := Runs.of(records)) and len(runs.firsts) < len(records):
+        firsts, unmatched = without_keys(runs.firsts, steps, named, splits)
+        if not unmatched:  # each key is an episode's
+            return runs.whole(firsts), []
     places, kept = _places(records, steps, named.union(children)), np.ones(len(records), bool)
     kept[list(with_copies(records, steps, {place for key in named for place in places.get(key, ())}))] = False
     left_out = dict(children)

@@ -8,7 +8,7 @@ __all__ = ['Position', 'Positioned', 'LeftOut', 'Share', 'Lineage', 'SourceStep'
 
 # %% ../../nbs/data/records.ipynb #054a1c82
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -155,6 +155,14 @@ class Records(Stream):
     def lineage(self, index: int) -> Lineage:
         return Lineage(self.key(index))
 
+    def runs(self) -> Indices | None:
+        "For records that come item by item, as the frames of episodes do: where each run starts, and then the length."
+        return None
+
+    def stored_values(self, field: str, indices: Indices) -> Iterator[Any] | None:
+        "A field of these records in blocks of rows, in any order, if it can be had without making their samples."
+        return None
+
     @property
     def keys_are_own(self) -> bool:
         "True promises that each key is the one that the first source gave, so that no record is a copy of another."
@@ -290,6 +298,16 @@ class Chosen(Records):
         copy, place = divmod(int(self.indices[index]), len(self.records))
         lineage = self.records.lineage(place)
         return lineage.copied(self.records.key(place)) if copy else lineage
+
+    def stored_values(self, field: str, indices: Indices) -> Iterator[Any] | None:
+        places = np.asarray(self.indices, np.int64)[indices] % max(len(self.records), 1)
+        return self.records.stored_values(field, places)
+
+    def runs(self) -> Indices | None:
+        if (inner := self.records.runs()) is None or self.copies or self.left_out:
+            return None
+        owners = inner.searchsorted(np.asarray(self.indices, np.int64), "right")
+        return np.append(np.flatnonzero(np.diff(owners, prepend=0)), len(self))
 
     @property
     def keys_are_own(self) -> bool:

@@ -22,6 +22,7 @@ from .items import Items, each_record, names_of
 from .opened import Column, column_values
 from .records import Records
 from .running.job import Record
+from .runs import Runs
 from ..decode.item_names import content_name, size_of
 
 # %% ../../nbs/data/splits.ipynb #3a0fc6c9
@@ -110,6 +111,11 @@ def split_mask(
     check_count("seed", seed, 0)
     if isinstance(fraction, bool) or not isinstance(fraction, Real) or not 0 < fraction < 1:
         raise ValueError(f"fraction is the share that is held out, between 0 and 1, not {fraction!r}")
+    if stratify is None and group is None and (runs := Runs.of(records)):
+        # One record stands for each run, so the share is one of episodes, and a large set need not be walked.
+        firsts = runs.firsts
+        held_out = held_out_mask(_groups(firsts, steps, [None] * len(firsts)), [None] * len(firsts), fraction, seed)
+        return held_out.repeat(np.diff(runs.starts))
     nothing = [None] * len(records)
     classes = nothing if stratify is None else column_values(records, steps, stratify, "stratify")
     values = nothing if group is None else column_values(records, steps, group, "group")

@@ -13,10 +13,12 @@ import numpy as np
 
 from ..clips.samplers import uniform
 from ..clips.views import Views
+from ..core.cameras import cameras_to_read
 from ..core.errors import check_choice, check_count, check_positive
 from ..core.geometry import Colour, Fit, Resampling, Size, to_rgb
 from ..core.identity import built_in, is_built_in
 from ..core.limits import MAX_BYTES, MAX_PIXELS, Limits
+from ..core.media import media_of
 from ..core.notes import NOTES, Notes
 from ..core.rendering import Rendering
 from ..core.samples import Sample
@@ -26,6 +28,7 @@ from ..core.unused_fields import refuse_unread
 from ..decode.audio.audio import check_sound
 from ..decode.video.registry import Backend, check_backend
 from .field_readers.boxes import move_boxes
+from .field_readers.cameras import check_cameras_unchanged, read_cameras
 from .field_readers.decoded_clips import choose_decoded_frames, clip_fields
 from .field_readers.decoding import Decoding, FieldReader
 from .field_readers.pictures import check_aligned_arrays, image_as_video, read_pictures
@@ -109,6 +112,10 @@ class Decode(Step):
 
     def _readers(self, sample: Sample, notes: Notes) -> Iterator[FieldReader]:
         "The readers that this sample needs, in their order."
+        if self.only != "audio" and cameras_to_read(sample):
+            yield read_cameras
+            if not media_of(sample):
+                return
         if self._reads("image", sample):
             if "objects" in sample and sample.get("image") is not None:
                 yield move_boxes
@@ -118,6 +125,8 @@ class Decode(Step):
             yield choose_decoded_frames
         elif self._reads("video", sample):
             yield read_videos
+        elif notes.cameras and self.only is None and not cameras_to_read(sample):
+            yield check_cameras_unchanged
         if self.fields and not is_decoded:
             yield note_cameras
         if self.audio or (self.audio is not False and sample.get("audio") is not None):
@@ -137,7 +146,8 @@ class Decode(Step):
 
     def needs_rng(self, sample: Sample) -> bool:
         notes = Notes.of(sample)
-        return sample.get("video") is not None or bool(self.fields or notes.cameras or notes.get(FoundCompanions).slots)
+        has_clips = bool(notes.cameras) and not cameras_to_read(sample)
+        return sample.get("video") is not None or bool(self.fields or has_clips or notes.get(FoundCompanions).slots)
 
     def plan(self, sample: Sample, rng: np.random.Generator | None = None) -> Sample | None:
         "For `batch_frames` and buckets: count the frames that a call would give, and keep the videos open."
@@ -145,6 +155,8 @@ class Decode(Step):
             return None
         if sample.get("video") is not None or self.fields:
             return with_frames_counted(Decoding(self, sample, rng)) if self._reads("video", sample) else None
+        if cameras := cameras_to_read(sample):
+            return Notes.add(sample, frames=next(iter(cameras.values())).rows.size)
         if (images := sample.get("image")) is None and Notes.of(sample).frames:
             return sample  # such as stored latents, which know their length
         count = len(images) if isinstance(images, list | tuple) else self.image_frames * (images is not None)

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from ..core.clip import Clip
 from ..core.errors import MediaError
 from ..core.geometry import Placement, in_pixels
-from ..core.lazy_tensors import from_numpy
+from ..core.lazy_tensors import from_numpy, is_array
 from ..core.media import PICTURE_KINDS, media_of
 from ..core.notes import Notes
 from ..core.objects import PlacedObjects, boxes_of, placed
@@ -41,7 +41,8 @@ def decoded_fields(sample: Sample, notes: Notes) -> list[str]:
     "The fields of the sample's pictures, the leading one first; none if they are still to be read."
     names = list(notes.cameras or media_of(sample, PICTURE_KINDS))
     is_clip = bool(names) and any(isinstance(item, Clip) for item in as_list(sample[names[0]]))
-    return names if is_clip or notes.get(IsDecoded).is_so else []
+    is_read = bool(notes.cameras) and is_array(sample[names[0]])
+    return names if is_clip or is_read or notes.get(IsDecoded).is_so else []
 
 
 def check_can_be_cropped(sample: Sample, notes: Notes, cropping: list[str]) -> None:

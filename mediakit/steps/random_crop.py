@@ -11,6 +11,7 @@ from math import exp, log, sqrt
 
 import numpy as np
 
+from ..core.cameras import cameras_to_read
 from ..core.errors import check_positive, check_share
 from ..core.geometry import NO_BARS, Bars, Fit, Placement, Size, inside_size
 from ..core.identity import built_in
@@ -90,11 +91,13 @@ class RandomResizedCrop(Step):
     def __call__(self, sample: Sample, rng: np.random.Generator | None = None) -> Sample:
         notes, rng = Notes.of(sample), np.random.default_rng(rng)
         pictures = decoded_fields(sample, notes)
-        if notes.crop is not None or (pictures and notes.bucket is not None):
+        if (notes.crop is not None and not (pictures and notes.cameras)) or (pictures and notes.bucket is not None):
             raise ValueError("an earlier step, such as Bucket, has chosen the crop; keep one of the two")
         if pictures:
             views = [self._cropped(view, pictures, notes, rng) for view in each_view(sample)]
             return joined_views(sample, views) if notes.views else views[0]
+        if cameras := cameras_to_read(sample):
+            return Notes.add(sample, crop=self._drawn(*next(iter(cameras.values())).size, NO_BARS, rng))
         if not media_of(sample, PICTURE_KINDS):
             if "url" in sample and sample.get("audio") is None and "messages" not in sample:
                 raise ValueError("RandomResizedCrop needs the picture's size, so it goes after mk.Fetch")

@@ -32,7 +32,10 @@ REASONS = {
             "It has more or fewer pictures, videos or sounds than the step or the text needs",
             "Make the media and their tags agree, or name a column with roles=",
         ),
-        "out_of_sync": ("Its cameras have different lengths", "Give a span that all of them cover"),
+        "out_of_sync": (
+            "Its cameras have different lengths, or an episode's video does not have the frames of its rows",
+            "Give a span that all of them cover, or exclude the episode",
+        ),
         "bad_span": (
             "Its start, end or cuts are not valid times in the file, or it has times that cut nothing",
             "Name the columns with roles=, and check that they are in seconds",
@@ -96,6 +99,7 @@ REASONS = {
         "no_subtitles": ("Its subtitles were not found", "Put them beside the video, or name their column"),
         "bad_subtitles": ("The subtitles are not SRT or WebVTT", "Convert them"),
         "missing_companion": ("Its mask or control is not there", "Add it, or pass optional=True"),
+        "bad_episode": ("A robot episode's rows or pictures do not fit the set's metadata", "Exclude the episode"),
         "bad_annotation": (
             "A box, mask or point is malformed, or is not of this picture",
             "Mend what the message names",

@@ -16,17 +16,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...core.cameras import Windows, cameras_to_read
 from ...core.identity import built_in
 from ...core.media import MEDIA_KINDS, PICTURE_KINDS, media_of
 from ...core.notes import NOTES, Notes, stored_notes
 from ...core.samples import Sample, as_list
 from ...core.span import holds_spans, spans_as_json
+from ...core.targets.kinds import array_of, kind_of, typed_like
 from ...core.urls import without_secrets
 from ...data.added_columns import MeasuredFile
 from ...steps.captions import HeldBack
 from ...steps.decoded_pictures import IsDecoded
 from ...steps.found_companions import FoundCompanions
 from ...steps.sample_media import OpenedVideo, is_decoded
+from .entries import entry_id, tensor_bytes
 from .packing import Packer, unpack
 from .pending import OF_A_SAMPLE
 from .plans import CachePlan
@@ -41,10 +44,25 @@ _NO_BYTES = np.zeros(0, np.uint8)
 def _check_decoded(sample: Sample) -> None:
     "Sound may stay a file beside decoded pictures."
     media = media_of(sample, PICTURE_KINDS) or media_of(sample, MEDIA_KINDS)
-    for name, value in media.items():
+    for name, value in (media | cameras_to_read(sample)).items():
         if not all(map(is_decoded, as_list(value))):
             advice = "put .map(mk.Decode(size=...)) before it, or drop that field"
             raise ValueError(f"with no encoders, cache stores decoded samples, and {name!r} is not decoded; {advice}")
+
+
+def take_windows(sample: Sample) -> tuple[Sample, CachePlan, dict[str, dict[str, Tensor]]]:
+    """`sample` with no frames in its cameras' windows, what its plan must say of those, and an entry for each frame.
+
+    An entry is named after its content, so a frame is stored once however many windows have it.
+    """
+    notes, windows, entries = Notes.of(sample), {}, {}
+    for name, _ in notes.get(Windows).offsets:
+        if isinstance(frames := sample.get(name), Tensor) and (name in notes.cameras or kind_of(frames)):
+            own = [{"raw": torch.from_numpy(tensor_bytes(frame))} for frame in frames]
+            windows[name] = [entry_id("kept", entry) for entry in own]
+            entries |= dict(zip(windows[name], own, strict=True))
+            sample = sample | {name: typed_like(frames, array_of(frames)[:0])}
+    return sample, {"windows": windows} if windows else {}, entries
 
 
 def packed_sample(sample: Sample, keeps_urls: bool) -> tuple[CachePlan, dict[str, Tensor]]:
@@ -83,6 +101,10 @@ class ServeDecoded(Serve):
         entries: RawEntries = self.entries
         place = {"place": tuple(entries.places[plan["kept"]])} if plan.get("kept") else {}
         plan = {name: plan[name] for name in OF_A_SAMPLE if name in plan} | place
+        if "windows" in plan:
+            plan["windows"] = {
+                name: [(own, tuple(entries.places[own])) for own in frames] for name, frames in plan["windows"].items()
+            }
         # Most samples have the same notes, which are unpacked once, unless they hold arrays or a step's own dict.
         if "sample" in plan and not re.search('"(start|own)":', text := json.dumps(plan["sample"][NOTES])):
             return plan | {"sample": plan["sample"] | {NOTES: sys.intern(text)}}
@@ -91,6 +113,12 @@ class ServeDecoded(Serve):
     def _stored(self, plan: CachePlan) -> Sample:
         content = self.entries.read(plan["kept"], Place(*plan["place"])) if plan["kept"] else _NO_BYTES
         sample: Sample = unpack(plan["sample"], content)
+        for name, frames in plan.get("windows", {}).items():
+            like, joined = (
+                array_of(sample[name]),
+                np.concatenate([self.entries.read(own, Place(*place)) for own, place in frames]),
+            )
+            sample[name] = typed_like(sample[name], joined.view(like.dtype).reshape(len(frames), *like.shape[1:]))
         if isinstance(sample[NOTES], str):
             sample[NOTES] = _shared_notes(sample[NOTES])
         return sample

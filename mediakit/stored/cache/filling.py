@@ -76,10 +76,11 @@ class Filler:
 
     def add(self, planned: Sample) -> None:
         plan, names = planned["plan"], list(planned["jobs"])
-        if kept := plan.get("kept"):
+        own = {plan["kept"]: planned["arrays"]} if plan.get("kept") else {}
+        for kept, arrays in (own | planned.get("frames", {})).items():
             names.append(kept)
             if self._is_new(kept):
-                self._write(kept, planned["arrays"])
+                self._write(kept, arrays)
         for entry, (name, job) in planned["jobs"].items():
             if self._is_new(entry):
                 self.batches.add(name, entry, job)

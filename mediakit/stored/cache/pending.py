@@ -43,7 +43,7 @@ class _Tasks(Records):
         )
 
 # %% ../../../nbs/stored/cache/pending.ipynb #8360fa04
-OF_A_SAMPLE = ("fields", "sample", "uses", "kept", "dropout", "captions", "failure")
+OF_A_SAMPLE = ("fields", "sample", "uses", "kept", "windows", "dropout", "captions", "failure")
 
 
 def _joined(parts: list[CachePlan]) -> CachePlan:

@@ -37,7 +37,7 @@ from ...data.running.run import outcomes
 from ...io.files_read import current_notes, recording
 from ...steps.captions import Captions, HeldBack
 from ...steps.encoder import Encoder, EncoderInput
-from .decoded import packed_sample
+from .decoded import packed_sample, take_windows
 from .entries import entry_id
 from .packing import without_types
 from .plans import CachePlan
@@ -179,7 +179,9 @@ class Planner(Step):
             failure = {"failure": ["failed", error.reason, error.message, error.source]}
             return {"plan": failure | ({"passing": True} if passing else {}), "jobs": {}, "arrays": {}}
         sample = outcome.result()
-        plan, arrays = _split(sample, self.keep) if self.encoders else packed_sample(sample, "urls" in self.keep)
+        rest, windows, frames = (sample, {}, {}) if self.encoders else take_windows(sample)
+        plan, arrays = _split(sample, self.keep) if self.encoders else packed_sample(rest, "urls" in self.keep)
+        plan |= windows
         plan["uses"] = self._uses(sample, jobs)
         plan["kept"] = entry_id("kept", arrays) if arrays else None
         held_back = Notes.of(sample).get(HeldBack)
@@ -188,7 +190,7 @@ class Planner(Step):
         if dropout := held_back.dropout:
             chance, bare = dropout
             plan["dropout"] = [chance, bare, self._uses({**sample, **bare, "caption_dropped": True}, jobs)]
-        return {"plan": plan, "jobs": jobs, "arrays": arrays}
+        return {"plan": plan, "jobs": jobs, "arrays": arrays, "frames": frames}
 
     def _parts(self, task: Sample) -> Iterator[Sample]:
         "A plan for each sample of the record. A child's says which it is, and the last how many there are."
