@@ -41,8 +41,10 @@ if TYPE_CHECKING:
     from mediakit.engine.loader import Loader as Loader
     from mediakit.data.mixing import mix as mix
     from mediakit.data.reports.report import Report as Report
+    from mediakit.sources.layouts.coco import from_coco as from_coco
     from mediakit.sources.layouts.config import from_toml as from_toml
     from mediakit.sources.layouts.kohya import from_kohya as from_kohya
+    from mediakit.sources.layouts.yolo import from_yolo as from_yolo
     from mediakit.sources.chats import from_chats as from_chats
     from mediakit.sources.folder import from_folder as from_folder
     from mediakit.sources.items import from_items as from_items
@@ -146,6 +148,7 @@ _HOMES = {
     "encode_chat": "tokens.encode",
     "explore": "viz.explorers",
     "from_chats": "sources.chats",
+    "from_coco": "sources.layouts.coco",
     "from_folder": "sources.folder",
     "from_items": "sources.items",
     "from_kohya": "sources.layouts.kohya",
@@ -155,6 +158,7 @@ _HOMES = {
     "from_stream": "sources.stream",
     "from_table": "sources.table",
     "from_toml": "sources.layouts.config",
+    "from_yolo": "sources.layouts.yolo",
     "measure": "stored.measures.measuring",
     "mix": "data.mixing",
     "probe": "decode.probing",

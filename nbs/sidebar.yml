@@ -60,6 +60,7 @@ website:
               - sources/table.ipynb
               - sources/roles/table_cells.ipynb
               - sources/roles/roles.ipynb
+              - sources/roles/boxes.ipynb
               - sources/shards.ipynb
               - sources/chats.ipynb
               - sources/roles/chat_formats.ipynb
@@ -69,6 +70,8 @@ website:
               - sources/stream.ipynb
               - sources/layouts/kohya.ipynb
               - sources/layouts/config.ipynb
+              - sources/layouts/coco.ipynb
+              - sources/layouts/yolo.ipynb
           - section: Choosing samples
             contents:
               - data/joining.ipynb
@@ -159,6 +162,8 @@ website:
               - sources/roles/cell_values.ipynb
               - sources/roles/chat_rows.ipynb
               - sources/roles/doubts.ipynb
+              - sources/roles/object_columns.ipynb
+              - sources/roles/object_fields.ipynb
               - sources/roles/reader.ipynb
               - sources/roles/row_files.ipynb
               - sources/containers/row_records.ipynb
@@ -183,13 +188,18 @@ website:
               - sources/layouts/pipe_file.ipynb
               - sources/layouts/captions.ipynb
               - sources/layouts/sections.ipynb
+              - sources/layouts/coco_folders.ipynb
+              - sources/layouts/coco_objects.ipynb
+              - sources/layouts/yolo_labels.ipynb
           - section: File formats
             contents:
               - io/formats/clock.ipynb
+              - io/formats/coco_index.ipynb
               - io/formats/configs.ipynb
               - io/formats/cues.ipynb
               - io/formats/headers.ipynb
               - io/formats/json_lines.ipynb
+              - io/formats/json_members.ipynb
               - io/formats/kept_indexes.ipynb
               - io/formats/line_index.ipynb
               - io/formats/rows.ipynb

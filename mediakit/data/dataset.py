@@ -38,6 +38,7 @@ from .selection import choose
 from .splits import split_mask
 from .streams import FirstRecords, Laps, Sifted
 from .wrappers import Filter, FlatMap
+from ..io.classes import ids_of
 from ..io.own_paths import real_keys
 
 if TYPE_CHECKING:
@@ -163,10 +164,15 @@ class Dataset(Visible):
 
     @property
     def classes(self) -> list[str]:
-        "The name of each `label`."
+        "The name of each number in `label` or `class_labels`."
         if self._classes is None:
             raise AttributeError("this dataset has no classes; see labels=True in from_folder and from_table")
         return list(self._classes)
+
+    @property
+    def class_ids(self) -> list[int | str | None]:
+        "The id that each of `classes` has in its source, such as COCO's `category_id`; None if it has none there."
+        return ids_of(self._classes or self.classes)
 
     @property
     def schema(self) -> "DataFrame":

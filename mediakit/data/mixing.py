@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain, islice
+from itertools import chain, islice, zip_longest
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -26,6 +26,7 @@ from .records import Lineage, Position, Positioned, Records, Share, Stream
 from .running.job import Record
 from .streams import Laps, Parts
 from .weighted import MixOrder
+from ..io.classes import ids_of, with_ids
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -235,7 +236,8 @@ def _classes(datasets: list[Dataset]) -> tuple[str, ...] | None:
             problem = f"label {number} is {longest[number]!r} in one set and {own[number]!r} in another"
             advice = "give each source the same list as labels=, such as sorted({*one.classes, *other.classes})"
             raise ValueError(f"mix: the sets have different classes, so {problem}; {advice}")
-    return longest or None
+    ids = [set(own) - {None} for own in zip_longest(*map(ids_of, lists))]
+    return with_ids(longest, [own.pop() if len(own) == 1 else None for own in ids]) or None
 
 
 def mix(

@@ -44,7 +44,7 @@ from .containers.shard_bundles import Bundle, bundles
 from .containers.shard_index import ShardIndex
 from .roles.roles import Roles, checked_roles
 from .roles.schema import FIRST_ROWS, described, member_role
-from .roles.shard_layouts import ReadBuckets, ReadShard, stored_bucket
+from .roles.shard_layouts import ReadBuckets, ReadShard, json_of, stored_bucket
 
 # %% ../../nbs/sources/shards.ipynb #616eb405
 def _record(name: str, file: str, bundle: Bundle) -> Record:
@@ -71,13 +71,8 @@ def _schema(source: Stream, reader: ReadShard) -> list[Described]:
         for record, _ in islice(records, FIRST_ROWS):
             with suppress(MediaError):
                 sample = reader(dict(record.fields))
-                members, meta = record.fields["_members"], sample.get("json")
-                rows.append(
-                    (
-                        {end: sample.get(end, b"") for end in members} | (meta if isinstance(meta, dict) else {}),
-                        sample.copy,
-                    )
-                )
+                members = record.fields["_members"]
+                rows.append(({end: sample.get(end, b"") for end in members} | json_of(members), sample.copy))
                 known |= {end: role for end in members if (role := member_role(end, sample))}
     return described(rows, known | dict(reader.roles))
 

@@ -17,7 +17,7 @@ import yaml
 from ...core.errors import MediaError
 from ...core.limits import CONFIG_BYTES, MAX_DEPTH, check_depth, too_deep
 from .text import read_text
-from ..location import reading
+from ..location import location_at, reading
 
 # %% ../../../nbs/io/formats/configs.ipynb #ff94277f
 # tomllib takes time and memory by the square of a key's dots.
@@ -33,7 +33,8 @@ def parse_toml(text: str) -> Any:
     return tomllib.loads(text)
 
 
-def parse_yaml(text: str) -> Any:
+def parse_yaml(text: str, as_text: bool = False) -> Any:
+    "With `as_text`, each plain value stays as it is written, so that a name such as `no` or `007` does."
     size, sizes, starts = 0, dict[str | None, int](), list[tuple[str | None, int]]()
     for event in yaml.parse(text, yaml.SafeLoader):
         if isinstance(event, yaml.CollectionStartEvent):
@@ -52,14 +53,15 @@ def parse_yaml(text: str) -> Any:
             raise too_deep()
         if size > CONFIG_BYTES:
             raise MediaError(f"its aliases multiply to over {CONFIG_BYTES // 2**20} MiB", reason="too_large")
-    return yaml.safe_load(text)
+    return yaml.load(text, yaml.BaseLoader if as_text else yaml.SafeLoader)
 
 
 def read_config(path: str, parse: Callable[[str], Any]) -> Any:
-    os.stat(path)  # a missing file is the caller's mistake, not bad data
+    if not (location := location_at(path)).is_member:
+        os.stat(path)  # a missing file is the caller's mistake, not bad data
     with reading(path):
         try:
-            document = parse(read_text(path, most=CONFIG_BYTES))
+            document = parse(read_text(location, most=CONFIG_BYTES))
         except RecursionError:
             raise too_deep() from None
         check_depth(document)

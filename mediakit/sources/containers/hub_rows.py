@@ -11,6 +11,7 @@ from copy import deepcopy
 from typing import Any
 
 from mediakit.sources.containers.table_rows import (
+    class_names_in,
     json_columns,
     numbers_frame,
     numeric_columns,
@@ -20,7 +21,7 @@ from mediakit.sources.containers.table_rows import (
 
 # %% ../../../nbs/sources/containers/hub_rows.ipynb #53feb10f
 def hub_class_names(dataset: Any) -> dict[str, list[str]]:
-    return {name: list(own.names) for name, own in (dataset.features or {}).items() if hasattr(own, "names")}
+    return class_names_in(dataset.features.arrow_schema) if dataset.features else {}
 
 
 class ArrowRows:

@@ -77,7 +77,8 @@ class Container(ABC):
         try:
             return Record.of(self.fields(key, row()))
         except MediaError as error:
-            if error.reason not in ("bad_row", "bad_json", "bad_span", "corrupt", "too_deep"):  # the table is at fault
+            of_a_row = ("bad_row", "bad_json", "bad_span", "bad_annotation", "corrupt", "too_deep")
+            if error.reason not in of_a_row:  # the table is at fault
                 raise
             return Record.of({"key": key, "_problem": (error.reason, error.message, error.source)})
 

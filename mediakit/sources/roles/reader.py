@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['URL_NAMES', 'PATH_NAMES', 'IS_READ', 'RowReader', 'hides_media', 'marked_if_read', 'ReadItem']
 
-# %% ../../../nbs/sources/roles/reader.ipynb #ba817a0e
-from collections.abc import Mapping
+# %% ../../../nbs/sources/roles/reader.ipynb #f981cf10
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from ...core.errors import MediaError
@@ -19,6 +20,7 @@ from ...core.targets.stored import TARGETS, with_stored_targets
 from ...core.unused_fields import STORED, UnusedField, with_stored_unread, with_unread
 from ...data.records import SourceStep
 from ...decode.item_names import item_in
+from .boxes import take_objects, with_objects
 from .cell_values import media_kind_of
 from .chat_formats import chat_sample, modality_of
 from .chat_rows import MEDIA_FIELDS, holds_chat, tidied
@@ -92,12 +94,22 @@ class RowReader:
         found = [] if is_blind else list(unused_media(others, chat, self.files))
         return self.with_times(with_unread(chat, found + list(dropped_questions(others, chat, _layout(row, chat)))))
 
+    def _by_roles(self, row: Sample, read: Callable[[Sample], Sample]) -> Sample:
+        "What `read` makes of the row, with the fields that it is not shown: the objects, and those that ride along."
+        row, aside = with_roles(row, self.roles)
+        row, objects = take_objects(row, self.roles)
+        sample, carried_names = read(row), columns_with(self.roles, "carry")
+        carry = [own for name in carried_names for own in (name, f"table_{name}") if own in aside]
+        carry += [name for name in carried_names if "." in name and name not in carry]
+        if carry:
+            sample = Notes.add(sample, carry=(*Notes.of(sample).carry, *carry))
+        return (sample if objects is None else with_objects(sample, objects, self.roles)) | aside
+
     def chat(self, row: Any, **options: Any) -> Sample:
         "The sample of a row that must be a chat, with the options of `chat_sample`."
         if not isinstance(row, Mapping):
             raise bad_chat(f"a record is a JSON object, not {type(row).__name__}")
-        row, aside = with_roles(dict(row), self.roles) if self.roles else (row, {})
-        return aside | self._chat(row, **options)
+        return self._by_roles(dict(row), partial(self._chat, **options)) if self.roles else self._chat(row, **options)  # type: ignore[arg-type]
 
     def count_replies(self, row: Any) -> int:
         "How many replies are learned one by one under `split_turns`."
@@ -130,9 +142,13 @@ class RowReader:
         if (stored := row.pop(f"table_{STORED}", None)) is not None:
             sample = self.sample(row, has_captions=has_captions, needs_media=needs_media, is_chat=is_chat)
             return with_stored_unread(sample, stored, (*self.roles, *self.settled))
-        row, aside = with_roles(row, self.roles) if self.roles else (row, {})
+        if not self.roles:
+            return self._read(row, has_captions, needs_media, is_chat)
+        return self._by_roles(row, lambda rest: self._read(rest, has_captions, needs_media, is_chat))
+
+    def _read(self, row: Sample, has_captions: bool, needs_media: bool, is_chat: bool) -> Sample:
         if is_chat or holds_chat(row):
-            return self._with_chat(row) | aside
+            return self._with_chat(row)
         for kind in (kind for kind in MEDIA if kind in self.roles.values() and kind in row):
             several = type(row[kind]) is list
             row[kind] = list(map(self.files.locate, row[kind])) if several else self.files.locate(row[kind])
@@ -140,7 +156,7 @@ class RowReader:
         has_captions = has_captions or "caption" in self.roles.values()
         found = [] if has_captions else unused_text(self._others(row), takes_one_word=not self.files.trusted)
         found += [no_media(self._others(row))] if needs_media and not has_media else []
-        return self.with_times(with_unread(row, found)) | aside
+        return self.with_times(with_unread(row, found))
 
 # %% ../../../nbs/sources/roles/reader.ipynb #6d2e48d3
 IS_READ = "_is_read"

@@ -16,25 +16,45 @@ from ...core.samples import Sample
 from ...io.formats.clock import span_of
 from ...io.formats.time_columns import FRAMES, MILLISECONDS, as_items, span_between, words_of
 from .cell_values import files_in_cell, is_missing, listed
+from .object_columns import BOX_ROLES, box_columns
 from ...tokens.messages import MEDIA, as_flag, bad_chat
 from ...tokens.records import ANSWERS, ASKING, SOLUTIONS, SYSTEM_FIELDS, TURN_FIELDS
 
-# %% ../../../nbs/sources/roles/roles.ipynb #97d151e2
+# %% ../../../nbs/sources/roles/roles.ipynb #124aadf7
 Roles = Mapping[str, str]
-_SEVERAL = (*MEDIA, "question", "choices", "learn", "carry")  # Roles that more than one column may have
+_SEVERAL: tuple[str, ...] = (
+    *MEDIA,
+    "question",
+    "choices",
+    "learn",
+    "carry",
+)  # Roles that more than one column may have
+_SEVERAL += (*BOX_ROLES, "per_object")
 # The field that each other role fills, and then those which would be read in its place.
 _FILLS: dict[str, tuple[str, ...]] = {"messages": TURN_FIELDS, "system": SYSTEM_FIELDS[::-1], "answer": ANSWERS[::-1]}
 _FILLS |= {name: (name,) for name in ("caption", "label", "tools", "chosen", "rejected")}
 _READ_BY_STEPS = {*MEDIA, *SYSTEM_FIELDS, *TURN_FIELDS, "caption", "tools", "label"}
 
 
+def _check_box_roles(roles: Roles) -> None:
+    names = box_columns(roles)
+    if len(names) not in (0, 1, 4) or len({roles[name] for name in names}) > 1:
+        raise ValueError(f"boxes are in one column, or in four with the same role; roles= has {', '.join(names)}")
+    for name, role in roles.items():
+        if role in ("class_labels", "per_object") and not names:
+            raise ValueError(f"{name!r} has the role {role!r}, so roles= must also name the boxes, as 'boxes:xyxy'")
+        if any(own.startswith(f"{name}.") for own in names):
+            raise ValueError(f"{name!r} holds the boxes, so it cannot have the role {role!r}; give that to its members")
+
+
 def checked_roles(roles: Roles | None) -> dict[str, str]:
     if not isinstance(roles := {} if roles is None else roles, Mapping):
         raise TypeError(f"roles is a dict from columns to roles, such as {{'bild': 'image'}}, not {roles!r}")
     for name, role in roles.items():
-        check_choice(f"the role of {name!r}", role, (*_SEVERAL, *_FILLS, "start", "end"))
+        check_choice(f"the role of {name!r}", role, (*_SEVERAL, *_FILLS, "start", "end", "class_labels"))
         if role not in _SEVERAL and len(names := columns_with(roles, role)) > 1:
             raise ValueError(f"only one column can be the {role}, and roles= has {' and '.join(map(repr, names))}")
+    _check_box_roles(roles)
     return dict(roles)
 
 

@@ -14,12 +14,14 @@ from ...core.errors import MediaError
 from ...core.notes import Notes
 from ...core.notices import listening
 from ...core.samples import Sample
+from ...core.targets.unplaced import unplaced_in
 from ...core.unused_fields import UnusedFields, unread_in
 from ...core.urls import redacted
 from ...data.records import Described
 from ...io.formats.text import storable
 from .cell_values import is_missing, listed, media_kind_of, named_media
 from .chat_rows import MEDIA_FIELDS
+from .object_columns import box_columns, object_columns, spread
 from .roles import Roles
 from ...tokens.messages import MEDIA, without_slots
 from ...tokens.records import ANSWERS, ASKING, SOLUTIONS, SYSTEM_FIELDS, TURN_FIELDS
@@ -96,16 +98,31 @@ def member_role(extension: str, sample: Sample) -> str | None:
     return "video" if kind == "image" and "image" not in sample else kind
 
 
+def _with_members(row: Mapping[str, Any], known: Roles) -> tuple[Mapping[str, Any], Roles]:
+    "The row with a column for each member of its objects, and their roles."
+    if box_columns(known):
+        row = spread(dict(row), known)
+        with suppress(MediaError):
+            known = {**known, **object_columns(row, known).roles}
+    return row, known
+
+
 def described(rows: Iterable[tuple[Mapping[str, Any], Callable[[], Sample]]], known: Roles) -> list[Described]:
     "Each row comes with what makes its sample. `known` has the roles that the source has chosen or was given."
     found: dict[str, Described] = {}
-    for row, read in rows:
+    for given, read in rows:
         sample: Sample = {}
+        row, roles = _with_members(given, known)
         with suppress(MediaError), listening({}):
             sample = read()
         unread = {note.field.removeprefix("table_"): note.problem for note in unread_in(sample)}
+        for name in unplaced_in(sample) if "image" in sample and "messages" not in sample else ():
+            advice = f"pass roles={{{name!r}: 'boxes:xyxy'}} or 'boxes:xywh', or 'carry' to leave it as it is"
+            unread.setdefault(
+                name if name in row else name.partition(".")[0], f"{name!r} seems to hold coordinates; {advice}"
+            )
         for name, cell in ((str(name), cell) for name, cell in row.items() if not str(name).startswith("_")):
-            role = known.get(name) or ("carry" if is_missing(cell) else _role(name, {**row, name: cell}, sample))
+            role = roles.get(name) or ("carry" if is_missing(cell) else _role(name, {**row, name: cell}, sample))
             role = next(filter(sample.__contains__, MEDIA), role) if role == "media" else role
             earlier = found.get(name, Described(storable(name), "empty", "carry", ""))
             if earlier.type == "empty" or not earlier.example:

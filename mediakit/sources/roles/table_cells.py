@@ -17,6 +17,7 @@ from ...core.errors import MediaError
 from ...core.samples import Sample
 from ...io.network.guard import scheme_of
 from .cell_values import is_missing
+from .object_columns import object_columns, spread
 from .table_spans import SpanColumns
 
 # %% ../../../nbs/sources/roles/table_cells.ipynb #ee7e975b
@@ -71,6 +72,20 @@ class Cells:
     label: str | None = None
     labels: Mapping[str, int] = field(default_factory=dict)  # With none, `label` holds numbers already
     label_names: Mapping[str, str] = field(default_factory=dict)  # Those that the table has for its numbers
+    object_roles: Mapping[str, str] = field(default_factory=dict)  # With these, `labels` numbers the objects' classes
+
+    def _number(self, cell: Any) -> int:
+        name = label_name(cell)
+        if (name := self.label_names.get(name, name)) not in self.labels:
+            raise MediaError(f"an object's class, {name!r}, is none of the classes", reason="bad_annotation")
+        return self.labels[name]
+
+    def _with_objects_numbered(self, row: Sample) -> Sample:
+        found = object_columns(row := spread(row, self.object_roles), self.object_roles)
+        if not (column := found.with_role("class_labels")):
+            return row
+        numbers = list(map(self._number, found.values[column]))
+        return row | {column: numbers[0] if found.is_single else numbers}
 
     def _path(self, template: str, row: Sample) -> str:
         parts = []
@@ -88,7 +103,9 @@ class Cells:
         "`row`, with its cells converted, and with `span`, `label` and a path where they were asked for."
         made = {MADE_PATH: self._path(self.path, row)} if self.path else {}  # from the cells as they are written
         row = row | made | {name: _converted(name, row.get(name), kind) for name, kind in self.types.items()}
-        if self.label is not None and not self.labels:
+        if self.object_roles:
+            row = self._with_objects_numbered(row)
+        elif self.label is not None and not self.labels:
             row["label"] = row.get(self.label)
         elif self.label is not None:
             name = label_name(row.pop(self.label, None))

@@ -7,7 +7,7 @@ __all__ = ['roles_in', 'TableOptions']
 
 # %% ../../../nbs/sources/roles/table_options.ipynb #0191d6ef
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -22,10 +22,11 @@ from ..containers.hub_rows import HubStream
 from ..containers.opening import Opened, Opener
 from ..containers.parquet_rows import ParquetRows
 from ..containers.row_records import readable
-from ..containers.table_rows import Rows
-from ..labels import Labels, as_in_training, classes_of, given_classes
+from ..containers.table_rows import PER_OBJECT, Rows
+from ..labels import Labels, are_numbers, as_in_training, classes_of, given_classes
 from .cell_values import is_missing
 from .chat_rows import may_hold_chats
+from .object_columns import ObjectColumns, box_columns, object_columns, spread
 from .reader import PATH_NAMES, URL_NAMES, RowReader
 from .roles import Roles, columns_with
 from .row_files import RowFiles
@@ -43,14 +44,20 @@ from ...tokens.messages import MEDIA
 
 # %% ../../../nbs/sources/roles/table_options.ipynb #52dea99c
 def roles_in(columns: Sequence[str], roles: Roles, table: str) -> dict[str, str]:
-    "`roles`, with each column spelt as the table has it. A turn's field is no column."
-    in_turns = {
-        name for name in columns_with(roles, "carry", "learn", *MEDIA) if may_hold_chats([*columns, *roles.values()])
-    }
-    in_turns = {name for name in in_turns if not find_column(columns, [name])}
-    return {
-        name if name in in_turns else named_column(columns, "roles", name, table): role for name, role in roles.items()
-    }
+    "`roles`, with each column spelt as the table has it. A turn's field is no column, nor is a cell's member."
+    in_turns = columns_with(roles, "carry", "learn", *MEDIA) if may_hold_chats([*columns, *roles.values()]) else []
+    members = columns_with(roles, "carry", "class_labels", "per_object") + box_columns(roles)
+
+    def spelt(name: str) -> str:
+        top, dot, rest = name.partition(".")
+        if not find_column(columns, [name]):
+            if dot and name in members and (column := find_column(columns, [top])):
+                return f"{column}.{rest}"
+            if name in in_turns:
+                return name
+        return named_column(columns, "roles", name, table)
+
+    return {spelt(name): role for name, role in roles.items()}
 
 
 def _first_row(rows: Rows | HubStream) -> Sample:
@@ -91,6 +98,22 @@ def _label_names(tables: Sequence[Opened], label: str) -> set[str]:
         column = named_column(table.rows.columns, "labels", label, table.name)
         names.update(label_name(row.get(column)) for row in readable(table.rows))
     return names - {""}
+
+
+def _objects_in(table: Opened, roles: Roles, most: int | None = None) -> Iterator[ObjectColumns]:
+    roles = roles_in(table.rows.columns, roles, table.name or "the table")
+    for row in readable(table.rows, most):
+        with suppress(MediaError):  # it fails in its turn
+            yield object_columns(spread(row, roles), roles)
+
+
+def _object_class_names(tables: Sequence[Opened], roles: Roles) -> set[str]:
+    if any(isinstance(table.rows, HubStream) for table in tables):
+        raise ValueError("a stream cannot be read ahead for its classes; list them as labels=")
+    rows = (found for table in tables for found in _objects_in(table, roles))
+    return {
+        label_name(cell) for found in rows for cell in found.values.get(found.with_role("class_labels") or "", ())
+    } - {""}
 
 # %% ../../../nbs/sources/roles/table_options.ipynb #812f46fe
 @dataclass(frozen=True)
@@ -138,13 +161,25 @@ class TableOptions:
         given = columns_with(self.roles, *MEDIA, "messages", "question", "caption")
         return [name.strip().casefold() for name in (*given, *names)]
 
+    def _object_classes(self, table: Opened) -> str | None:
+        "The column or member that has the class of each box."
+        if not (boxes := box_columns(self.roles)):
+            return None
+        found = (objects.with_role("class_labels") for objects in _objects_in(table, self.roles, 100))
+        inner = (name.removesuffix(PER_OBJECT) for name in getattr(table.rows, "class_names", {}))
+        near = (name for name in inner if name.startswith(boxes[0].partition(".")[0] + "."))
+        return next(filter(None, found), None) or next(near, None)  # the first rows may have no objects
+
     def named_classes(self, tables: Sequence[Opened]) -> tuple[str, list[str] | None]:
         "The column of the labels, and the names that a Hugging Face dataset has for its numbers."
         known = [getattr(table.rows, "class_names", {}) for table in tables]
         columns, label = tables[0].rows.columns, self._with_role("label") or "label"
         is_plain = not (self.caption or any(caption_columns(columns, {}, strict=False)) or may_hold_chats(columns))
-        if label == "label" and label not in columns and len(known[0]) == 1 and is_plain:
-            (label,) = known[0]
+        whole = [name for name in known[0] if not name.endswith(PER_OBJECT)]
+        if of_objects := self._object_classes(tables[0]):
+            label = of_objects if of_objects in whole else of_objects + PER_OBJECT
+        elif label == "label" and label not in columns and len(whole) == 1 and is_plain:
+            (label,) = whole
         if len(lists := {tuple(own[label]) for own in known if label in own}) > 1:
             raise ValueError(f"the tables number the classes of {label!r} differently; pass each to from_table alone")
         return label, list(lists.pop()) if lists else None
@@ -156,12 +191,15 @@ class TableOptions:
         if named or not self.labels:
             return tuple(named) if named else None
 
+        def names_in(own: Sequence[Opened]) -> set[str]:
+            return _object_class_names(own, self.roles) if label.endswith(PER_OBJECT) else _label_names(own, label)
+
         def names_beside(path: str) -> set[str]:
             with suppress(ValueError, MediaError):  # a test set may have no labels
-                return _label_names(replace(opener, split=None).open(path), label)
+                return names_in(replace(opener, split=None).open(path))
             return set()
 
-        names = _label_names(tables, label)
+        names = names_in(tables)
         if all(name.isdecimal() for name in names):
             raise ValueError(
                 "the labels are numbers already, and numbering them anew could change them; pass types={'label': int}"
@@ -186,9 +224,17 @@ class TableOptions:
             spans = replace(spans, splits=any(spans.is_listed(row) for row in readable(rows, 100)))
         in_path = {name: column("path", name) for name in template_fields(self.path)} if self.path else {}
         label, named = self.named_classes([table])
+        numbers = {name: number for number, name in enumerate(classes or ())}
+        if box_columns(self.roles) and (
+            label.endswith(PER_OBJECT) or self._object_classes(table) or label not in rows.columns
+        ):
+            listed = named or ([] if are_numbers(list(numbers)) else list(numbers))  # what a plain number means
+            roles = roles_in(rows.columns, self.roles, table.name or "the table") if numbers else {}
+            return Cells(
+                types, self.path, in_path, spans, None, numbers, {str(n): own for n, own in enumerate(listed)}, roles
+            )
         if self.labels is False:
             return Cells(types, self.path, in_path, spans, None if label == "label" else column("roles", label))
-        numbers = {name: number for number, name in enumerate(classes or ())}
         names_of = {str(number): name for number, name in enumerate(named or ()) if name in numbers}
         return Cells(types, self.path, in_path, spans, column("labels", label), numbers, names_of)
 
