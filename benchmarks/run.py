@@ -10,6 +10,7 @@ from caching import cache, table
 from colour import colour
 from curation import curation, curation_tuning, cut_speed
 from decoded import beyond_memory, decoded
+from detection import detection
 from engine import engine
 from explorer import explorer
 from frames import frames
@@ -28,7 +29,7 @@ from web import web
 
 if __name__ == "__main__":
     # These need both cores. They fork, so they go before decord loads.
-    order = [loader, training, decoded, shards, web, engine, threads, cut_speed]
+    order = [loader, training, detection, decoded, shards, web, engine, threads, cut_speed]
     order += [video, codecs, layouts, prepared, spans, image, frames, archives, colour, chat, qwen]
     order += [cache, table, scale, curation, explorer, beyond_memory]
     usual = [part.__name__ for part in order]

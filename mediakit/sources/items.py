@@ -28,6 +28,7 @@ from ..io.location import locate
 from .containers.table_rows import rows_in_memory
 from .roles.chat_rows import may_hold_chats
 from .roles.files import Identify, file_record
+from .roles.object_columns import with_members
 from .roles.reader import IS_READ, ReadItem, hides_media, marked_if_read
 from .roles.roles import Roles, checked_roles
 from .roles.schema import FIRST_ROWS, described
@@ -120,4 +121,4 @@ def from_items(
         if count > 1:
             raise ValueError(f"keys must be unique, and {key!r} is used {count} times")
     given, names = checked_roles(roles), {str(name) for sample in samples for name in sample} if roles else set()
-    return Dataset._of(_Items(samples, keys, roles_in(sorted(names), given, "the list")))
+    return Dataset._of(_Items(samples, keys, with_members(roles_in(sorted(names), given, "the list"), samples)))

@@ -8,7 +8,7 @@ __all__ = ['from_sequence']
 # %% ../../nbs/sources/sequence.ipynb #39d3303a
 import os
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from hashlib import sha256
@@ -25,6 +25,7 @@ from ..data.records import Described, Records, SourceStep
 from ..data.running.job import Record
 from .containers.table_rows import rows_in_memory
 from .roles.files import Identify, file_record
+from .roles.object_columns import with_members
 from .roles.reader import ReadItem, marked_if_read
 from .roles.roles import Roles, checked_roles
 from .roles.schema import described
@@ -86,7 +87,13 @@ class _Sequence(Records):
         keys = self.count if self.name is str else digest(str(self.name(index)) for index in range(self.count))
         return digest([keys, describe(getattr(self.items, "version", None))])
 
-# %% ../../nbs/sources/sequence.ipynb #701aedd7
+# %% ../../nbs/sources/sequence.ipynb #ad1ac242
+def _readable(items: Any) -> Iterator[Any]:
+    for index in range(min(len(items), 100)):
+        with suppress(MediaError):  # it fails in its turn
+            yield items[index]
+
+
 def from_sequence(
     items: Any,  # `items[index]` is a sample, or the path of a media file
     *,
@@ -99,7 +106,7 @@ def from_sequence(
     if key is not None and not callable(key):
         raise TypeError(f"key is a function from an index to a key, not {key!r}")
     items = items if (rows := rows_in_memory(items)) is None else rows
-    source = _Sequence(items, len(items), key or str, checked_roles(roles))
+    source = _Sequence(items, len(items), key or str, with_members(checked_roles(roles), _readable(items)))
     for name, count in Counter(map(source.key, range(min(len(items), 10**6) if key else 0))).most_common(1):
         if count > 1:
             raise ValueError(f"keys must be unique, and {name!r} is used {count} times")

@@ -22,6 +22,7 @@ from tqdm.auto import tqdm
 
 from ..core.errors import MediaError, check_choice, check_count, check_positive, redact
 from ..core.identity import digest
+from ..core.samples import Sample
 from ..core.step import Steps
 from ..data.contents import EXACT, UNKNOWN, spaced
 from ..data.dataset import Dataset
@@ -42,6 +43,7 @@ from ..io.patterns import Pattern, expand, short_names
 from ..io.storage import cache_folder, pieces_of
 from .containers.shard_bundles import Bundle, bundles
 from .containers.shard_index import ShardIndex
+from .roles.object_columns import with_members
 from .roles.roles import Roles, checked_roles
 from .roles.schema import FIRST_ROWS, described, member_role
 from .roles.shard_layouts import ReadBuckets, ReadShard, json_of, stored_bucket
@@ -190,6 +192,12 @@ def _is_plain(file: str) -> bool:
     return file.lower().endswith(".tar")
 
 
+def _first_fields(source: Stream) -> Generator[Sample, None, None]:
+    "The JSON of its first samples."
+    with suppress(MediaError), closing(source.read(Share(buffer=FIRST_ROWS, buffer_bytes=2**24))) as records:
+        yield from (json_of(record.fields["_members"]) for record, _ in records)
+
+
 def _has_buckets(source: _Indexed | _Streamed) -> bool:
     "Going by the first samples of local shards."
     if isinstance(source, _Indexed):
@@ -235,6 +243,7 @@ def from_shards(
             raise FileNotFoundError(f"{file}: no such file; missing='skip' is for streams, so pass stream=True")
         folder = Path(index_folder or cache_folder() / "shards").expanduser().absolute()
         source = _Indexed(files, folder, reader)
+    source.reader = reader = replace(reader, roles=with_members(reader.roles, _first_fields(source)))
     if buckets or _has_buckets(source):
         source.reader = ReadBuckets(source_fps, reader.roles)
     return replace(Dataset._of(source), _classes=stored_classes(shards))

@@ -25,6 +25,7 @@ from ..data.records import Described
 from ..data.running.job import Record
 from ..data.streams import Parts
 from .items import as_sample, own_copy
+from .roles.object_columns import box_columns, with_members
 from .roles.reader import ReadItem
 from .roles.roles import Roles, checked_roles
 from .roles.schema import described
@@ -141,4 +142,6 @@ def from_stream(
             "from_stream's function must give the same items in the same order each time, and draw from no global "
             "random generator. Make a new iterator in each call, and leave shuffling to Loader(shuffle=True)"
         )
+    if box_columns(stream.roles):
+        stream.roles = with_members(stream.roles, (record.fields for record in stream.first_records()))
     return Dataset._of(stream)

@@ -129,6 +129,7 @@ class _CocoFile(Records):
         objects, first = self.reader.objects, map(self.entries, range(min(len(self), FIRST_ROWS)))
         roles = {"images.file_name": "image", "images.id": "image_id", "images.width": "size", "images.height": "size"}
         own = {"bbox": "boxes:xywh", "category_id": "class_labels", "iscrowd": "is_crowd", "caption": "caption"}
+        own |= {"image_id": "image_id"}
         own |= {"segmentation": "masks"} if objects.has_masks else {}
         own |= {"keypoints": "keypoints"} if objects.point_count else {}
         roles |= {f"annotations.{name}": role for name, role in own.items()}

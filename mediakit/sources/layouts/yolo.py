@@ -67,7 +67,7 @@ def _pictures(place: str, folder: str) -> Iterator[str]:
         return
     lines = [line.strip() for line in read_text(location_at(place)).split("\n") if line.strip()]
     starts = os.path.dirname(place), folder
-    start = next((own for own in starts if any(exists(_joined(own, line)) for line in lines[:16])), folder)
+    start = max(starts, key=lambda own: sum(exists(_joined(own, line)) for line in lines[:16]))
     yield from (_joined(start, line) for line in lines)
 
 

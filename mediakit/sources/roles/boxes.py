@@ -89,8 +89,6 @@ def _typed_fields(sample: Sample, found: ObjectColumns, column: str, role: str) 
     fields = {"boxes": make_boxes(corners * np.tile(size[::-1], 2) if in_shares else corners, size)}
     if classes := found.with_role("class_labels"):
         fields["class_labels"] = class_labels(_class_numbers(classes, found.values[classes]))
-    elif not found.roles:  # an empty cell does not tell its members
-        fields["class_labels"] = class_labels([])
     if masks:
         remedy = f"or pass roles={{{masks!r}: 'carry'}}"
         fields["masks"] = outlines(list(map(_as_lists, found.values[masks])), size, remedy)

@@ -39,7 +39,7 @@ def numbers_in(values: Any, count: int, what: str) -> list[float]:
 def checked_corners(boxes: Sequence[Any], format: str) -> Numbers:
     "`[N,4]` of x1, y1, x2 and y2."
     corners = as_corners([numbers_in(box, 4, f"the box of object {n}") for n, box in enumerate(boxes)], format)
-    for number in np.flatnonzero((corners[:, 2:] < corners[:, :2]).any(1)):
+    for number in np.flatnonzero((corners[:, 2:] < corners[:, :2]).any(1)).tolist():
         raise bad_annotation(f"the box of object {number}, {boxes[number]}, has a negative size as {format.lower()}")
     return corners
 

@@ -26,7 +26,7 @@ from ..containers.table_rows import PER_OBJECT, Rows
 from ..labels import Labels, are_numbers, as_in_training, classes_of, given_classes
 from .cell_values import is_missing
 from .chat_rows import may_hold_chats
-from .object_columns import ObjectColumns, box_columns, object_columns, spread
+from .object_columns import ObjectColumns, box_columns, object_columns, spread, with_members
 from .reader import PATH_NAMES, URL_NAMES, RowReader
 from .roles import Roles, columns_with
 from .row_files import RowFiles
@@ -161,6 +161,9 @@ class TableOptions:
         given = columns_with(self.roles, *MEDIA, "messages", "question", "caption")
         return [name.strip().casefold() for name in (*given, *names)]
 
+    def _roles_of(self, table: Opened) -> dict[str, str]:
+        return with_members(roles_in(table.rows.columns, self.roles, table.name or "the table"), readable(table.rows))
+
     def _object_classes(self, table: Opened) -> str | None:
         "The column or member that has the class of each box."
         if not (boxes := box_columns(self.roles)):
@@ -229,7 +232,7 @@ class TableOptions:
             label.endswith(PER_OBJECT) or self._object_classes(table) or label not in rows.columns
         ):
             listed = named or ([] if are_numbers(list(numbers)) else list(numbers))  # what a plain number means
-            roles = roles_in(rows.columns, self.roles, table.name or "the table") if numbers else {}
+            roles = self._roles_of(table) if numbers else {}
             return Cells(
                 types, self.path, in_path, spans, None, numbers, {str(n): own for n, own in enumerate(listed)}, roles
             )
@@ -241,7 +244,7 @@ class TableOptions:
     def table_columns(self, table: Opened, cells: Cells, files: RowFiles, prefers: str = "") -> Columns:
         "The media and the caption are chosen for the whole table. Other roles are left to the reader."
         rows, title, first = table.rows, table.name or "the table", _first_row(table.rows)
-        roles = roles_in(rows.columns, self.roles, title)
+        roles = self._roles_of(table)
         url, kind = (
             MADE_PATH if self.path else self.url and named_column(rows.columns, "url", self.url, title),
             self.media,
