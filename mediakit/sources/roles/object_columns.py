@@ -129,7 +129,9 @@ def object_columns(row: Sample, roles: Mapping[str, str]) -> ObjectColumns:
     if "class_labels" not in roles.values():
         classes = [name for name, end in ends.items() if end in _CLASSES]
         if not (near or is_single):  # such a column may be about the whole picture
-            classes = [name for name in classes if isinstance(plain_cell(row[name]), list | tuple | None)]
+            classes = [
+                name for name in classes if isinstance(cell := plain_cell(row[name]), list | tuple) or _is_empty(cell)
+            ]
         usual |= {min(classes, key=lambda name: _CLASSES.index(ends[name])): "class_labels"} if classes else {}
     named = {name: role for name, role in roles.items() if role in ("class_labels", "per_object")}
     for name, role in (dict.fromkeys(ends if near else (), "per_object") | usual | named).items():

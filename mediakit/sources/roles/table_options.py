@@ -162,7 +162,8 @@ class TableOptions:
         return [name.strip().casefold() for name in (*given, *names)]
 
     def _roles_of(self, table: Opened) -> dict[str, str]:
-        return with_members(roles_in(table.rows.columns, self.roles, table.name or "the table"), readable(table.rows))
+        rows = table.rows.part(0) if isinstance(table.rows, HubStream) else readable(table.rows)
+        return with_members(roles_in(table.rows.columns, self.roles, table.name or "the table"), rows)
 
     def _object_classes(self, table: Opened) -> str | None:
         "The column or member that has the class of each box."
