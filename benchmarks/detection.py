@@ -32,7 +32,7 @@ BATCH = 8
 
 
 def _objects(rng: np.random.Generator, width: int, height: int) -> Iterator[dict[str, Any]]:
-    """As in COCO: about 7 to a picture, mostly small, with polygons of about 24 points, a tenth of them in two parts."""
+    """As in COCO: about 7 to a picture, mostly small, with polygons of about 24 points, a tenth in two parts."""
     for _ in range(rng.geometric(1 / 7.3)):
         radii = np.minimum(rng.lognormal(3.3, 1) * rng.uniform(0.7, 1.3, 2), (width / 2, height / 2))
         centre, parts = rng.uniform(radii, (width, height) - radii), []
@@ -144,8 +144,8 @@ def _opening(count: int, read: int) -> None:
 
 
 def detection(rounds: int) -> None:
-    _training(480, rounds)
-    _opening(118_000, 64)
+    _training(240, rounds)
+    _opening(125_000, 64)
 
 
 if __name__ == "__main__":

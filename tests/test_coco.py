@@ -145,7 +145,7 @@ def test_archives(tmp_path):
     whole = shutil.make_archive(tmp_path / "whole", "zip", tmp_path / "set")
     pictures = shutil.make_archive(tmp_path / "val2017", "zip", tmp_path / "set", "val2017")
     shutil.rmtree(tmp_path / "set/val2017")
-    with pytest.raises(FileNotFoundError, match="such as 7.jpg.*root="):
+    with pytest.raises(FileNotFoundError, match=r"such as 7.jpg.*root="):
         mk.from_coco(file)
     inside = mk.from_coco(f"{whole}/annotations/{file.name}")
     for ds in (inside, mk.from_coco(file, root=pictures), mk.from_coco(file, root=whole)):
@@ -308,7 +308,7 @@ def test_sets_with_other_classes_mix_only_under_one_list(tmp_path):
     coco = document()
     coco["categories"] = [{"id": 1, "name": "car"}, {"id": 3, "name": "bus"}, {"id": 18, "name": "chien é"}]
     files = written(tmp_path / "a"), written(tmp_path / "b", coco)
-    with pytest.raises(ValueError, match="different classes.*labels="):
+    with pytest.raises(ValueError, match=r"different classes.*labels="):
         mk.mix([mk.from_coco(file) for file in files])
     labels = ["bus", "car", "chien é", "person"]
     mixed = mk.mix([mk.from_coco(file, labels=labels) for file in files])

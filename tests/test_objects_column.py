@@ -120,7 +120,7 @@ def test_class_names_of_hugging_face(tmp_path, container, is_list):
 
 def test_names_of_classes_are_numbered_or_refused(tmp_path):
     rows = [{"objects": OBJECTS | {"category": ["dog", "cat"]}}]
-    with pytest.raises(mk.MediaError, match="'objects.category' has 'dog'.*labels="):
+    with pytest.raises(mk.MediaError, match=r"'objects.category' has 'dog'.*labels="):
         dataset("jsonl", tmp_path, rows, ROLE)[0]
     ds = dataset("jsonl", tmp_path, rows, ROLE, labels=True)
     assert ds.classes == ["cat", "dog"] and ds[0]["class_labels"].tolist() == [1, 0]
@@ -151,7 +151,7 @@ def test_shares_of_a_turned_photo_need_a_stated_size(tmp_path):
     exif[0x112] = 6
     Image.new("RGB", (32, 64)).save(file := tmp_path / "a.jpg", exif=exif)
     row, roles = {"image": file, "box": [0, 0, 0.5, 0.5]}, {"box": "boxes:xyxy:shares"}
-    with pytest.raises(mk.MediaError, match="EXIF.*width and height"):
+    with pytest.raises(mk.MediaError, match=r"EXIF.*width and height"):
         mk.from_items([row], roles=roles)[0]
     stored = mk.from_items([row | {"width": 32, "height": 64}], roles=roles).map(mk.Decode())
     assert stored[0]["boxes"].tolist() == [[32, 0, 64, 16]]
@@ -177,7 +177,7 @@ def test_a_bad_row_fails_alone(tmp_path, change, role, message):
 
 
 def test_a_misspelt_role_gives_no_empty_samples(tmp_path):
-    with pytest.raises(ValueError, match="no column 'objcts.bbox'"):
+    with pytest.raises(ValueError, match=r"no column 'objcts.bbox'"):
         dataset("jsonl", tmp_path, [{"objects": OBJECTS}], {"objcts.bbox": "boxes:xywh"})
     for container, name in (("jsonl", "objects.bbx"), ("shards", "objcts.bbox")):
         with pytest.raises(mk.MediaError, match=f"no boxes in '{name}'; it has .*objects.bbox"):
@@ -189,7 +189,7 @@ def test_with_no_role_they_are_refused_and_with_carry_they_stay(tmp_path, contai
     rows, shrink = [{"objects": OBJECTS}], mk.Decode(size=(16, 32))
     ds = dataset(container, tmp_path, rows, None)
     assert ds.schema.role["objects"] == "unread" and ds.map(mk.Decode())[0]["objects"] == OBJECTS
-    with pytest.raises(mk.MediaError, match="objects.bbox"):
+    with pytest.raises(mk.MediaError, match=r"objects.bbox"):
         ds.map(shrink)[0]
     for name in ("objects", "objects.bbox"):
         (sample,) = dataset(container, tmp_path, rows, {name: "carry"}).map(shrink)
@@ -199,7 +199,7 @@ def test_with_no_role_they_are_refused_and_with_carry_they_stay(tmp_path, contai
 def test_other_coordinates_and_lists_beside_the_boxes(tmp_path):
     row = {"objects": OBJECTS | {"landmarks": [[9, 9], [40, 20]]}, "tags": ["a", "b", "c"], "hard": [True, False]}
     crop, roles = mk.Decode(size=(32, 16)), ROLE | {"objects.landmarks": "carry"}
-    with pytest.raises(mk.MediaError, match="roles={'objects.landmarks'"):
+    with pytest.raises(mk.MediaError, match=r"roles={'objects.landmarks'"):
         dataset("jsonl", tmp_path, [row], ROLE).map(crop)[0]
     with pytest.raises(ValueError, match="'hard' may have a value for each"):
         dataset("jsonl", tmp_path, [row], roles).map(crop)[0]

@@ -16,7 +16,7 @@ from urllib.parse import urlsplit
 import numpy as np
 
 from ...core.timeline import Indices
-from ..file_parts import Slice
+from ..file_parts import Slice, check_version
 from ..file_signatures import crc32_of
 from .json_members import member_items
 from .kept_indexes import kept, load_arrays, save_arrays
@@ -60,7 +60,8 @@ class CocoIndex(NamedTuple):
         first, last = self.firsts[image : image + 2].tolist()
         places = self.images[2 * image : 2 * image + 2].tolist() + self.annotations[2 * first : 2 * last].tolist()
         pieces = []
-        with file.whole_file() as opened:
+        check_version(file.path, file.version)
+        with open(file.path, "rb", buffering=0) as opened:  # the pieces are small, and lie far apart
             for start, end in zip(places[::2], places[1::2], strict=True):
                 opened.seek(start)
                 pieces.append(opened.read(end - start))

@@ -32,7 +32,7 @@ from ...io.formats.line_index import BLANK
 from ...io.formats.text import decode_line, text_as_lines
 from ...io.location import location_at, reading
 from ...io.network.http import trusted
-from ...io.roots import SourceFolders
+from ...io.roots import SourceFolders, listed_folders
 from ...io.storage import pieces_of, temporary_file
 from ..labels import classes_of
 from .coco_folders import picture_at, picture_folder
@@ -65,12 +65,8 @@ class ReadCoco(SourceStep):
             picture = picture_at(sample["url"], self.files)
             sample |= {"url": getattr(picture, "name", picture), "image": picture}
             sample |= self.objects.fields(image, annotations)
-        folders = SourceFolders(roots=self.files.roots)
-        if not self.objects.has_boxes:
-            return Notes.add(sample, folders, drawn_on=self.drawn_on)
-        return Notes.add(
-            sample, folders, per_object=("is_crowd",), mirrored_points=self.mirrored_points, drawn_on=self.drawn_on
-        )
+        per_object = ("is_crowd",) if self.objects.has_boxes else ()
+        return Notes.add(sample, per_object=per_object, mirrored_points=self.mirrored_points, drawn_on=self.drawn_on)
 
 # %% ../../../nbs/sources/layouts/coco.ipynb #2e70df5a
 class _CocoFile(Records):
@@ -109,11 +105,15 @@ class _CocoFile(Records):
     def key(self, index: int) -> str:
         return self.keys[index]
 
+    @cached_property
+    def _folders(self) -> SourceFolders:
+        return listed_folders(self.reader.files.roots, self.index.names)
+
     def record(self, index: int) -> Record:
         with reading(self.file.path):
             text = self.index.read(index, self.file)
         own = {"url": self.index.names[index], "_annotations": text, "_is_doubled": index in self.doubled}
-        return Record.of({"key": self.key(index), **own})
+        return Record.of(Notes.add({"key": self.key(index), **own}, self._folders))
 
     def entries(self, index: int) -> list[Sample]:
         "An image and its annotations, as far as they can be read."
@@ -187,7 +187,7 @@ def _classes(
     categories: dict[int | str, Sample], labels: Sequence[str] | None, path: str
 ) -> tuple[tuple[str, ...], dict[str, int]]:
     "The classes, and each category's number among them by its id."
-    names = [str(category.get("name", own)) for own, category in categories.items()]
+    names = [str(own if category.get("name") is None else category["name"]) for own, category in categories.items()]
     classes = tuple(names) if labels is None else classes_of(labels, names, path)
     numbers = range(len(names)) if labels is None else list(map(classes.index, names))
     ids: dict[int, ClassId] = dict(zip(numbers, categories, strict=True))

@@ -10,7 +10,7 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from yaml import YAMLError
@@ -32,7 +32,7 @@ from ...io.formats.configs import parse_yaml, read_config
 from ...io.formats.text import read_text, storable
 from ...io.listing import walk
 from ...io.location import location_at
-from ...io.roots import SourceFolders
+from ...io.roots import SourceFolders, listed_folders
 from ..labels import classes_of
 from .yolo_labels import ReadYolo, is_polygon, label_lines, label_path
 
@@ -140,9 +140,13 @@ class _YoloFiles(Records):
         key = path.removeprefix(start) if path.startswith(start) else os.path.relpath(path, start)
         return key.replace(os.sep, "/")
 
+    @cached_property
+    def _folders(self) -> SourceFolders:
+        return listed_folders((self.folder,), self.pictures)
+
     def record(self, index: int) -> Record:
         fields = {"key": self.key(index), "url": self.pictures[index], "caption": ""}
-        return Record.of(Notes.add(fields, SourceFolders(roots=(self.folder,))))
+        return Record.of(Notes.add(fields, self._folders))
 
     def contents(self) -> list[str]:
         labels = digest(content_hash(label_path(self.pictures[n])) for n in spaced(len(self), 2**14))

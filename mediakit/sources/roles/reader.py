@@ -8,7 +8,6 @@ __all__ = ['URL_NAMES', 'PATH_NAMES', 'IS_READ', 'RowReader', 'hides_media', 'ma
 # %% ../../../nbs/sources/roles/reader.ipynb #f981cf10
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 from ...core.errors import MediaError
@@ -94,8 +93,8 @@ class RowReader:
         found = [] if is_blind else list(unused_media(others, chat, self.files))
         return self.with_times(with_unread(chat, found + list(dropped_questions(others, chat, _layout(row, chat)))))
 
-    def _by_roles(self, row: Sample, read: Callable[[Sample], Sample]) -> Sample:
-        "What `read` makes of the row, with the fields that it is not shown: the objects, and those that ride along."
+    def _by_roles(self, row: Sample, read: Callable[[Sample], Sample]) -> tuple[Sample, Sample]:
+        "What `read` makes of the row, with the objects that it is not shown; and the fields that only ride along."
         row, aside = with_roles(row, self.roles)
         row, objects = take_objects(row, self.roles)
         sample, carried_names = read(row), columns_with(self.roles, "carry")
@@ -103,13 +102,16 @@ class RowReader:
         carry += [name for name in carried_names if "." in name and name not in carry]
         if carry:
             sample = Notes.add(sample, carry=(*Notes.of(sample).carry, *carry))
-        return (sample if objects is None else with_objects(sample, objects, self.roles)) | aside
+        return sample if objects is None else with_objects(sample, objects, self.roles), aside
 
     def chat(self, row: Any, **options: Any) -> Sample:
         "The sample of a row that must be a chat, with the options of `chat_sample`."
         if not isinstance(row, Mapping):
             raise bad_chat(f"a record is a JSON object, not {type(row).__name__}")
-        return self._by_roles(dict(row), partial(self._chat, **options)) if self.roles else self._chat(row, **options)  # type: ignore[arg-type]
+        if not self.roles:
+            return self._chat(dict(row), **options)
+        chat, aside = self._by_roles(dict(row), lambda rest: self._chat(rest, **options))
+        return aside | chat
 
     def count_replies(self, row: Any) -> int:
         "How many replies are learned one by one under `split_turns`."
@@ -144,7 +146,8 @@ class RowReader:
             return with_stored_unread(sample, stored, (*self.roles, *self.settled))
         if not self.roles:
             return self._read(row, has_captions, needs_media, is_chat)
-        return self._by_roles(row, lambda rest: self._read(rest, has_captions, needs_media, is_chat))
+        sample, aside = self._by_roles(row, lambda rest: self._read(rest, has_captions, needs_media, is_chat))
+        return sample | aside
 
     def _read(self, row: Sample, has_captions: bool, needs_media: bool, is_chat: bool) -> Sample:
         if is_chat or holds_chat(row):
