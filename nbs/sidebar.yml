@@ -46,6 +46,7 @@ website:
               - engine/tickets.ipynb
               - data/dataset.ipynb
               - data/mixing.ipynb
+              - data/robot_mixes.ipynb
               - batching/collate.ipynb
               - batching/packing.ipynb
               - core/batch.ipynb
@@ -191,6 +192,7 @@ website:
               - sources/episodes/frames.ipynb
               - sources/episodes/hub.ipynb
               - sources/episodes/stored_statistics.ipynb
+              - data/robot_padding.ipynb
           - section: Other trainers' layouts
             contents:
               - sources/layouts/buckets.ipynb

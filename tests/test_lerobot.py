@@ -299,7 +299,7 @@ def test_statistics_are_those_of_all_frames(made, tmp_path):
         mk.statistics(ds.map(mk.Decode(size=4)), TOP, **QUIET)[TOP], pixels.transpose(0, 2, 3, 1).reshape(-1, 3)
     )
     narrow = mk.from_lerobot(write_episodes(tmp_path, [{"action": np.full((5, 1), 99, np.float32), "task": ""}]))
-    mixed = mk.statistics(mk.mix([mk.from_lerobot(made["v2.1"]), narrow], weights=[5, 2]), "action")["action"]
+    mixed = mk.statistics(mk.mix([mk.from_lerobot(made["v2.1"], cameras=[]), narrow], weights=[5, 2]), "action")["action"]
     assert mixed["count"].tolist() == [35, 25, 25] and mixed["mean"] == pytest.approx([(300 + 990) / 35, -12, 7])
     with pytest.raises(ValueError, match="no sample has a field 'actions'"):
         mk.statistics(ds, "actions")

@@ -23,6 +23,7 @@ from ..core.timeline import Indices
 from .dataset import Dataset
 from .extras import ExtraCopies
 from .records import Lineage, Position, Positioned, Records, Share, Stream
+from .robot_mixes import steps_in_mix
 from .running.job import Record
 from .streams import Laps, Parts
 from .weighted import MixOrder
@@ -266,6 +267,6 @@ def mix(
                 check_positive("each weight that is not 0", weight)
         if not any(weights := list(map(float, weights))):
             raise ValueError("mix needs a weight above 0")
-    steps, sources = (Branch(tuple(ds._steps for ds in named.values())),), [ds._records for ds in named.values()]
+    steps, sources = (Branch(steps_in_mix(named)),), [ds._records for ds in named.values()]
     about = _classes(list(named.values())), tuple(dict.fromkeys(n for ds in named.values() for n in ds._notices))
     return Dataset(mixed(list(named), sources, weights), steps, *about)

@@ -118,6 +118,10 @@ class Stream(ABC):
         "What each source's columns were taken for."
         return [line for source in self.sources() for line in source.schema()]
 
+    def joint_names(self) -> list[Mapping[str, Sequence[str]]]:
+        "For each set of robot episodes among its sources, the names of each field's dimensions."
+        return [names for source in self.sources() for names in source.joint_names()]
+
     def copy_key(self, key: str, copy: int) -> str:
         "The key of a copy. A copy of copies gets `##`, so that no two keys meet."
         return f"{key}{'#' * (self.depth + 1)}{copy}" if copy else key

@@ -59,6 +59,14 @@ def _chosen(layout: Layout, episodes: Iterable[int] | Mapping[int, slice | range
     return sorted(chosen)
 
 
+def _joint_places(layout: Layout, name: str, given: Sequence[str]) -> list[int]:
+    known = layout.features[name].joints
+    if isinstance(given, str) or not given or not set(given) <= set(known):
+        has = ", ".join(known) or "no names for them"
+        raise ValueError(f"joints= lists some joints of {name!r}, not {given!r:.80}; the set has {has}")
+    return list(map(known.index, given))
+
+
 def _has_files(layout: Layout, camera: str, places: Iterable[int]) -> bool:
     paths = (layout.path(place, camera) for place in places)
     return layout.features[camera].dtype == "image" or any(path and os.path.exists(path) for path in paths)
@@ -72,6 +80,7 @@ def from_lerobot(
     episodes: Iterable[int] | Mapping[int, slice | range] | None = None,
     cameras: Sequence[str] | None = None,  # Those to read; by default all
     names: Mapping[str, str] | None = None,  # Other names for its fields, so that it can be mixed with another set
+    joints: Mapping[str, Sequence[str]] | None = None,  # For some fields, the joints to give, by name and in this order
     fps: float | None = None,  # The rate that `windows` counts in; by default the set's, which must be a multiple of it
     timestamps: bool = True,  # False pairs each row with the video's next frame, whatever time the row states
 ) -> Dataset:
@@ -100,12 +109,15 @@ def from_lerobot(
     )
     if left_out := [name for name in offsets if layout.features[name].is_camera and name not in wanted]:
         raise ValueError(f"windows= names {left_out[0]!r}, which cameras= leaves out")
+    joints = joints or {}
+    vectors = zip(_features_named("joints", joints, layout, names), joints.values(), strict=True)
+    places = {name: _joint_places(layout, name, given) for name, given in vectors}
     if repository:
         download_episodes(repository[0], layout, [place for place, _, _ in chosen], wanted)
     unrecorded = [name for name in wanted if not _has_files(layout, name, range(len(layout.numbers)))]
     absent = [] if cameras or unrecorded == wanted or offsets.keys() & unrecorded else unrecorded
     kept = tuple(name for name in wanted if name not in absent)
-    reader = ReadFrame(Episodes(layout, timestamps), kept, offsets, float(rate), names)
+    reader = ReadFrame(Episodes(layout, timestamps), kept, offsets, float(rate), names, places)
     ds = Dataset._of(Frames(reader, *np.array(chosen, np.int64).reshape(-1, 3).T))
     return ds._with_notices(
         f"{root} declares the camera {name!r} and has no video of it, so it is left out" for name in absent

@@ -39,6 +39,15 @@ def _centre_and_scale(name: str, figures: Mapping[str, Any], mode: str) -> tuple
     return np.where(is_flat, other[0], centre), np.where(is_flat, other[1], scale)
 
 
+def _zero_where_absent(values: Any, present: Any) -> Any:
+    "`present` is a sample's flag, or a batch's flags."
+    if np.ndim(present):
+        return values * present.reshape(-1, *[1] * (values.ndim - 1))
+    if present:
+        return values
+    return as_tensor(np.zeros_like(values.array)) if isinstance(values, LaterTensor) else values * 0
+
+
 def _fitted(name: str, figures: NDArray[Any], shape: tuple[int, ...], is_padded: bool, fill: int) -> NDArray[Any]:
     "LeRobot stores the statistics of a single number as a list of one."
     if figures.shape == (1,) and shape[-1:] != (1,) and (len(shape) < 2 or not is_padded):
@@ -100,9 +109,10 @@ class Normalize(Step):
                 f"Normalize has statistics of {', '.join(self._scales)}, and none of those is among the fields"
             )
         result = copy(sample)
-        result.update(
-            {name: self._scaled(name, sample[name], sample.get(f"{name}_mask"), is_undoing) for name in names}
-        )
+        for name in names:
+            result[name] = self._scaled(name, sample[name], sample.get(f"{name}_mask"), is_undoing)
+            if (present := sample.get(f"{name}_present")) is not None:
+                result[name] = _zero_where_absent(result[name], present)
         return result
 
     def __call__(self, sample: Any) -> Any:

@@ -37,6 +37,15 @@ class Feature(NamedTuple):
         return self.dtype in ("video", "image")
 
     @property
+    def joints(self) -> list[str]:
+        "The name of each value of a vector; none unless each has its own."
+        groups = self.names.values() if isinstance(self.names, Mapping) else self.names
+        if isinstance(self.names, Mapping) and all(isinstance(place, int) for place in groups):
+            groups = sorted(self.names, key=self.names.__getitem__)
+        names = [str(name) for group in groups or () for name in (group if isinstance(group, list) else [group])]
+        return names if self.shape == (len(names),) == (len(set(names)),) else []
+
+    @property
     def size(self) -> tuple[int, int]:
         "Of a camera, whose channels may come first or last."
         is_first = len(self.shape) == 3 and self.shape[0] in (1, 3) and self.shape[2] > 4

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ...core.cameras import CameraFrames, cameras_to_read
+from ...core.cameras import CameraFrames, UnequalSizes, cameras_to_read
 from ...core.geometry import Fit, Pixels, Placement
 from ...core.lazy_tensors import as_tensor
 from ...core.limits import Limits
@@ -86,6 +86,8 @@ def read_cameras(decoding: Decoding) -> None:
         raise ValueError(
             f"this sample names its own frames, so Decode takes no fields=, clips=, views= or bars; {advice}"
         )
+    if (unequal := decoding.notes.get(UnequalSizes).cameras) and decoding.geometry()["size"] is None:
+        raise ValueError(f"the sets of this mix differ in the size of {unequal[0]!r}; give Decode a size=")
     if needs_following(decoding.sample, decoding.notes):
         size = next(iter(cameras.values())).size
         decoding.views[0] = _followed(decoding.views[0], decoding, size, decoding.placements(size)[0])
