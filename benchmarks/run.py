@@ -20,6 +20,7 @@ from loader import loader
 from prepared import prepared, threads
 from qwen import qwen
 from release import release
+from robot import robot
 from scale import scale
 from shards import shards
 from spans import spans
@@ -29,7 +30,7 @@ from web import web
 
 if __name__ == "__main__":
     # These need both cores. They fork, so they go before decord loads.
-    order = [loader, training, detection, decoded, shards, web, engine, threads, cut_speed]
+    order = [loader, training, detection, robot, decoded, shards, web, engine, threads, cut_speed]
     order += [video, codecs, layouts, prepared, spans, image, frames, archives, colour, chat, qwen]
     order += [cache, table, scale, curation, explorer, beyond_memory]
     usual = [part.__name__ for part in order]

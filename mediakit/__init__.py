@@ -61,6 +61,7 @@ if TYPE_CHECKING:
     from mediakit.steps.chat import Chat as Chat
     from mediakit.core.mp4_writer import Encode as Encode
     from mediakit.stored.folder.folder import write_folder as write_folder
+    from mediakit.stored.episodes.writing import write_lerobot as write_lerobot
     from mediakit.steps.random_crop import RandomResizedCrop as RandomResizedCrop
     from mediakit.stored.measures.measuring import measure as measure
     from mediakit.data.duplicates.finding import duplicates as duplicates
@@ -175,6 +176,7 @@ _HOMES = {
     "statistics": "stored.statistics",
     "update": "stored.update.own_stores",
     "write_folder": "stored.folder.folder",
+    "write_lerobot": "stored.episodes.writing",
     "write_shards": "stored.shards.shards",
 }
 __all__ = list(_HOMES)

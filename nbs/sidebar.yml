@@ -144,6 +144,7 @@ website:
               - controls/makers.ipynb
               - stored/shards/shards.ipynb
               - stored/folder/folder.ipynb
+              - stored/episodes/writing.ipynb
               - core/mp4_writer.ipynb
               - cli/prepare.ipynb
           - section: Extending
@@ -193,6 +194,10 @@ website:
               - sources/episodes/hub.ipynb
               - sources/episodes/stored_statistics.ipynb
               - data/robot_padding.ipynb
+              - stored/figures.ipynb
+              - stored/episodes/videos.ipynb
+              - stored/episodes/episode.ipynb
+              - stored/episodes/new_set.ipynb
           - section: Other trainers' layouts
             contents:
               - sources/layouts/buckets.ipynb

@@ -2,7 +2,11 @@
 
 import io
 import json
+import os
 import shutil
+import subprocess
+import sys
+from hashlib import sha1
 
 import av
 import numpy as np
@@ -10,12 +14,14 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 import torch
+from aiohttp import web
 from PIL import Image
 from pyarrow import parquet
 from torchvision.transforms import v2
 
 import mediakit as mk
 from mediakit.testing.robots import write_episodes
+from mediakit.testing.server import serve_with
 
 QUIET = {"workers": 0, "progress": False}
 LENGTHS, TOP, WRIST = (5, 9, 4, 7), "observation.images.top", "observation.images.wrist"
@@ -200,7 +206,7 @@ def png(array):
     return {"bytes": file.getvalue(), "path": "gone.png"}
 
 
-def test_pictures_in_parquet_and_depth(v3, tmp_path):
+def add_pictures_and_depth(v3):
     def add(table):
         table["still"] = [png(np.full((8, 12, 3), 10 * n, np.uint8)) for n in range(25)]
         table["near"] = [png(np.full((8, 12), 2001 * n, np.uint16)) for n in range(25)]
@@ -220,6 +226,10 @@ def test_pictures_in_parquet_and_depth(v3, tmp_path):
         for n in range(25):
             container.mux(stream.encode(av.VideoFrame.from_ndarray(np.full((32, 48), 160 * n, np.uint16), "gray12le")))
         container.mux(stream.encode())
+
+
+def test_pictures_in_parquet_and_depth(v3, tmp_path):
+    add_pictures_and_depth(v3)
     ds = mk.from_lerobot(v3, windows={"still": [-9, 1, 1], TOP: [0, 1]}).map(mk.Decode(size=(8, 12)))
     for own in (ds, mk.cache(ds, tmp_path / "kept", **QUIET)):
         (batch,) = mk.Loader(own, batch_size=25, workers=0)
@@ -299,7 +309,9 @@ def test_statistics_are_those_of_all_frames(made, tmp_path):
         mk.statistics(ds.map(mk.Decode(size=4)), TOP, **QUIET)[TOP], pixels.transpose(0, 2, 3, 1).reshape(-1, 3)
     )
     narrow = mk.from_lerobot(write_episodes(tmp_path, [{"action": np.full((5, 1), 99, np.float32), "task": ""}]))
-    mixed = mk.statistics(mk.mix([mk.from_lerobot(made["v2.1"], cameras=[]), narrow], weights=[5, 2]), "action")["action"]
+    mixed = mk.statistics(mk.mix([mk.from_lerobot(made["v2.1"], cameras=[]), narrow], weights=[5, 2]), "action")[
+        "action"
+    ]
     assert mixed["count"].tolist() == [35, 25, 25] and mixed["mean"] == pytest.approx([(300 + 990) / 35, -12, 7])
     with pytest.raises(ValueError, match="no sample has a field 'actions'"):
         mk.statistics(ds, "actions")
@@ -336,3 +348,108 @@ def test_normalising_copes_with_a_constant_joint_and_is_undone(made, mode, scale
 def test_a_gripper_that_is_nearly_always_shut_goes_by_its_least_and_greatest():
     normalize = mk.Normalize({"grip": {"min": [0], "q01": [0], "q99": [0], "max": [800]}}, "q01_q99")
     assert normalize({"grip": torch.tensor([0, 800])})["grip"].tolist() == [-1, 1]
+
+
+@pytest.fixture
+def offsets(made):
+    """Episode 3 starts at frame 18 of one camera's file, and at frame 4 of the other's."""
+    times = {"top_from": 18 / 30, "top_to": 25 / 30, "wrist_from": 4 / 30, "wrist_to": 11 / 30}
+    return times | {"top": f"{TOP}/chunk-000/file-000.mp4", "wrist": f"{WRIST}/chunk-000/file-001.mp4"}
+
+
+ROLES = {"top_from": "start", "top_to": "end", "wrist_from": "start:wrist", "wrist_to": "end:wrist"}
+
+
+def test_each_camera_of_a_table_has_its_own_span(made, offsets, tmp_path):
+    def frames(ds, **options):
+        batches = list(mk.Loader(ds, workers=0, **options))
+        seen = [shown(batch["video"][0]) for batch in batches]
+        assert seen == [[25 - own for own in shown(batch["wrist"][0])] for batch in batches]
+        return seen
+
+    pd.DataFrame([offsets]).to_csv(table := tmp_path / "table.csv", index=False)
+    ds = mk.from_table(table, url="top", root=made["v3.0"] / "videos", roles=ROLES)
+    decode = mk.Decode(fields=["video", "wrist"], clips=slice(None))
+    assert frames(ds.map(decode)) == frames(ds.map(decode), batch_frames=9) == [list(range(18, 25))]
+    assert frames(ds.map(mk.Chunks(seconds=0.1), decode)) == [[18, 19, 20], [21, 22, 23]]
+    assert frames(mk.cache(ds.map(decode), tmp_path / "kept", **QUIET)) == [list(range(18, 25))]
+    assert ds.schema.role["wrist_from"] == "start:wrist"
+    for write in (mk.write_shards, mk.write_folder):
+        with pytest.raises(ValueError, match="'wrist' has a span of its own"):
+            write(ds, tmp_path / write.__name__, **QUIET)
+    for camera in ("top", "hand"):
+        with pytest.raises(ValueError, match=f"span to '{camera}'.*plain roles"):
+            mk.from_table(table, url="top", root=made["v3.0"] / "videos", roles={"top_from": f"start:{camera}"})[0]
+
+
+def test_a_step_gives_each_camera_its_own_span(made, offsets, tmp_path):
+    def cut(sample):
+        return sample | {f"{n}_span": mk.Span(sample[f"{n}_from"], sample[f"{n}_to"]) for n in ("top", "wrist")}
+
+    row = offsets | {name: str(made["v3.0"] / "videos" / offsets[name]) for name in ("top", "wrist")}
+    for late, expected in ((0, [7, 1]), (-1, [8, 2])):  # the cache must see the new offset
+        moved = {name: row[name] + late / 30 for name in ("wrist_from", "wrist_to")}
+        ds = mk.from_items([row | moved]).map(cut, mk.Decode(fields=["top", "wrist"], clips=[0, 6]))
+        sample = mk.cache(ds, tmp_path, **QUIET)[0]
+        assert shown(sample["top"].frames) == [18, 24] and shown(sample["wrist"].frames) == expected
+
+
+FROM_THE_HUB = """import mediakit as mk
+def read(name, **options):
+    ds = mk.from_lerobot(name, cameras=["observation.images.wrist"], **options).map(mk.Decode())
+    loader = mk.Loader(ds, batch_size=99, workers=0, max_failure_rate=1)
+    (batch,) = loader
+    greys = batch["observation.images.wrist"].float().mean((1, 2, 3))
+    print((25 - greys / 10).round().long().tolist(), sorted(set(loader.report().failures.reason)))
+read("me/new", episodes=[2])
+read("hf://datasets/me/old@v2.1", episodes=[0, 1])
+for name in ("me/none", "me/new@v9", "me/other"):
+    try:
+        mk.from_lerobot(name)
+    except FileNotFoundError as error:
+        print(error)
+import huggingface_hub
+huggingface_hub.constants.HF_HUB_OFFLINE = True
+read("me/new", episodes=[2])
+read("hf://datasets/me/old@v2.1", episodes=[0, 1])"""
+
+
+def test_the_hub_is_asked_only_for_the_chosen_episodes_and_cameras(made, v2_1, tmp_path):
+    (v2_1 / f"videos/chunk-000/{WRIST}/episode_000001.mp4").unlink()
+    roots, commit, sent = {"new": made["v3.0"], "old": v2_1, "other": v2_1 / "data"}, "1" * 40, []
+
+    async def answer(request):
+        name, _, rest = request.path.partition("/datasets/me/")[2].partition("/")
+        if name not in roots or "v9" in rest:
+            return web.Response(
+                status=404, headers={"X-Error-Code": "RevisionNotFound" if name in roots else "RepoNotFound"}
+            )
+        files = {
+            str(path.relative_to(roots[name])): path.read_bytes() for path in roots[name].rglob("*.*") if path.is_file()
+        }
+        if rest.startswith("tree/"):
+            listed = [
+                {"type": "file", "path": n, "size": len(own), "oid": sha1(own).hexdigest()} for n, own in files.items()
+            ]
+            return web.json_response(listed)
+        if not rest.startswith("resolve/"):
+            return web.json_response({"id": f"me/{name}", "sha": commit, "siblings": [{"rfilename": n} for n in files]})
+        if (path := rest.split("/", 2)[2]) not in files:
+            return web.Response(status=404, headers={"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
+        sent.extend([path] if request.method == "GET" and not path.startswith("meta/") else [])
+        return web.Response(body=files[path], headers={"X-Repo-Commit": commit, "ETag": sha1(files[path]).hexdigest()})
+
+    with serve_with(answer) as hub:  # the client reads its settings when it is imported
+        env = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
+        env |= {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path / "hub")}
+        env |= {"HF_HUB_OFFLINE": "0", "HF_HUB_DISABLE_TELEMETRY": "1"}
+        done = subprocess.run([sys.executable, "-c", FROM_THE_HUB], env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    lines = done.stdout.splitlines()
+    assert lines[:2] == lines[5:] == ["[14, 15, 16, 17] []", "[0, 1, 2, 3, 4] ['not_found']"]
+    assert "me/none is no folder" in lines[2] and "no revision 'v9'" in lines[3] and "no LeRobot set" in lines[4]
+    assert sorted(sent) == [
+        *(f"data/chunk-000/{name}.parquet" for name in ("episode_000000", "episode_000001", "file-000")),
+        f"videos/chunk-000/{WRIST}/episode_000000.mp4",
+        f"videos/{WRIST}/chunk-000/file-001.mp4",
+    ]

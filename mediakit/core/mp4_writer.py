@@ -18,7 +18,7 @@ import numpy as np
 from .audio import Wave
 from .errors import check_count, check_positive
 from .geometry import Pixels
-from .identity import built_in
+from .identity import built_in, describe
 from .timeline import Indices, Seconds
 
 # %% ../../nbs/core/mp4_writer.ipynb #8afc967f
@@ -31,6 +31,7 @@ class Encode:
     fps: float | None = None  # Give it this constant rate, of the nearest frames
     quality: int = 80  # From 1 to 100, as for JPEG; x264's crf is 51 - 0.4 * quality
     audio: bool = True  # False leaves a video's sound out, and so does not fail if that is damaged
+    keyframes_only: bool = False  # For reading single frames: each is decoded alone, and the file is larger
 
     def __post_init__(self) -> None:
         if self.size is not None:
@@ -40,6 +41,11 @@ class Encode:
         check_count("quality", self.quality)
         if self.quality > 100:
             raise ValueError(f"quality is from 1 to 100, not {self.quality}")
+
+    def _settings(self) -> dict[str, Any]:
+        "For a store. It passes over options that it has not noted, so `keyframes_only` is a setting of its own."
+        options = describe(self)
+        return {"video": options} | ({"keyframes_only": True} if options.pop("keyframes_only") else {})
 
     def _size(self, height: int, width: int) -> tuple[int, int]:
         "What a picture is scaled to."
@@ -71,7 +77,8 @@ def timing(times: Seconds, duration: float, fps: float | None) -> Timing:
 
 # %% ../../nbs/core/mp4_writer.ipynb #9a95f816
 _LAYOUT = "keyint=17:min-keyint=17:scenecut=0:open-gop=0:bframes=7:b-adapt=0:b-pyramid=none"
-_LAYOUT += ":cpu-independent=1"  # or, with AVX-512, two runs give different files
+_KEYFRAMES_ONLY = "keyint=1:psy=0:aq-mode=0"  # the last two spend bits on looks, at a cost in accuracy
+_REPEATABLE = "cpu-independent=1"  # or, with AVX-512, two runs give different files
 _BT709, _LIMITED = 1, 1
 SOUND_RATES = (8000, 11025, 12000, 16000, 22050, 24000, 32000, 44100, 48000)
 
@@ -123,11 +130,13 @@ def write_movie(
     when: Timing,
     quality: int,
     sound: Sound | None,
+    keyframes_only: bool = False,
 ) -> None:
     import av  # `Clip` and `Encode` are of use without FFmpeg
 
     lengths = dict(zip(when.stamps[:-1].tolist(), np.diff(when.stamps).tolist(), strict=True))
-    options = {"preset": "veryfast", "tune": "fastdecode", "crf": f"{51 - 0.4 * quality:g}", "x264-params": _LAYOUT}
+    options = {"preset": "veryfast", "tune": "fastdecode", "crf": f"{51 - 0.4 * quality:g}"}
+    options["x264-params"] = f"{_KEYFRAMES_ONLY if keyframes_only else _LAYOUT}:{_REPEATABLE}"
     rate = Fraction(len(when.indices) / (int(when.stamps[-1]) * when.tick)).limit_denominator(10_000)
     with av.open(os.path.abspath(path), "w", "mp4", container_options={"movflags": "+faststart"}) as file:
         pictures: Any = file.add_stream("libx264", rate, options, height=size[0], width=size[1])

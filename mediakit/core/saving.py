@@ -69,6 +69,7 @@ def write_clip(clip: "Clip", path: str | os.PathLike[str], encode: Encode, audio
         when,
         encode.quality,
         _sound(audio) if audio is not None and encode.audio else None,
+        encode.keyframes_only,
     )
 
 

@@ -23,7 +23,7 @@ from ..core.limits import Limits
 from ..core.media import MEDIA_KINDS, PICTURE_KINDS, lead_field
 from ..core.notes import Notes
 from ..core.samples import Sample, as_list
-from ..core.span import Span, bad_span, holds_spans
+from ..core.span import Span, bad_span, holds_spans, own_spans
 from ..core.timeline import Timeline
 from ..core.unused_fields import UnusedFields
 from ..decode.image.in_memory import CHANNELS, is_picture_array
@@ -115,6 +115,11 @@ def with_span(sample: Sample, span: Span) -> Sample:
     "`sample`, cut to `span`. An ordinary column of that name is kept, as `table_span`."
     other = sample.get("span")
     kept = {} if other is None or holds_spans(other) else {"table_span": other}
+    before = other.start if isinstance(other, Span) else 0
+    for field, own in own_spans(sample).items():  # the other cameras keep in step
+        end = own.end if span.end is None else round(own.start + span.end - before, 9)
+        end = end if end is None or own.end is None else min(end, own.end)
+        kept[f"{field}_span"] = Span(round(own.start + span.start - before, 9), end)
     return sample | kept | {"span": span}
 
 
@@ -157,6 +162,8 @@ def video_as_it_is(
     sample: Sample, source: Any, limits: Limits, backend: str | Backend = "pyav", number: int = 0, count: int = 1
 ) -> Video:
     "`source` as a `Video`, cut to the sample's span: the one that an earlier step opened, if that is the same."
+    if isinstance(sample.get("video_span"), Span):
+        raise ValueError("the span of `video` goes in the field `span`, not in `video_span`")
     span = span_in(sample, number, count)
     if isinstance(source, Video):
         if source._span == span and (span is not None or source._zero == source.start):

@@ -24,14 +24,15 @@ def repository_of(root: str) -> tuple[str, str | None] | None:
 def download_metadata(name: str, revision: str | None) -> str:
     "The folder of that revision, which is named after its commit."
     from huggingface_hub import snapshot_download
-    from huggingface_hub.errors import LocalEntryNotFoundError, RepositoryNotFoundError
+    from huggingface_hub.errors import LocalEntryNotFoundError, RepositoryNotFoundError, RevisionNotFoundError
 
     try:
         return str(snapshot_download(name, repo_type="dataset", revision=revision, allow_patterns=["meta/*"]))
+    except RevisionNotFoundError as error:
+        raise FileNotFoundError(f"{name} has no revision {revision!r} on the Hub") from error
     except (LocalEntryNotFoundError, RepositoryNotFoundError) as error:
-        raise FileNotFoundError(
-            f"{name} is no folder here, and the Hub does not give a dataset of that name"
-        ) from error
+        problem = f"{name} is no folder here, and the Hub does not give a dataset of that name"
+        raise FileNotFoundError(f"{problem}; a private or gated one needs `hf auth login`") from error
 
 
 def download_episodes(name: str, layout: Layout, places: Iterable[int], cameras: Iterable[str]) -> None:

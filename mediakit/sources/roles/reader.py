@@ -25,7 +25,7 @@ from .chat_formats import chat_sample, modality_of
 from .chat_rows import MEDIA_FIELDS, holds_chat, tidied
 from .doubts import dropped_questions, no_media, unused_media, unused_text
 from .files import Identify
-from .roles import Roles, columns_with, with_roles
+from .roles import Roles, columns_with, time_columns, with_roles
 from .row_files import RowFiles
 from ...steps.uncut import with_times_noted
 from ...tokens.messages import MEDIA, ChatForm, bad_chat
@@ -82,7 +82,7 @@ class RowReader:
     def with_times(self, sample: Sample) -> Sample:
         if all(sample.get(kind) is None for kind in MEDIA) or ("span" in sample and sample["span"] is None):
             return sample
-        return with_times_noted(sample, {*self.settled, *columns_with(self.roles, "start", "end")})
+        return with_times_noted(sample, {*self.settled, *time_columns(self.roles)})
 
     def _chat(self, row: Sample, **options: Any) -> Sample:
         row = tidied(row, self.roles)

@@ -25,7 +25,7 @@ from ...core.identity import is_built_in
 from ...core.notes import Notes
 from ...core.notices import notify
 from ...core.samples import Sample
-from ...core.span import GRACE
+from ...core.span import GRACE, Span, own_spans
 from ...core.timeline import Frames, Selection, Timeline, select
 from ...decode.video.video import Video
 from ...io.location import reading
@@ -36,8 +36,9 @@ from ..sample_media import OpenedVideo, is_several, open_video, open_videos
 
 # %% ../../../nbs/steps/field_readers/videos.ipynb #bac8e5f5
 def _lag(video: Video, lead: Video) -> float:
-    "Under one span, cameras of different rates have their first frames at different times."
-    return (video.start - video._zero) - (lead.start - lead._zero)
+    "Cameras of different rates have their first frames at different times from the starts of their spans."
+    this, leading = (own.start - own._zero - (own._span or Span()).start for own in (video, lead))
+    return this - leading
 
 
 def _common_timeline(cameras: Mapping[str, Video]) -> Timeline:
@@ -102,7 +103,8 @@ def _chosen_videos(decoding: Decoding) -> Iterator[_VideoToRead]:
             yield _VideoToRead("video", video, choose_frames(decoding, video))
         return
     sources = decoding.camera_files(still=False)
-    cameras = {name: open_video(sample, source, limits, backend) for name, source in sources.items()}
+    spans = {name: {"span": span} for name, span in own_spans(sample).items()}
+    cameras = {name: open_video(sample | spans.get(name, {}), file, limits, backend) for name, file in sources.items()}
     if not cameras:
         return
     lead = next(iter(cameras.values()))

@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import Any
 
 from ...core.errors import Filtered, MediaError, check_share
-from ...core.identity import describe
 from ...core.media import media_of
 from ...core.mp4_writer import Encode
 from ...core.notes import Notes
@@ -128,7 +127,8 @@ def write_folder(
     for notice in frozen_draws(ds.steps):
         warnings.warn(f"write_folder: {notice}", stacklevel=2)
     members = Members(95, Encoding(video or Encode(), everything=video is not None), keep_urls=keep_urls)
-    with Names(home, {"video": describe(video)} | ({"keep_urls": True} if keep_urls else {})) as names:
+    settings = video._settings() if video else {"video": None}
+    with Names(home, settings | ({"keep_urls": True} if keep_urls else {})) as names:
         finished = names.finished()
 
         def keep(done: dict[str, Any]) -> None:

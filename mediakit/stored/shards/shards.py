@@ -20,7 +20,7 @@ from pyarrow import parquet
 
 from ...core.errors import check_count, check_share
 from ...core.geometry import Colour, Size
-from ...core.identity import describe, describe_steps
+from ...core.identity import describe_steps
 from ...core.mp4_writer import Encode
 from ...core.notes import Notes
 from ...core.ranks import find_rank
@@ -186,7 +186,7 @@ def write_shards(
     }
     settings |= {"executor": "ray"} if executor == "ray" else {}  # it cuts the shards elsewhere
     settings |= {"data": ds._records.fingerprint(), **step_settings(ds._steps)}
-    settings |= {"video": describe(video)} if video else {}
+    settings |= video._settings() if video else {}
 
     timings, notices = dict[str, float](), frozen_draws(ds.steps)
     for notice in notices:

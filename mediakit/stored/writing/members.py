@@ -26,7 +26,7 @@ from ...core.limits import Limits
 from ...core.mp4_writer import Encode
 from ...core.notes import Notes
 from ...core.samples import Sample
-from ...core.span import holds_spans
+from ...core.span import holds_spans, own_spans
 from ...core.step import Step
 from ...core.targets.stored import take_targets
 from ...core.urls import redact_key, redacted, without_secrets
@@ -194,6 +194,9 @@ class Members(Step):
             raise TypeError(
                 "decoded views and cameras cannot be stored in a shard; store the files, and decode on reading"
             )
+        if spanned := own_spans(sample):
+            advice = "keep the decoded frames with mk.cache, or write each camera as a dataset of its own"
+            raise ValueError(f"{next(iter(spanned))!r} has a span of its own, which cannot be stored; {advice}")
         item = item_fields(sample)
         unheard: Sample = {UNHEARD: True} if loses_sound(sample) else {}
         sample, spans, figures = self._as_stored(without_columns(sample))
