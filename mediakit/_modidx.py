@@ -5013,6 +5013,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                'mediakit/sources/episodes/layout.py'),
                                                   'mediakit.sources.episodes.layout._feature': ( 'sources/episodes/layout.html#_feature',
                                                                                                  'mediakit/sources/episodes/layout.py'),
+                                                  'mediakit.sources.episodes.layout._paths': ( 'sources/episodes/layout.html#_paths',
+                                                                                               'mediakit/sources/episodes/layout.py'),
                                                   'mediakit.sources.episodes.layout._version_2': ( 'sources/episodes/layout.html#_version_2',
                                                                                                    'mediakit/sources/episodes/layout.py'),
                                                   'mediakit.sources.episodes.layout._version_3': ( 'sources/episodes/layout.html#_version_3',

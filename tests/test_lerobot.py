@@ -188,6 +188,7 @@ def test_a_damaged_file_and_an_empty_cell_fail_by_name(v2_1):
 def test_the_faults_of_a_converted_set(v2_1):
     def spoil(info):
         info["features"]["observation.images.unused"] = info["features"][TOP]
+        info["chunks_size"] = 1000.0
         info["data_path"] = info["data_path"].replace("episode_chunk", "episode_index")
 
     edit_info(v2_1, spoil)

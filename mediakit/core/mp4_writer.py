@@ -29,7 +29,7 @@ class Encode:
 
     size: int | None = None  # The shorter side; a smaller video stays as it is
     fps: float | None = None  # Give it this constant rate, of the nearest frames
-    quality: int = 80  # From 1 to 100, as for JPEG; x264's crf is 51 - 0.4 * quality
+    quality: int = 80  # From 1 to 100, as for JPEG; x264's crf, or for keyframes only its qp, is 51 - 0.4 * quality
     audio: bool = True  # False leaves a video's sound out, and so does not fail if that is damaged
     keyframes_only: bool = False  # For reading single frames: each is decoded alone, and the file is larger
 
@@ -77,7 +77,7 @@ def timing(times: Seconds, duration: float, fps: float | None) -> Timing:
 
 # %% ../../nbs/core/mp4_writer.ipynb #9a95f816
 _LAYOUT = "keyint=17:min-keyint=17:scenecut=0:open-gop=0:bframes=7:b-adapt=0:b-pyramid=none"
-_KEYFRAMES_ONLY = "keyint=1:psy=0:aq-mode=0"  # the last two spend bits on looks, at a cost in accuracy
+_KEYFRAMES_ONLY = "keyint=1:psy=0"  # `psy` spends bits on looks, at a cost in accuracy
 _REPEATABLE = "cpu-independent=1"  # or, with AVX-512, two runs give different files
 _BT709, _LIMITED = 1, 1
 SOUND_RATES = (8000, 11025, 12000, 16000, 22050, 24000, 32000, 44100, 48000)
@@ -135,7 +135,9 @@ def write_movie(
     import av  # `Clip` and `Encode` are of use without FFmpeg
 
     lengths = dict(zip(when.stamps[:-1].tolist(), np.diff(when.stamps).tolist(), strict=True))
-    options = {"preset": "veryfast", "tune": "fastdecode", "crf": f"{51 - 0.4 * quality:g}"}
+    # A crf counts on the eye missing the faults of a moving picture, and would cost single frames 4 dB.
+    coarseness = {"qp": str(round(51 - 0.4 * quality))} if keyframes_only else {"crf": f"{51 - 0.4 * quality:g}"}
+    options = {"preset": "veryfast", "tune": "fastdecode", **coarseness}
     options["x264-params"] = f"{_KEYFRAMES_ONLY if keyframes_only else _LAYOUT}:{_REPEATABLE}"
     rate = Fraction(len(when.indices) / (int(when.stamps[-1]) * when.tick)).limit_denominator(10_000)
     with av.open(os.path.abspath(path), "w", "mp4", container_options={"movflags": "+faststart"}) as file:

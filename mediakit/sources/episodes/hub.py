@@ -37,14 +37,18 @@ def download_metadata(name: str, revision: str | None) -> str:
 
 def download_episodes(name: str, layout: Layout, places: Iterable[int], cameras: Iterable[str]) -> None:
     "A file that the Hub lacks fails its own episodes, when they are read."
-    from huggingface_hub import hf_hub_download
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
     from huggingface_hub.errors import RemoteEntryNotFoundError
+
+    commit = os.path.basename(layout.root)
 
     def download(choices: tuple[str, ...]) -> None:
         for file in () if any(os.path.exists(os.path.join(layout.root, file)) for file in choices) else choices:
-            with suppress(RemoteEntryNotFoundError):
-                hf_hub_download(name, file, repo_type="dataset", revision=os.path.basename(layout.root))
-                return
+            # The cache also knows which files the Hub lacks, so a set that was read once opens offline.
+            if try_to_load_from_cache(name, file, repo_type="dataset", revision=commit) is None:
+                with suppress(RemoteEntryNotFoundError):
+                    hf_hub_download(name, file, repo_type="dataset", revision=commit)
+                    return
 
     videos = [camera for camera in cameras if layout.features[camera].dtype == "video"]
     wanted = {tuple(layout.names(place, camera)) for place in places for camera in (None, *videos)}

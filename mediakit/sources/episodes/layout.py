@@ -11,6 +11,7 @@ import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import lru_cache
 from glob import escape, glob
 from typing import Any, NamedTuple
 
@@ -122,7 +123,7 @@ class Layout:
         given = self.info["data_path" if camera is None else "video_path"]
         if not self.places:
             number = int(self.numbers[place])
-            values = {"episode_index": number, "episode_chunk": number // (self.info.get("chunks_size") or 1000)}
+            values = {"episode_index": number, "episode_chunk": number // self.info["chunks_size"]}
             ending = (
                 "episode_{episode_index:06d}.parquet"
                 if camera is None
@@ -139,7 +140,7 @@ class Layout:
 
     def path(self, place: int, camera: str | None = None) -> str | None:
         "None if the set does not say. The file may not be there."
-        paths = list(map(self._inside, self.names(place, camera)))
+        paths = _paths(self, int(place), camera)
         return next(filter(os.path.exists, paths), paths[0]) if len(paths) > 1 else next(iter(paths), None)
 
     def start(self, place: int, camera: str) -> float:
@@ -147,6 +148,12 @@ class Layout:
 
     def files_under(self, folder: str, ending: str = ".parquet") -> list[str]:
         return sorted(glob(os.path.join(escape(self.root), folder, "**", f"*{ending}"), recursive=True))
+
+
+@lru_cache(4096)
+def _paths(layout: Layout, place: int, camera: str | None) -> list[str]:
+    "Kept, since each sample asks for several."
+    return list(map(layout._inside, layout.names(place, camera)))
 
 # %% ../../../nbs/sources/episodes/layout.ipynb #f8e2f314
 def _version_3(root: str, videos: list[str]) -> tuple[dict[int, str], dict[str, NDArray[Any]]]:
@@ -188,7 +195,8 @@ def read_layout(root: str) -> Layout:
             str(info["codebase_version"]),
             {name: _feature(own) for name, own in info["features"].items()},
         )
-        if not float(info["fps"]) > 0:
+        info["chunks_size"] = int(info.get("chunks_size") or 1000)
+        if not 0 < float(info["fps"]) < np.inf:
             raise ValueError("fps must be above 0")
     if not version.startswith(("v2.", "v3.")) or info.get("storage_format", "lerobot") not in (
         "lerobot",
