@@ -117,11 +117,11 @@ def _speed(home: Path, episodes: int, long_episodes: int, count: int, rounds: in
         return mk.from_lerobot(root, windows=WINDOWS).map(mk.Decode(size=224))
 
     of_long, kept = (
-        f"as they are, files of {long_episodes * SECONDS / 60:g} min",
+        f"as they are, files of {long_episodes * SECONDS / 60:.3g} min",
         mk.cache(decoded(short), home / "kept", progress=False),
     )
     jobs = {
-        f"as they are, files of {episodes * SECONDS / 60:g} min": (decoded(short), count),
+        f"as they are, files of {episodes * SECONDS / 60:.3g} min": (decoded(short), count),
         of_long: (decoded(long), count),
         f"prepared: {report.prepared['psnr']:.1f} dB, {size:.2f} of the size": (decoded(home / "prepared"), 4 * count),
         "kept pixels": (kept, 12 * count),
@@ -134,8 +134,9 @@ def _speed(home: Path, episodes: int, long_episodes: int, count: int, rounds: in
 
 
 _OPEN = """import itertools, sys, time, psutil, torch, mediakit as mk
+from_lerobot = mk.from_lerobot  # the first use imports it
 began = time.perf_counter()
-ds = mk.from_lerobot(sys.argv[1], windows={"action": range(50)})
+ds = from_lerobot(sys.argv[1], windows={"action": range(50)})
 opened = time.perf_counter()
 with mk.Loader(ds.repeat(20) if len(ds) < 10**4 else ds, batch_size=32, shuffle=True, workers=2) as loader:
     next(batches := iter(loader))

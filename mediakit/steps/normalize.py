@@ -51,7 +51,7 @@ def _zero_where_absent(values: Any, present: Any) -> Any:
 def _fitted(name: str, figures: NDArray[Any], shape: tuple[int, ...], is_padded: bool, fill: int) -> NDArray[Any]:
     "LeRobot stores the statistics of a single number as a list of one."
     if figures.shape == (1,) and shape[-1:] != (1,) and (len(shape) < 2 or not is_padded):
-        return figures[0]
+        return figures.reshape(())
     if is_padded and figures.ndim == 1 and len(figures) < shape[-1]:
         return np.pad(figures, (0, shape[-1] - len(figures)), constant_values=fill)
     if shape[len(shape) - figures.ndim :] != figures.shape:
@@ -86,7 +86,7 @@ class Normalize(Step):
             hasattr(values, "shape") or isinstance(values, list | float | int)
         ):
             raise TypeError(f"{name!r} is no array of numbers; normalise pictures with Loader(normalize=)")
-        array = values if hasattr(values, "new_tensor") else np.asarray(values)
+        array: Any = values if hasattr(values, "new_tensor") else np.asarray(values)
         centre, scale = (
             _fitted(name, own, tuple(array.shape), mask is not None, fill)
             for fill, own in enumerate(self._scales[name])

@@ -208,7 +208,8 @@ def read_layout(root: str) -> Layout:
     videos = [name for name, feature in features.items() if feature.dtype == "video"]
     tasks, columns = _version_2(root) if version.startswith("v2.") else _version_3(root, videos)
     numbers, lengths = columns["episode_index"], columns["length"]
-    if not (lengths >= 0).all() or not (numbers >= 0).all() or len(np.unique(numbers)) < len(numbers):
+    counts = np.append(numbers, lengths)
+    if not (np.isfinite(counts) & (counts >= 0)).all() or len(np.unique(numbers)) < len(numbers):
         raise MediaError(
             "its episodes do not each have a length and a number of their own", reason="corrupt", source=root
         )
