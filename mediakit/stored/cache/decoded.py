@@ -55,7 +55,7 @@ def take_windows(sample: Sample) -> tuple[Sample, CachePlan, dict[str, dict[str,
 
     An entry is named after its content, so a frame is stored once however many windows have it.
     """
-    notes, windows, entries = Notes.of(sample), {}, {}
+    notes, windows, entries = Notes.of(sample), {}, dict[str, dict[str, Tensor]]()
     for name, _ in notes.get(Windows).offsets:
         if isinstance(frames := sample.get(name), Tensor) and (name in notes.cameras or kind_of(frames)):
             own = [{"raw": torch.from_numpy(tensor_bytes(frame))} for frame in frames]

@@ -20,6 +20,7 @@ from ...core.errors import MediaError
 from ...core.mp4_writer import Encode
 from ...core.samples import Sample
 from ...core.step import step_name
+from ...core.timeline import Indices
 from ...data.dataset import Dataset
 from ...data.records import Chosen
 from ...data.reports.report import Drop, Report
@@ -34,9 +35,10 @@ from ..update.passes import Passes, store_folder
 # %% ../../../nbs/stored/episodes/writing.ipynb #ca291ae1
 def _episodes_of(ds: Dataset) -> tuple[ReadFrame, list[Sample]]:
     "The reader of its set, and a record for each episode."
-    frames, choices = ds._records, []
+    frames, choices = ds._records, list[Indices]()
     while isinstance(frames, Chosen) and not frames.copies:
-        frames, choices = frames.records, [np.asarray(frames.indices, np.int64), *choices]
+        choices.insert(0, np.asarray(frames.indices, np.int64))
+        frames = frames.records
     if not isinstance(frames, Frames):
         raise ValueError("write_lerobot takes one set from mk.from_lerobot, before any mix, repeat, join or cache")
     if len(ds._steps) > 1:
@@ -153,6 +155,6 @@ def write_lerobot(
     if not errors:
         return report
     size = sum(path.stat().st_size for path in home.glob("videos/*/*/*.mp4"))
-    psnr = float(10 * np.log10(255**2 / max(np.mean(errors), 0.01)))
+    psnr = float(10 * np.log10(255**2 / max(sum(errors) / len(errors), 0.01)))
     figures = {"videos": len(new.lines) * len(new.videos), "bytes": size, "tried": len(errors), "psnr": psnr}
     return replace(report, prepared=figures)
