@@ -11,6 +11,8 @@ website:
           - recipes/one_sample.ipynb
           - recipes/classification.ipynb
           - recipes/image_classes.ipynb
+          - recipes/detection.ipynb
+          - recipes/segmentation.ipynb
           - recipes/chats.ipynb
           - recipes/benchmark.ipynb
           - recipes/diffusion.ipynb
@@ -424,6 +426,7 @@ website:
               - stored/measures/scanning.ipynb
               - stored/measures/store.ipynb
               - stored/measures/subjects.ipynb
+              - stored/measures/objects.ipynb
               - stored/measures/taking.ipynb
           - section: Cuts, bars and copies
             contents:
@@ -505,8 +508,10 @@ website:
               - viz/ranges.ipynb
               - viz/reports.ipynb
               - viz/profiles.ipynb
+              - viz/previews.ipynb
               - viz/samples.ipynb
               - viz/spreads.ipynb
+              - viz/targets.ipynb
               - viz/templates.ipynb
               - viz/texts.ipynb
               - viz/thumbnails.ipynb
@@ -514,6 +519,10 @@ website:
               - viz/tracing.ipynb
               - viz/transcript.ipynb
               - viz/widgets.ipynb
+          - section: Parts of recipes
+            contents:
+              - recipes/image_processors.ipynb
+              - recipes/objects.ipynb
           - section: Commands
             contents:
               - cli/checking.ipynb

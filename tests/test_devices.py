@@ -18,6 +18,7 @@ from mediakit.core.ranks import _timeout
 from mediakit.testing import models
 from mediakit.testing.samples import sample_folder
 from mediakit.testing.server import serve
+from mediakit.testing.shapes import shapes_folder
 from mediakit.testing.shards import sample_shards
 from mediakit.testing.timed import class_folder, timed_folder
 
@@ -307,6 +308,23 @@ def diffusion_folder(options):
     options = options | {"bucket": mk.Bucket(resolution=32, multiple=16), "encoders": diffusion_encoders()}
     loader = mk.recipes.diffusion_folder(sample_folder() / "images", batch_size=2, **options)
     return loader, models.tiny_diffusion()[2], loss
+
+
+def detection(options):
+    from transformers import DetrImageProcessor
+
+    processor = DetrImageProcessor(size={"shortest_edge": 48, "longest_edge": 64})
+    loader = mk.recipes.detection(shapes_folder() / "train/annotations.json", processor, batch_size=2, **options)
+    return loader, models.tiny_detr(3), lambda model, batch: model(**batch.inputs).loss
+
+
+def segmentation(options):
+    from transformers import SegformerImageProcessor
+
+    train = shapes_folder() / "train"
+    ds = mk.from_folder(train / "images").map(mk.Companions("classes", train / "classes"))
+    loader = mk.recipes.segmentation(ds, SegformerImageProcessor(size=64), batch_size=2, **options)
+    return loader, models.tiny_segformer(4), lambda model, batch: model(**batch.inputs).loss
 
 
 def links(server, pattern):

@@ -27,21 +27,38 @@ if TYPE_CHECKING:
     from mediakit.profiling.result import Profile
 
 # %% ../../nbs/cli/checking.ipynb #2f895002
-_KINDS = ("folder", "file", "shards", "table", "chats", "mixture")
+_KINDS = ("folder", "file", "shards", "table", "chats", "mixture", "coco", "yolo")
 _OF_TABLES = ("url", "caption", "root", "split", "columns", "delimiter", "encoding", "media", "roles")
 _TAKEN = {"table": _OF_TABLES, "folder": ("encoding", "media", "roles"), "shards": ("roles",)}
 _TAKEN |= {"chats": ("root", "encoding", "split", "roles"), "mixture": ("root", "roles")}
+_TAKEN |= {"coco": ("root",), "yolo": ("split",)}
 _BESIDE = (".txt", ".json", ".jsonl", ".csv", ".parquet", ".html", ".md")  # Such as captions and reports
 _SHARDS = r"\.(tar|tar\.\w+|tgz)$"
 
 
-def _holds_chats(path: str) -> bool:
+def _head(path: str) -> bytes:
     from mediakit.io.formats.text import decompressor
 
     with open(path, "rb") as file:
         unpack = decompressor(file.read(10))
         file.seek(0)
-        head = (unpack(file) if unpack else file).read(2**16).replace(b"\0", b"")
+        return bytes((unpack(file) if unpack else file).read(2**16)).replace(b"\0", b"")
+
+
+def _is_coco(path: str) -> bool:
+    "Of a JSON file. COCO's is one object with lists of objects, where a table has a list or a line for each row."
+    head = _head(path).lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n")
+    has_lists = re.search(rb'"(images|annotations|categories)"\s*:\s*\[\s*[{\]]', head)
+    return head[:1] == b"{" and bool(has_lists) and not (re.search(rb"}\s*\n\s*{", head) or _holds_chats(path))
+
+
+def _is_yolo(path: str) -> bool:
+    "Of a YAML file."
+    return bool(re.search(rb"(?m)^(\xef\xbb\xbf|\xff\xfe)?(names|nc|train|val)\s*:", _head(path)))
+
+
+def _holds_chats(path: str) -> bool:
+    head = _head(path)
     return (
         bool(re.search(rb'"(conversations?|messages|chosen|chosen_assistant)"\s*:', head))
         or head.lstrip(b"\xef\xbb\xbf\xff\xfe \r\n")[:1] == b"["
@@ -97,6 +114,10 @@ def kind_of(path: str) -> str:
         return "folder" if all(_is_report(str(file)) for file in found) else "table"
     if re.search(r"\.zip(/[^.]*)?$", name):
         return "folder"
+    if re.search(r"\.json(\.\w+)?$", name) and os.path.isfile(path) and _is_coco(path):
+        return "coco"
+    if re.search(r"\.ya?ml$", name) and os.path.isfile(path) and _is_yolo(path):
+        return "yolo"
     if re.search(r"\.jsonl?(\.\w+)?$", name) and os.path.isfile(path) and _holds_chats(path):
         return "chats"
     patterns = {
@@ -124,15 +145,15 @@ def span_option(words: list[str] | None) -> Any:
 
 def add_source_options(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
-    add("path", help="a folder, a file, shards, a table, chats or a mixture")
+    add("path", help="a folder, a file, shards, a table, chats, a mixture, COCO's JSON or YOLO's YAML")
     add("--kind", choices=_KINDS, help="what the path is, if that cannot be told")
     add("--limit", type=int, help="only the first this many records")
-    add("--root", metavar="FOLDER", help="where the paths in a table or in chats start")
+    add("--root", metavar="FOLDER", help="where the paths in a table, in chats or in a COCO file start")
     add("--url", metavar="COLUMN", help="the column of URLs, paths or bytes")
     add("--caption", metavar="COLUMN", help="the column of captions")
     add("--role", dest="roles", nargs=2, action="append", metavar=("COLUMN", "ROLE"), help="what a column is for")
     add_layout_options(add)
-    add("--split", help="of a hub name, which also needs --kind table")
+    add("--split", help="of a YOLO set; or of a hub name, which also needs --kind table")
     add("--allow-private", action="store_true", help="fetch a table's links from addresses that are not public too")
     add("--workers", type=int, help="processes (one for each core)")
 

@@ -9,6 +9,7 @@ __all__ = ['add_options', 'prepare']
 import argparse
 import sys
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -103,6 +104,12 @@ def _source(paths: list[str], kind: str | None, options: dict[str, Any]) -> mk.D
     is_chosen = kind is not None
     if kind is None and (kind := kind_of(paths[0])) == "folder":
         kind = "table" if options.keys() & _FOR_TABLES or _holds_only_tables(paths[0]) else kind
+    if kind in ("coco", "yolo"):
+        taken = "root" if kind == "coco" else "split"
+        _refuse({name: value for name, value in options.items() if name != taken}, f"for a table, not for {kind}")
+        read: Callable[..., mk.Dataset] = mk.from_coco if kind == "coco" else mk.from_yolo
+        sets = [read(path, **{name: value for name, value in options.items() if name == taken}) for path in paths]
+        return mk.mix(sets) if sets[1:] else sets[0]
     if kind not in ("folder", "shards"):
         return mk.from_table(paths, **options)
     for path in paths:

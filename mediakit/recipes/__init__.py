@@ -2,8 +2,10 @@
 
 from mediakit.core.arguments import describe as _describe
 from mediakit.recipes.classification import video_classes
+from mediakit.recipes.detection import detection
 from mediakit.recipes.image_classes import image_classes
 from mediakit.recipes.masked import masked_video
+from mediakit.recipes.segmentation import segmentation
 from mediakit.recipes.timed_captions import video_text
 from mediakit.recipes.chats import vlm_chats
 from mediakit.recipes.diffusion import diffusion_folder
@@ -12,9 +14,11 @@ from mediakit.recipes.shards import vlm_shards
 from mediakit.recipes.web import web_media
 
 __all__ = [
+    "detection",
     "diffusion_folder",
     "image_classes",
     "masked_video",
+    "segmentation",
     "video_classes",
     "video_latents",
     "video_text",

@@ -17,7 +17,7 @@ from unittest.mock import patch
 import numpy as np
 import torch
 
-from .predictions import by_sample, joined
+from .predictions import Whole, by_sample, joined, labels_by_sample
 
 # %% ../../nbs/training/scoring.ipynb #7000c2e8
 class Scored(NamedTuple):
@@ -41,7 +41,8 @@ def _weight(inputs: Any, model: Any, count: int) -> int:
     if not isinstance(labels, torch.Tensor):
         return count
     is_shifted = labels.ndim > 1 and _is_decoder_only(model)
-    return int((labels[..., 1:] if is_shifted else labels).ne(-100).sum())
+    ignored = getattr(getattr(model, "config", None), "semantic_loss_ignore_index", -100)
+    return int((labels[..., 1:] if is_shifted else labels).ne(ignored).sum())
 
 
 def _is_left_padded(batch: Any, inputs: Any) -> bool:
@@ -112,6 +113,16 @@ class Scorer:
         self.totals.update({name: weight * mean for name, mean in means.items()})
         self.weights.update(dict.fromkeys(means, weight))
 
+    @contextmanager
+    def _named_outputs(self, batch: Any) -> Iterator[list[Any]]:
+        "For a batch that makes its own `results`: what the model gives. The `Trainer` would drop the outputs' names."
+        outputs = list[Any]()
+        if not hasattr(batch, "results") or self.trainer.preprocess_logits_for_metrics is not None:
+            yield outputs
+            return
+        with self.trainer.model.register_forward_hook(lambda model, inputs, output: outputs.append(output)):
+            yield outputs
+
     def __call__(self, keys: list[str], batch: Any) -> dict[str, Scored]:
         "A spare batch, which has no keys, is run and forgotten."
         trainer, count = self.trainer, len(keys)
@@ -119,7 +130,11 @@ class Scorer:
         weight, start = _weight(inputs, trainer.model, count), None if self.loss_only else self._prompt_length(inputs)
         is_left = _is_left_padded(batch, inputs) and not (self.generates and start is not None)
         inputs = _with_positions(inputs, trainer.model) if is_left else inputs
-        with _own_losses(trainer), trainer._step_metrics(is_spare=not keys) as means:
+        with (
+            _own_losses(trainer),
+            trainer._step_metrics(is_spare=not keys) as means,
+            self._named_outputs(batch) as named,
+        ):
             model = trainer._wrap_model(trainer.model, training=False)
             loss, output, labels = trainer.prediction_step(model, inputs, start is None, ignore_keys=self.ignore_keys)
         if keys and weight:
@@ -130,9 +145,11 @@ class Scorer:
         if trainer.preprocess_logits_for_metrics is not None:
             output = trainer.preprocess_logits_for_metrics(output, labels)
         wanted, main = trainer.args.include_for_metrics, getattr(trainer.model, "main_input_name", "input_ids")
+        results = batch.results(named[-1]) if named else None
         columns = (
-            by_sample(output, count),
-            by_sample(labels, count),
+            by_sample(output, count) if results is None else [Whole(results[key]) for key in keys],
+            # Results are in the files' pixels, so the batch's labels are not their truth.
+            labels_by_sample(labels if results is None else None, count),
             batch["reference"] if "reference" in batch else [None] * count,
             by_sample(inputs[main] if "inputs" in wanted else None, count),
             by_sample(loss.repeat(count) if "loss" in wanted and loss is not None else None, count),

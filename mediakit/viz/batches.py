@@ -5,7 +5,10 @@
 # %% auto #0
 __all__ = ['batch_text', 'batch_view']
 
-# %% ../../nbs/viz/batches.ipynb #8373aaab
+# %% ../../nbs/viz/batches.ipynb #5b813234
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -16,7 +19,8 @@ from ..core.samples import SIDES
 from ..core.span import Span
 from .media import MOST_VIEWS, as_image, audio_view, thinned, under_mask
 from .parts import Group, Key, Part, Picture, Text, column, tile
-from .samples import companion_views
+from .samples import class_names, companion_views
+from .targets import Painter, part_of, target_fields
 from .texts import caption_of
 from .transcript import SideBySide, TokenView
 
@@ -32,7 +36,18 @@ def _plain(batch: Batch, pixels: Tensor) -> Tensor:
     return torch.cat([pixels[..., :3, :, :] * std + mean, pixels[..., 3:, :, :]], -3)
 
 
-def _picture(batch: Batch, name: str, at: tuple[int, ...], most: int, side: int) -> list[Part]:
+def _targets(batch: Batch, at: tuple[int, ...]) -> dict[str, Any]:
+    "Those of one row, or of one view of it."
+    own, count = {}, len(batch.get("key", ()))
+    for name, value in batch.items():
+        if isinstance(value, list | Tensor) and getattr(value, "ndim", 1) and len(value) >= max(count, at[0] + 1):
+            own[name] = part_of(value, at[0])
+            if name in batch._views and at[1:] and own[name] is not None:
+                own[name] = part_of(own[name], at[1])
+    return target_fields(own)
+
+
+def _picture(batch: Batch, name: str, at: tuple[int, ...], most: int, side: int, painter: Painter | None) -> list[Part]:
     "One row, or one view of it, of a field of images or of clips."
     pixels, real = _plain(batch, batch[name][at]), batch[f"{name}_mask"][at] if f"{name}_mask" in batch else None
     if "bool_masked_pos" in batch:
@@ -40,26 +55,29 @@ def _picture(batch: Batch, name: str, at: tuple[int, ...], most: int, side: int)
         pixels = under_mask(pixels, mask, batch._patches)
     if real is None or real.shape != pixels.shape[-2:]:  # an `after` step may have resized the pixels
         real = torch.ones(pixels.shape[-2:], dtype=torch.bool)
+    frames, times = {}, batch.get(f"{name}_times", batch.get("times"))
     if pixels.ndim == 3:
-        return [tile(as_image(pixels, real), "", 200 if len(at) == 1 else side)]
-    tiles, times = [], batch.get(f"{name}_times", batch.get("times"))
-    for i in thinned(len(pixels), most):
+        frames, side = {0: (as_image(pixels, real), "")}, 200 if len(at) == 1 else side
+    for i in thinned(len(pixels), most) if pixels.ndim > 3 else ():
         is_real = "frame_mask" not in batch or bool(batch["frame_mask"][at][i])
         text = "padding" if not is_real else "" if times is None else f"{times[at][i]:.2f} s"
-        tiles.append(tile(as_image(pixels[i], real.cpu() & is_real), text, side))
-    return tiles
+        frames[i] = as_image(pixels[i], real.cpu() & is_real), text
+    if painter and (targets := _targets(batch, at)):
+        return painter.views(frames, targets, max(side, 104))
+    return [tile(image, text, side) for image, text in frames.values()]
 
 
-def _pictures(batch: Batch, row: int) -> list[Part]:
+def _pictures(batch: Batch, row: int, painter: Painter) -> list[Part]:
     tiles: list[Part] = []
     for name in dict.fromkeys(("image", "video", *batch._cameras)):
         if not isinstance(batch.get(name), Tensor):
             continue
+        own_painter = None if tiles else painter  # targets lie on the first picture
         if name in batch._views and batch[name].ndim > 4:
             views = range(min(batch[name].shape[1], MOST_VIEWS))
-            parts = [(f"view {n}", _picture(batch, name, (row, n), 3, 72)) for n in views]
+            parts = [(f"view {n}", _picture(batch, name, (row, n), 3, 72, own_painter)) for n in views]
         else:
-            parts = [("", _picture(batch, name, (row,), 8, 104))]
+            parts = [("", _picture(batch, name, (row,), 8, 104, own_painter))]
         for title, own in parts:
             title = " ".join(filter(None, (name if batch._cameras else "", title)))
             tiles += [column(Text(title, "quiet"), Group(own), gap=1)] if title else own
@@ -88,8 +106,9 @@ def batch_text(batch: Batch) -> str:
     views = (view for row in range(min(count, _MOST_ROWS)) for view in _tokens(batch, row))
     return "\n\n".join(map(repr, (batch, *views)))
 
-# %% ../../nbs/viz/batches.ipynb #8b067230
-def batch_view(batch: Batch) -> Part:
+# %% ../../nbs/viz/batches.ipynb #e1fae463
+def batch_view(batch: Batch, classes: Sequence[str] = ()) -> Part:
+    painter = Painter(class_names(batch, classes or getattr(batch, "_class_names", ())))
     packed = "cu_seqlens" in batch
     rows = [{"key": key} for key in batch.get("key", [""] * (len(batch["cu_seqlens"]) - 1))] if packed else batch.rows()
     parts: list[Part] = []
@@ -99,7 +118,7 @@ def batch_view(batch: Batch) -> Part:
         main, names = row.get("video", row.get("image")), dict.fromkeys([*batch._aligned, *batch._pictures])
         names = {name: None for name in names if name not in batch._cameras}
         side = 104 if "video" in own else 200
-        media = _pictures(batch, number) + companion_views(row, main, names, batch._aligned, side)
+        media = _pictures(batch, number, painter) + companion_views(row, main, names, batch._aligned, side)
         if isinstance(row.get("audio"), Tensor) and "audio_sample_rate" in batch:
             at = (number, 0) if "audio" in batch._views else (number,)
             if rate := int(batch["audio_sample_rate"][at]):
@@ -109,9 +128,11 @@ def batch_view(batch: Batch) -> Part:
         tokens = [view.part for view in _tokens(batch, number)]
         width = 760 if len(media) > 1 or tokens else max(min(main.shape[-1], 200) if main is not None else 0, 150)
         width = 760 if batch._views or batch._cameras else width
+        if len(media) > 1 and not tokens and "video" not in own and _targets(batch, (number,)):
+            width = 300  # so that two such rows fit side by side
         key = f"{row.get('key', '')}{' (repeat)' * bool(row.get('is_repeat'))}"
         key += f"  {row['span']}" if isinstance(row.get("span"), Span) else ""
         texts = [Key(key, width), Text(caption_of(row), width=width, lines=2)]
         parts.append(column(*[Group(texts, gap=10)] if width == 760 else texts, Group(media), *tokens))
     rest = [Text(f"and {len(rows) - _MOST_ROWS} more", "quiet")] if len(rows) > _MOST_ROWS else []
-    return column(Text(repr(batch), "quiet", lines=None), Group(parts, gap=12), *rest, gap=6)
+    return column(Text(repr(batch), "quiet", lines=None), Group(parts, gap=12), *rest, *painter.legend(), gap=6)

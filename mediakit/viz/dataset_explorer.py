@@ -219,9 +219,9 @@ class DatasetExplorer(Pager):
 
     def _steps_view(self, tile: Tile) -> Part:
         if (caption := standing(self.choice, tile)[1]) is None:
-            return steps_view(self.ds._steps, tile.record, self.seed)
+            return steps_view(self.ds._steps, tile.record, self.seed, self.ds._classes or ())
         steps = after_opening(self.ds._steps, AddColumns())
-        return steps_view(steps, with_caption(tile.record, caption), self.seed)
+        return steps_view(steps, with_caption(tile.record, caption), self.seed, self.ds._classes or ())
 
     def _describe(self, tile: Tile) -> None:
         self.detail.value, self._described = markup(self._steps_view(tile)), tile

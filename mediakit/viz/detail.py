@@ -5,18 +5,24 @@
 # %% auto #0
 __all__ = ['steps_view']
 
-# %% ../../nbs/viz/detail.ipynb #786942f4
+# %% ../../nbs/viz/detail.ipynb #90256712
+from collections.abc import Sequence
+from contextlib import suppress
+
 from ..core.errors import MediaError
 from ..core.limits import Limits
 from ..core.notes import NOTES, Notes
 from ..core.samples import Sample
 from ..core.step import Steps
+from ..core.targets.kinds import MAPS
 from ..data.running.chain import RunSettings
 from ..data.running.job import Record
+from ..steps.found_companions import FoundCompanions
 from ..steps.sample_media import is_decoded, is_video_array, media_in, video_as_it_is
 from .parts import Group, Part, Text, column, tile
 from .players import video_player
-from .samples import sample_view, still_of
+from .samples import class_names, sample_view, still_of, unread_target_views
+from .targets import Painter
 from .texts import media_in_turns
 from .thumbnails import problem
 from .tracing import Traced, traces
@@ -25,7 +31,7 @@ from .tracing import Traced, traces
 _SIDE, _MOST_IMAGES = 560, 6
 
 
-def _large(forms: list[Sample]) -> list[Part]:
+def _large(forms: list[Sample], classes: Sequence[str]) -> list[Part]:
     "The last form whose media is still a file: downloaded and cut to its span, but not yet made small."
     for sample in (media_in_turns(form) | form for form in reversed(forms)):
         videos, images = media_in(sample, "video"), media_in(sample, "image")[:_MOST_IMAGES]
@@ -33,21 +39,29 @@ def _large(forms: list[Sample]) -> list[Part]:
             videos = media_in(sample, "video")
             return [video_player(video_as_it_is(sample, videos[0], Limits(), count=len(videos)), _SIDE)]
         if images and not is_decoded(images[0]):
-            side = _SIDE if len(images) == 1 else _SIDE // 2
+            side, painter = _SIDE if len(images) == 1 else _SIDE // 2, Painter(class_names(sample, classes))
+            with suppress(MediaError):  # the steps below say what is wrong with its targets
+                if views := unread_target_views(Notes.add(sample, crop=None), painter, side):
+                    return [column(Group(views), *painter.legend())]
             return [tile(still_of(sample, "image", image, side), "", side) for image in images]
     return []
 
 
-def steps_view(steps: Steps, record: Record, seed: int) -> Part:
+def _drawn_notes(sample: Sample) -> tuple[object, ...]:
+    notes = Notes.of(sample)
+    return notes.crop, [slot.field for slot in notes.get(FoundCompanions).slots if slot.options.kind in MAPS]
+
+
+def steps_view(steps: Steps, record: Record, seed: int, classes: Sequence[str] = ()) -> Part:
     "The sample as its source gave it, and what each step changed."
     parts, forms = list[Part](), [record.flat()]
 
     def show(name: str, before: Sample, after: Sample) -> None:
         changed = [field for field in after if not parts or field not in before or before[field] is not after[field]]
-        if parts and Notes.of(before).crop == Notes.of(after).crop:  # no other note is drawn
+        if parts and _drawn_notes(before) == _drawn_notes(after):
             changed = [field for field in changed if field != NOTES]
         try:
-            view = sample_view(after, changed, animate=True) if changed else Text("no change", "quiet")
+            view = sample_view(after, changed, animate=True, classes=classes) if changed else Text("no change", "quiet")
         except (MediaError, TypeError) as error:  # a later step will say so too
             view = Text(str(error), "bad", lines=None)
         parts.extend([Text(name, "title"), view])
@@ -60,7 +74,7 @@ def steps_view(steps: Steps, record: Record, seed: int) -> Part:
     if job.error is not None:
         parts += [Text(text, "bad", lines=None) for text in problem(job.error, job.stage)]
     try:
-        large = _large(forms)
+        large = _large(forms, classes)
     except (MediaError, TypeError) as error:
         large = [Text(f"it cannot be shown whole: {error}", "bad", lines=None)]
     return column(Text(f"{job.key}, with seed {seed}", "title"), Group(large), *parts, gap=6)

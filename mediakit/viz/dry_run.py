@@ -29,6 +29,8 @@ from ..profiling.result import AdviceList, Profile
 from ..profiling.stage_advice import input_advice, slow_stages
 from ..steps.decode import Decode
 from ..steps.sample_media import is_decoded, media_in, open_videos
+from ..stored.measures.objects import listed, named, object_counts, object_summary
+from .previews import carrying_the_rest
 
 # %% ../../nbs/viz/dry_run.ipynb #acfa8372
 def _undecoded(sample: Sample) -> dict[str, Any]:
@@ -50,24 +52,33 @@ class _HeaderFacts(NamedTuple):
     columns: Mapping[str, Any] = {}
 
 
+class _ObjectCounts(NamedTuple):
+    columns: Mapping[str, Any] = {}
+
+
 def read_headers(sample: Sample) -> Sample:
     if not Notes.of(sample).get(_HeaderFacts).columns:
         with suppress(MediaError):  # decoding will say so, under its own limits
             for kind, source in list(_undecoded(sample).items())[:1]:
                 facts = {"kind": kind} | _facts(sample, kind, source, Limits())
                 sample = Notes.add(sample, _HeaderFacts(facts))
+    if not (notes := Notes.of(sample)).get(_ObjectCounts).columns:  # before `Decode` cuts boxes and leaves some out
+        header = notes.get(_HeaderFacts).columns
+        if counts := object_counts(sample, (header.get("height"), header.get("width"))):
+            sample = Notes.add(sample, _ObjectCounts(counts))
     return sample
 
 
 def decode(sample: Sample) -> Sample:
     for kind in _undecoded(sample):
-        sample = Decode(only=kind, size=None if Notes.of(sample).crop else 64, sample_rate=None, channels=None)(sample)
+        size = None if Notes.of(sample).crop else 64
+        sample = Decode(only=kind, size=size, sample_rate=None, channels=None)(carrying_the_rest(sample))
     return sample
 
 
 def summarise(sample: Sample) -> Sample:
     notes = Notes.of(sample)
-    row = {"key": sample["key"], **notes.get(_HeaderFacts).columns}
+    row = {"key": sample["key"], **notes.get(_HeaderFacts).columns, **notes.get(_ObjectCounts).columns}
     if sides := [side for side in SIDES if f"{side}input_ids" in sample]:
         row["tokens"] = sum(len(sample[f"{side}input_ids"]) for side in sides)
         labels = [np.asarray(sample[f"{side}labels"]) != -100 for side in sides if f"{side}labels" in sample]
@@ -133,5 +144,11 @@ def dry_run(ds: Dataset, limit: int | None, progress: bool = True, **options: An
     shapes.update(("size", f"{row['width']}x{row['height']}") for row in rows if "width" in row)
     shapes.update(("aspect", f"{row['width'] / row['height']:.1f}") for row in rows if "width" in row)
     shapes.update(("seconds", round(row["duration"])) for row in rows if row.get("duration"))
+    for row in (row for row in rows if "object_classes" in row):
+        row["object_classes"] = named(row["object_classes"], ds._classes or ())
+    lines, charts = object_summary(rows)
+    if keys := [drop.key for drop in report._drops if drop.reason == "bad_annotation"]:
+        lines.append(f"samples that fail for an annotation, and are in no count: {listed(keys)}")
+    report, shapes = replace(report, notices=(*report.notices, *lines)), shapes + charts
     timings = {name: seconds for name, seconds in report.timings.items() if name not in ours}
     return replace(report, timings=timings, _samples=tuple(rows), _shapes=shapes, _is_check=True), _profile(loaders[0])

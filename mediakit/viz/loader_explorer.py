@@ -7,7 +7,7 @@ __all__ = ['LoaderExplorer']
 
 # %% ../../nbs/viz/loader_explorer.ipynb #5de8e8d0
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import ipywidgets as widgets
@@ -23,9 +23,10 @@ from .widgets import Explorer, markup, row
 _KEPT = 20  # Views of earlier batches
 
 
-def _view(batch: object) -> Part:
+def _view(batch: object, classes: Sequence[str]) -> Part:
     try:
-        return show(Batch(batch) if type(batch) is dict and isinstance(batch.get("key"), list) else batch).part
+        batch = Batch(batch) if type(batch) is dict and isinstance(batch.get("key"), list) else batch
+        return show(batch, classes=classes).part
     except TypeError:  # a collate of the user's own
         items = (
             batch.items()
@@ -60,7 +61,8 @@ class LoaderExplorer(Explorer):
             return markup(column(Text(said, "title"), problem, show(self.twin.report()).part))
         self.batch, report = batch, self.twin.report()
         title = Text(f"epoch {report.epoch}, batch {self.twin._progress.batches}", "title")
-        return markup(column(title, _view(batch), Text("\n".join(report._top_reasons()), "bad", lines=None)))
+        view = _view(batch, self.twin._setup.ds._classes or ())
+        return markup(column(title, view, Text("\n".join(report._top_reasons()), "bad", lines=None)))
 
     def _go(self, step: int) -> None:
         if self.place + step == len(self.views) and not self.stopped:

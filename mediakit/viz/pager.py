@@ -152,7 +152,7 @@ class Pager(Explorer):
 
     def _tiles_of(self, records: Mapping[int, Record]) -> list[Tile]:
         missing = {row: record for row, record in records.items() if row not in self._tiles}
-        made = self._tiles | make_tiles(self.ds._steps, missing, self.seed)
+        made = self._tiles | make_tiles(self.ds._steps, missing, self.seed, self.ds._classes or ())
         # Kept for a click that is on its way, and for going back. A stream's records hold their files.
         spare = (1 if self.choice.is_stream else 3) * self.size.value + 12
         earlier = [row for row in made if row not in records][-spare:]

@@ -30,7 +30,9 @@ def report_bars(report: Report) -> dict[str, BarChart]:
         charts["dropped, by reason"] = BarChart(commonest(reasons))
     for kind, counts in shapes.items():
         ranged = kind in ("frames", "tokens", "seconds")
-        charts[f"samples by {kind}"] = BarChart(in_ranges(counts) if ranged else commonest(counts))
+        charts[kind if kind.startswith("objects by") else f"samples by {kind}"] = BarChart(
+            in_ranges(counts) if ranged else commonest(counts)
+        )
     for unit in ("samples", "learned_tokens"):
         if shares := report._shares(unit):
             largest = list(shares.items())[:10]

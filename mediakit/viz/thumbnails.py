@@ -6,8 +6,9 @@
 __all__ = ['SIDE', 'problem', 'face', 'blurb', 'dataset_view']
 
 # %% ../../nbs/viz/thumbnails.ipynb #a4d13a69
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import closing
+from dataclasses import replace
 from time import monotonic
 
 from ..core.errors import Filtered, MediaError
@@ -17,10 +18,14 @@ from ..data.dataset import Dataset
 from ..data.records import Share
 from ..data.reports.report import Drop
 from ..data.running.chain import RunSettings
+from ..steps.field_readers.views import each_view
+from ..steps.sample_media import is_decoded
 from ..tokens.messages import ReadableTokens
 from .media import as_image, waveform
 from .parts import Card, Group, Key, Part, Photo, Table, Text, column
-from .samples import drawable_media, sound_of, still_of
+from .previews import has_unread_targets, previewed
+from .samples import class_names, drawable_media, sound_of, still_of
+from .targets import Painter, target_fields
 from .texts import caption_of, turns_of
 from .tracing import Trace, Traced, traces
 
@@ -34,22 +39,27 @@ def problem(error: Exception, stage: str) -> tuple[str, str]:
     return f"{kind} in {stage}: {getattr(error, 'reason', type(error).__name__)}", getattr(error, "message", str(error))
 
 
-def _picture(sample: Sample) -> Part | None:
+def _picture(sample: Sample, painter: Painter, is_good: bool) -> Part | None:
+    sample = previewed(sample, SIDE - 2, 1) if is_good and has_unread_targets(sample) else each_view(sample)[0]
     for kind, value in drawable_media(sample).items():
         if kind == "audio":
             return waveform(sound_of(sample, as_list(value)[0], 10).samples[:2], SIDE - 4)
-        (image := still_of(sample, kind, value, SIDE)).thumbnail((SIDE - 2, SIDE - 2))
+        image = still_of(sample, kind, value, SIDE)
+        if is_decoded(value) and (targets := target_fields(sample)):
+            frames, own = getattr(value, "frames", value), replace(painter, names=class_names(sample, painter.names))
+            return Photo(own.thumbnail(image, targets, SIDE - 2, len(frames) // 2 if frames.ndim == 4 else 0))
+        image.thumbnail((SIDE - 2, SIDE - 2))
         return Photo(image)
     blocks = [block for reading in Notes.of(sample).get(ReadableTokens).by_side.values() for block in reading.blocks]
     return next((Photo(as_image(each)) for block in blocks for each in block.thumbnails if each is not None), None)
 
 
-def face(trace: Trace) -> Part:
+def face(trace: Trace, painter: Painter) -> Part:
     "A square with the sample's picture, or with what went wrong."
     sample, error, stage, picture = trace.job.sample or {}, trace.job.error, trace.job.stage, None
     try:
         if error is None or isinstance(error, Filtered):
-            picture = _picture(sample if drawable_media(sample) else trace.pictured or sample)
+            picture = _picture(sample if drawable_media(sample) else trace.pictured or sample, painter, error is None)
     except MediaError as found:
         error, stage = (found, "decoding") if error is None else (error, stage)
     except TypeError:  # a step has made it something that is no picture
@@ -71,17 +81,21 @@ def blurb(trace: Trace) -> str:
     return ""
 
 # %% ../../nbs/viz/thumbnails.ipynb #0dad8a0c
-def dataset_view(ds: Dataset, most: int = 10, seconds: float = 3, drops: Iterable[Drop] = ()) -> Part:
+def dataset_view(
+    ds: Dataset, most: int = 10, seconds: float = 3, drops: Iterable[Drop] = (), classes: Sequence[str] = ()
+) -> Part:
     "`drops` are from a full read, which finds faults that a first frame does not show."
     failed = {drop.key: drop for drop in drops if drop.outcome == "failed"}
-    tiles, began, chain = [], monotonic(), Traced(ds._steps)
+    tiles, began, chain, painter = [], monotonic(), Traced(ds._steps), Painter(classes or ds._classes or ())
     with closing(ds._records.read(Share(buffer_bytes=2**24))) as records:
         for trace in (trace for record, _ in records for trace in traces(chain, record, RunSettings())):
             if drop := failed.get(trace.job.key):
                 trace.job.fail(MediaError(drop.message, reason=drop.reason), drop.stage)
-            tiles.append(column(face(trace), Key(trace.job.key, SIDE), Text(blurb(trace), width=SIDE, lines=2), gap=1))
+            tiles.append(
+                column(face(trace, painter), Key(trace.job.key, SIDE), Text(blurb(trace), width=SIDE, lines=2), gap=1)
+            )
             if len(tiles) == most or monotonic() - began > seconds:
                 break
     schema = [Table(lines.head(40).reset_index())] if len(lines := ds.schema) else []
     problems = (Text(problem, "bad") for problem in lines.attrs["problems"][:5])
-    return column(Text(repr(ds)), Group(tiles, gap=8), *schema, *problems)
+    return column(Text(repr(ds)), Group(tiles, gap=8), *painter.legend(), *schema, *problems)

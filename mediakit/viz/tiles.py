@@ -16,6 +16,7 @@ from ..core.step import Steps
 from ..data.running.job import Record
 from .choosing import Choice
 from .parts import Key, Part, Text, column
+from .targets import Painter
 from .templates import asset, render
 from .texts import brief
 from .thumbnails import SIDE, blurb, face
@@ -35,9 +36,9 @@ class TileSection(NamedTuple):
     tiles: Sequence[Tile]
 
 
-def make_tiles(steps: Steps, records: Mapping[int, Record], seed: int) -> dict[int, Tile]:
+def make_tiles(steps: Steps, records: Mapping[int, Record], seed: int, classes: Sequence[str] = ()) -> dict[int, Tile]:
     pairs = zip(records.items(), first_traces(steps, list(records.values()), seed), strict=True)
-    return {row: Tile(row, record, face(trace), blurb(trace)) for (row, record), trace in pairs}
+    return {row: Tile(row, record, face(trace, Painter(classes)), blurb(trace)) for (row, record), trace in pairs}
 
 
 def standing(choice: Choice, tile: Tile) -> tuple[bool, str | None, str]:

@@ -6,7 +6,7 @@
 __all__ = ['show', 'preview']
 
 # %% ../../nbs/viz/views.ipynb #ac46e83c
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from ..core.batch import Batch
 from ..core.clip import Clip
 from ..core.errors import MediaError
 from ..core.media import media_of
+from ..core.targets.kinds import MAPS, kind_of
 from ..core.timeline import Frames, Timeline, select
 from ..data.dataset import Dataset
 from ..data.reports.report import Report
@@ -31,6 +32,7 @@ from .parts import Group, Part, Picture, Text, column, tile
 from .profiles import profile_view
 from .reports import plan_view, report_view
 from .samples import sample_view
+from .targets import map_view
 from .texts import brief
 from .thumbnails import dataset_view
 from .transcript import token_view
@@ -39,8 +41,6 @@ from .transcript import token_view
 _VIEWS: dict[type, Any] = {
     Clip: filmstrip,
     Audio: audio_view,
-    Batch: batch_view,
-    Dataset: dataset_view,
     Report: report_view,
     Plan: plan_view,
     Profile: profile_view,
@@ -55,19 +55,25 @@ def _with_frames(value: Any, title: str, frames: Frames | None) -> Part:
     return video_view(value, title, frames)
 
 
-def _field(name: str, value: Any) -> Part:
+def _field(name: str, value: Any, classes: Sequence[str]) -> Part:
     "One entry of a dict: its picture if it has one, else its text."
     try:
-        return column(Text(name), _view(value))
+        return column(Text(name), _view(value, classes=classes))
     except TypeError:
         return Text(f"{name}: {brief(value)}", lines=None if name in ("content", "text", "messages") else 3)
 
 
-def _view(value: Any, frames: Frames | Mapping[str, Frames] | None = None) -> Part:
+def _view(value: Any, frames: Frames | Mapping[str, Frames] | None = None, classes: Sequence[str] = ()) -> Part:
     if isinstance(frames, Mapping):
         return column(*(_with_frames(value, title, chosen) for title, chosen in frames.items()), gap=8)
     if isinstance(value, Video | Timeline) or frames is not None:
         return _with_frames(value, repr(value), frames)
+    if isinstance(value, Batch):
+        return batch_view(value, classes)
+    if isinstance(value, Dataset):
+        return dataset_view(value, classes=classes)
+    if kind_of(value) in MAPS and value.ndim == (2 if kind_of(value) == "classes" else 3):
+        return map_view(value, classes)
     for kind, view in _VIEWS.items():
         if isinstance(value, kind):
             return view(value)  # type: ignore[no-any-return]
@@ -78,15 +84,14 @@ def _view(value: Any, frames: Frames | Mapping[str, Frames] | None = None) -> Pa
     if isinstance(value, Mapping) and value.keys() >= {"array", "sampling_rate"}:
         return _view(read_audio(value))
     if isinstance(value, dict) and "key" in value:
-        return sample_view(value)
+        return sample_view(value, classes=classes)
     if isinstance(value, Mapping):
-        return Group([_field(str(name), item) for name, item in value.items()], gap=8)
+        return Group([_field(str(name), item, classes) for name, item in value.items()], gap=8)
     if isinstance(value, list) and value and all(isinstance(turn, Mapping) and "role" in turn for turn in value):
         return column(*map(_view, value), gap=8)  # a chat, of any length
     if isinstance(value, list | tuple):
-        return Group(
-            [*map(_view, value[:32]), *[Text(f"and {len(value) - 32} more", "quiet")] * (len(value) > 32)], gap=8
-        )
+        rest = [Text(f"and {len(value) - 32} more", "quiet")] if len(value) > 32 else []
+        return Group([*(_view(item, classes=classes) for item in value[:32]), *rest], gap=8)
     raise TypeError(f"show cannot draw a {type(value).__name__}")
 
 # %% ../../nbs/viz/views.ipynb #b0202495
@@ -94,14 +99,19 @@ def show(
     value: Any,  # A picture, video, clip, sound, sample, chat, dataset, batch or report; or a list or dict of those
     *,
     frames: Frames | Mapping[str, Frames] | None = None,  # For a video or timeline: a sampler, or several by name
+    # The names of `class_labels`, or where there are none, of a class map's ids; by default the dataset's
+    classes: Sequence[str] = (),
 ) -> Picture:
-    "Draw `value`."
+    "Draw `value`, with any boxes, points, masks, class maps and depth over their picture."
+    if isinstance(classes, str | Mapping):
+        raise TypeError(f"classes is a list of names, in the order of their numbers, not a {type(classes).__name__}")
+    classes = tuple(classes)
     if isinstance(value, Batch):
-        return Picture(_view(value, frames), batch_text(value))
+        return Picture(_view(value, frames, classes), batch_text(value))
     tokens = token_view(value) if isinstance(value, Mapping) else None
     if tokens is None or not media_of(value):
-        return tokens or Picture(_view(value, frames))
-    return Picture(_view(value, frames), repr(tokens))
+        return tokens or Picture(_view(value, frames, classes))
+    return Picture(_view(value, frames, classes), repr(tokens))
 
 
 def preview(value: Any) -> str | None:

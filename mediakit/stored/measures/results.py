@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['Measured', 'results']
 
-# %% ../../../nbs/stored/measures/results.ipynb #9ad4ae7d
+# %% ../../../nbs/stored/measures/results.ipynb #46cff35d
+from dataclasses import replace
 from typing import ClassVar
 
 import pandas as pd
@@ -14,6 +15,7 @@ import pyarrow as pa
 from ...data.reports.report import Drop, Report
 from ...io.formats.text import storable
 from .asked import BUILT_IN, FACTS
+from .objects import OBJECT_COLUMNS, named, object_summary
 from .rounds import Rounds, lineage
 from .store import holds
 from .subjects import token_of
@@ -39,7 +41,8 @@ def _columns(rounds: Rounds, keys: list[str]) -> dict[str, pa.ChunkedArray]:
         names = [name for name in rows.column_names if rows[name].null_count < len(keys)]
         if measure.inputs and keys and not names:
             raise ValueError(f"no sample has the inputs of the encoder {measure.name!r}: {', '.join(measure.inputs)}")
-        for name in [*ALWAYS, "stamp"] if measure == FACTS else names or [measure.name]:
+        of_objects = OBJECT_COLUMNS if "object_count" in names else ()
+        for name in [*ALWAYS, *of_objects, "stamp"] if measure == FACTS else names or [measure.name]:
             if measure.is_own and (name in columns or name in ("key", *BUILT_IN) or name.startswith("_")):
                 raise ValueError(f"the measure {measure.name!r} cannot give a column {name!r}; rename it")
             column = rows[name] if name in rows.column_names else pa.nulls(len(keys))
@@ -64,4 +67,10 @@ def results(rounds: Rounds, passes: Passes) -> Measured:
         kind = list if name == "cuts" else tuple
         table[name] = pd.Series([None if v is None else kind(v.tolist()) for v in table[name]], table.index, object)
     table.report = passes.report(len(keys), drops)
+    if "object_classes" in table:  # the store has numbers, so that a class can be renamed
+        names = rounds.ds._classes or ()
+        classes = [None if own is None else named(map(int, own), names) for own in table["object_classes"]]
+        table["object_classes"] = pd.Series(classes, table.index, object)
+        lines, charts = object_summary(table[list(OBJECT_COLUMNS)].dropna().reset_index().to_dict("records"))
+        table.report = replace(table.report, notices=(*table.report.notices, *lines), _shapes=charts)
     return table

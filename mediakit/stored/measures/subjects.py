@@ -22,6 +22,7 @@ from ...decode.stamps import content_of, lead_media, span_of, stamp_of, with_par
 from ...io.network.guard import scheme_of
 from ..earlier.pixels import READING
 from .asked import FACTS, Measure
+from .objects import counted_from
 
 # %% ../../../nbs/stored/measures/subjects.ipynb #121a12f8
 KNOWN, OPENED = "measure: known", "measure: opened"  # Notes: earlier stamps; and the record's stamp, span and kind
@@ -83,7 +84,7 @@ def subject_of(sample: Sample, origin: Origin, measures: Sequence[Measure], is_p
     media, tokens = token_of([origin.key, content, span_of(sample)]), []
     for measure in measures:
         if measure == FACTS:
-            tokens.append(token_of([media, stamp, caption_length(sample)]))
+            tokens.append(token_of([media, stamp, caption_length(sample), *counted_from(sample)]))
         elif measure.is_own:
             names = measure.inputs or sorted(str(name) for name in sample if not str(name).startswith("_"))
             tokens.append(token_of([media, Notes.of(sample).bars, *_fields(sample, names)]))

@@ -38,6 +38,7 @@ from ...steps.measured import JITTER
 from ...steps.sample_media import is_decoded, is_several, span_in, video_as_it_is, with_span
 from ..earlier.pixels import is_revised
 from .asked import BUILT_IN, FACTS, Measure
+from .objects import object_counts
 from .scanning import Scan, scan_image, scan_video
 from .store import SubjectIds, holds
 from .subjects import PICTURES, Subject, caption_length, subject_of, token_of
@@ -195,6 +196,7 @@ class Take(Step):
                 sample = sample | {"audio": Decode(only="audio")(part)["audio"]}
         if scan and decode:
             sample = sample | {kind: scan.decoded if kind == "video" else from_numpy(np.asarray(scan.decoded))}
+        facts |= object_counts(sample, (facts["height"], facts["width"]))
         return facts | {"caption_length": caption_length(sample)}, scan, sample
 
     def _taken(self, sample: Sample, key: str, subject: Subject, rng: Any) -> Taken:
