@@ -247,7 +247,8 @@ def test_segformer_ignores_the_maps_own_ignore_id(val, tmp_path):
     [
         {"size": EDGES},
         {"size": {"height": 90, "width": 70}, "do_reduce_labels": True},
-        {"size": EDGES, "size_divisor": 0, "pad_size": {"height": 160, "width": 160}},
+        {"size": EDGES, "pad_size": {"height": 160, "width": 192}},
+        {"size": {"height": 128, "width": 64}, "size_divisor": 0},
     ],
 )
 def test_mask2former_gets_what_its_processor_gives(val, options):

@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 import torch
 from PIL import Image
+from scipy.ndimage import binary_opening
 from torchvision import tv_tensors
 
 import mediakit as mk
@@ -43,7 +44,7 @@ def bounds(flags):
 
 def assert_box_is_around_the_white(photo, number=1):
     """The picture is black but for the object, and the outline is two pixels wide."""
-    outline, white = (photo == colour_of(number)).all(2), bounds((photo > 235).all(2))
+    outline, white = (photo == colour_of(number)).all(2), bounds(binary_opening((photo > 200).all(2), np.ones((5, 5))))
     left, _, right, bottom = bounds(outline[white[1] + 2 :])
     assert np.abs(np.subtract([left + 2, right - 2, bottom + white[1]], [white[0], white[2], white[3]])).max() <= 1
     assert outline[white[1] - 3 : white[1], white[0] : white[2]].all(1).any()

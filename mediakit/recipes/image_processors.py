@@ -106,6 +106,8 @@ class PlanResize(mk.Step):
         sample = {"way_back": mk.WayBack()} | sample  # also for a picture that has no targets
         if mk.Notes.of(sample).crop and not is_decoded(sample["image"]):
             sample = mk.Decode()(sample)  # the crop of an earlier step comes first
+        if isinstance(image := sample["image"], Tensor):  # with its channels last, `Decode` reads it as it does a file
+            sample = sample | {"image": image.permute(1, 2, 0).numpy()}
         sample, size = with_size(sample, "this recipe", Limits())
         size, most = self.settings.resized(size), self.settings.pad_size
         if most and (size[0] > most[0] or size[1] > most[1]):

@@ -22,13 +22,13 @@ from ..core.targets.moves import is_mirrored
 from ..core.targets.rows import object_fields, rows_of
 
 # %% ../../nbs/recipes/objects.ipynb #660be746
-def annotated(source: str | os.PathLike[str] | mk.Dataset, train: bool) -> mk.Dataset:
+def annotated(source: str | os.PathLike[str] | mk.Dataset, train: bool, masks: bool = False) -> mk.Dataset:
     "The dataset of a COCO or YOLO file."
     if isinstance(source, mk.Dataset):
         return source
     if os.fspath(source).lower().endswith((".yaml", ".yml")):
-        return mk.from_yolo(source, split="train" if train else "val")
-    return mk.from_coco(source)
+        return mk.from_yolo(source, split="train" if train else "val", masks=masks)
+    return mk.from_coco(source, masks=masks)
 
 
 @dataclass(frozen=True)

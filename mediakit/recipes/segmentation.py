@@ -34,7 +34,7 @@ class _TrainedClasses(mk.Step):
     def __call__(self, sample: dict[str, Any]) -> dict[str, Any]:
         if (classes := sample.get("classes")) is None:
             if self.is_needed and (self.model == "Segformer" or sample.get("masks") is None):
-                advice = "see mk.Companions('classes', folder); Mask2Former also takes the masks of mk.from_coco"
+                advice = "see mk.Companions('classes', folder); Mask2Former also takes mk.from_coco(file, masks=True)"
                 raise mk.MediaError(f"the sample has no class map; {advice}", reason="bad_annotation")
             return sample
         ids, own = classes.as_subclass(Tensor).long(), getattr(classes, "ignore", 255)
@@ -121,7 +121,7 @@ def segmentation(
     **loader: Any,  # More options for `Loader`, such as `workers`, `seed` and `device`
 ) -> mk.Loader:
     "Batches for `model(**batch.inputs)`. `batch.results(outputs)` gives its predictions in the files' own pixels."
-    settings, ds = settings_of(processor, ("Segformer", "Mask2Former")), annotated(source, train)
+    settings, ds = settings_of(processor, ("Segformer", "Mask2Former")), annotated(source, train, masks=True)
     like = _SegformerBatch() if settings.model == "Segformer" else _Mask2FormerBatch()
     like.settings, like.processor, like.numbering = settings, processor, Numbering.of(ds, classes)
     ds = decoded(ds.map(TrainedObjects((), ("keypoints", "keypoints_visible"))), settings, train, flip)

@@ -108,7 +108,7 @@ def batch_text(batch: Batch) -> str:
 
 # %% ../../nbs/viz/batches.ipynb #e1fae463
 def batch_view(batch: Batch, classes: Sequence[str] = ()) -> Part:
-    painter = Painter(class_names(batch, classes or getattr(batch, "_class_names", ())))
+    painter = Painter(class_names(batch, classes))
     packed = "cu_seqlens" in batch
     rows = [{"key": key} for key in batch.get("key", [""] * (len(batch["cu_seqlens"]) - 1))] if packed else batch.rows()
     parts: list[Part] = []

@@ -115,10 +115,8 @@ def companion_views(
 
 
 def class_names(sample: Sample, given: Sequence[str]) -> Sequence[str]:
-    "Those `given`, or else its source's. Where a sample has only a `label`, they name that and no target."
-    if "label" in sample and "class_labels" not in sample:
-        return ()
-    return given or getattr(Notes.of(sample), "class_names", ())
+    "Where a sample has a `label` and no `class_labels`, a dataset's classes name that and no target."
+    return () if "label" in sample and "class_labels" not in sample else given
 
 
 def target_views(sample: Sample, picture: Any, painter: Painter, title: str, side: int = 280) -> list[Part]:

@@ -100,7 +100,7 @@ def _depth_colours(shares: Numbers) -> Numbers:
 
 # %% ../../nbs/viz/targets.ipynb #bddc0419
 _AXES = {"classes": 2, "depth": 3, "masks": 3}  # Of one picture's
-_OF_OBJECTS = ("class_labels", "is_crowd", "object_frames")
+_OF_OBJECTS = ("class_labels", "class_names", "is_crowd", "object_frames")
 
 
 def target_fields(fields: Mapping[str, Any]) -> dict[str, Any]:
@@ -144,6 +144,7 @@ class Painter:
     def _objects(self, picture: Image.Image, fields: Mapping[str, Any], scale: Numbers) -> None:
         targets = targets_of(fields)
         labels, crowds = (array_of(fields.get(name, ())).reshape(-1) for name in ("class_labels", "is_crowd"))
+        own_names = () if self.names else fields.get("class_names", ())
         for kind in ("masks", "boxes", "points"):  # the later lie on top
             for name in (name for name in targets if targets[name] == kind):
                 values = array_of(fields[name])
@@ -154,6 +155,7 @@ class Painter:
                     colour, text = colour_of(row), ""
                     if is_labelled and labels.dtype.kind in "iu":
                         colour, text = colour_of(number := int(labels[row])), self._name(number)
+                        text = str(own_names[row]) if len(own_names) == len(values) else text
                         self._drawn[number, text] = colour
                         text += " (crowd)" if len(crowds) == len(values) and crowds[row] else ""
                     if kind == "masks":
