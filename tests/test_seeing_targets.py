@@ -119,8 +119,8 @@ def test_masks_points_classes_and_depth(tmp_path):
         np.testing.assert_allclose(at(objects, 70, 50), np.add(colour_of(1), 255) / 2, atol=1)
         assert at(objects, 120, 85).tolist() == list(colour_of(1))
         assert not at(objects, 20, 85).any() and not at(objects, 110, 50).any()
-        np.testing.assert_allclose(at(classes, 70, 50), np.multiply(colour_of(2), 0.55) + 255 * 0.45, atol=1)
-        np.testing.assert_allclose(at(classes, 20, 50), np.multiply(colour_of(0), 0.55), atol=1)
+        np.testing.assert_allclose(at(classes, 70, 50), np.multiply(colour_of(2), 0.75) + 255 * 0.25, atol=1)
+        np.testing.assert_allclose(at(classes, 20, 50), np.multiply(colour_of(0), 0.75), atol=1)
         assert at(classes, 150, 50).tolist() == [204] * 3
         assert not at(depth, 20, 50).any() and at(depth, 42, 50).sum() > at(depth, 98, 50).sum()
         assert {"ignored (99)", "class 0", "class 2", "depth: 400 to 990"} <= set(texts(view))
@@ -147,7 +147,7 @@ def test_each_frame_and_view_of_a_video_has_its_own_targets(tmp_path):
                 assert second.max() < 10
                 assert_box_is_around_the_white(third, 2)
                 np.testing.assert_allclose(
-                    [own[2, 2] for own in maps], 0.55 * np.array(list(map(colour_of, range(3)))), atol=4
+                    [own[2, 2] for own in maps], 0.75 * np.array(list(map(colour_of, range(3)))), atol=4
                 )
     assert_box_is_around_the_white(photos(mk.show(sample))[0])
     assert len(photos(mk.show(mk.from_items([sample])))) == 1
