@@ -35,6 +35,15 @@ DETECTORS = {
 IN_ORDER = {"flip": False, "shuffle": False, "workers": 0}
 
 
+@pytest.fixture(scope="module", autouse=True)
+def one_thread():
+    """Tiny models lose far more to waiting threads than they gain."""
+    count = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(count)
+
+
 @pytest.fixture(scope="module")
 def val(tmp_path_factory):
     """The drawn set, with two keypoints on each object. A copy of its file has a crowd and two faulty boxes too."""
@@ -395,6 +404,16 @@ def test_the_trainer_predicts_with_torchvisions_models_and_says_that_they_give_n
     assert [{own["image_id"] for own in picture} for picture in found] == [{number} for number in range(1, 9)]
     with pytest.raises(ValueError, match="did not return a loss"):
         trainer.train()
+
+
+def test_a_run_resumes_and_a_batch_is_replayed(val):
+    _, loader = recipe_of("detr", val)
+    batches = iter(first := loader(batch_size=3))
+    next(batches)
+    (resumed := loader(batch_size=3)).load_state_dict(first.state_dict())
+    second = next(batches)
+    torch.testing.assert_close(next(iter(resumed)).to("cpu").inputs, second.inputs, rtol=0, atol=0)
+    torch.testing.assert_close(resumed.replay(second.ticket).inputs, second.inputs, rtol=0, atol=0)
 
 
 def test_pictures_with_no_annotations_are_predicted_but_not_trained_on(val):

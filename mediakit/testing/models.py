@@ -155,25 +155,27 @@ def _tiny_resnet(stages: list[int]) -> Any:
     return AutoConfig.for_model("resnet", layer_type="basic", out_indices=stages, **sizes)
 
 
-_SMALL_DETR = {"d_model": 32, "encoder_ffn_dim": 32, "decoder_ffn_dim": 32, "encoder_layers": 1, "num_queries": 10}
+_SMALL_DETR = {"d_model": 32, "encoder_ffn_dim": 32, "decoder_ffn_dim": 32, "encoder_layers": 1, "decoder_layers": 1}
 
 
 def tiny_detr(classes: int) -> Any:
-    options = _SMALL_DETR | {"backbone_config": _tiny_resnet([2]), "decoder_layers": 1}
+    options = _SMALL_DETR | {"backbone_config": _tiny_resnet([2]), "num_queries": 10}
     return _tiny("DetrForObjectDetection", "detr", num_labels=classes, **options)
 
 
 def tiny_rt_detr(classes: int) -> Any:
+    "For pictures of 64x64 or more."
     backbone = {"backbone_config": _tiny_resnet([2]), "freeze_backbone_batch_norms": False, "feat_strides": [8]}
     encoder = {"encoder_in_channels": [32], "encoder_hidden_dim": 32, "encode_proj_layers": [0]}
-    decoder = {"decoder_in_channels": [32], "decoder_layers": 2, "num_feature_levels": 1, "num_denoising": 0}
+    decoder = {"decoder_in_channels": [32], "num_queries": 64, "num_feature_levels": 1, "num_denoising": 0}
     options = _SMALL_DETR | backbone | encoder | decoder
-    return _tiny("RTDetrForObjectDetection", "rt_detr", num_labels=classes, **options)
+    return _tiny("RTDetrForObjectDetection", "rt_detr", num_labels=classes, initializer_range=0.1, **options)
 
 
 def tiny_segformer(classes: int) -> Any:
     stages = {"hidden_sizes": [8, 16, 16, 16], "depths": [1] * 4, "num_attention_heads": [1] * 4}
-    return _tiny("SegformerForSemanticSegmentation", "segformer", num_labels=classes, decoder_hidden_size=16, **stages)
+    options = stages | {"decoder_hidden_size": 16, "initializer_range": 0.2}
+    return _tiny("SegformerForSemanticSegmentation", "segformer", num_labels=classes, **options)
 
 
 def tiny_mask2former(classes: int) -> Any:
