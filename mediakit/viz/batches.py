@@ -38,9 +38,10 @@ def _plain(batch: Batch, pixels: Tensor) -> Tensor:
 
 def _targets(batch: Batch, at: tuple[int, ...]) -> dict[str, Any]:
     "Those of one row, or of one view of it."
-    own, count = {}, len(batch.get("key", ()))
+    own = {}
     for name, value in batch.items():
-        if isinstance(value, list | Tensor) and getattr(value, "ndim", 1) and len(value) >= max(count, at[0] + 1):
+        has_rows = isinstance(value, list) or (isinstance(value, Tensor) and value.ndim > 0)
+        if has_rows and at[0] < len(value):
             own[name] = part_of(value, at[0])
             if name in batch._views and at[1:] and own[name] is not None:
                 own[name] = part_of(own[name], at[1])
@@ -108,7 +109,7 @@ def batch_text(batch: Batch) -> str:
 
 # %% ../../nbs/viz/batches.ipynb #e1fae463
 def batch_view(batch: Batch, classes: Sequence[str] = ()) -> Part:
-    painter = Painter(class_names(batch, classes))
+    painter = Painter(class_names(batch, classes or getattr(batch, "_class_names", ())))  # a recipe's batch has them
     packed = "cu_seqlens" in batch
     rows = [{"key": key} for key in batch.get("key", [""] * (len(batch["cu_seqlens"]) - 1))] if packed else batch.rows()
     parts: list[Part] = []

@@ -64,7 +64,7 @@ def listed(items: Sequence[str]) -> str:
     return ", ".join(items[:_MOST_LISTED]) + rest
 
 
-def object_summary(rows: Iterable[Mapping[str, Any]]) -> tuple[list[str], Counter[tuple[str, Any]]]:
+def object_summary(rows: Iterable[Mapping[Any, Any]]) -> tuple[list[str], Counter[tuple[str, Any]]]:
     "The lines and the charts of a report. Each row has its `key`, and its classes by name."
     counted = [row for row in rows if "object_count" in row]
     if not counted:
