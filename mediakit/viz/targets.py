@@ -42,15 +42,15 @@ def _font() -> ImageFont.FreeTypeFont:
     return ImageFont.truetype(Path(get_data_path(), "fonts/ttf/DejaVuSans.ttf"), 10)
 
 
-def draw_box(picture: Image.Image, corners: Sequence[float], colour: Colour, name: str = "") -> None:
-    "With its name above it, or inside it where there is no room."
+def draw_box(picture: Image.Image, corners: Sequence[float], colour: Colour, name: str, ground: Colour) -> None:
+    "With its name on `ground` above it, or inside it where there is no room."
     pen, (left, top, right, bottom) = ImageDraw.Draw(picture), map(round, corners)
     pen.rectangle((left, top, max(right - 1, left), max(bottom - 1, top)), outline=colour, width=2)
     if name := " ".join(printable(name).split())[:40]:
         width = round(pen.textlength(name, _font())) + 3
         left, top = max(min(left, picture.width - width), 0), top - 12 if top >= 12 else max(top, 0)
-        pen.rectangle((left, top, left + width, top + 11), colour)
-        pen.text((left + 2, top), name, "black" if np.dot(colour, (0.3, 0.6, 0.1)) > 110 else "white", _font())
+        pen.rectangle((left, top, left + width, top + 11), ground)
+        pen.text((left + 2, top), name, "black" if np.dot(ground, (0.3, 0.6, 0.1)) > 110 else "white", _font())
 
 
 _ROOM_FOR_ALL_NAMES = 400  # The longer side of a picture, in pixels
@@ -64,7 +64,7 @@ def _draw_boxes(picture: Image.Image, corners: Numbers, marks: Sequence[tuple[Co
     for row in order:
         colour, name = marks[row]
         is_named = row == largest[marks[row]] or max(picture.size) >= _ROOM_FOR_ALL_NAMES
-        draw_box(picture, corners[row].tolist(), colour, name if is_named else "")
+        draw_box(picture, corners[row].tolist(), colour, name if is_named else "", colour)
 
 
 def with_chat_objects(picture: Image.Image, objects: Objects, image: int) -> Image.Image:
@@ -75,7 +75,7 @@ def with_chat_objects(picture: Image.Image, objects: Objects, image: int) -> Ima
             corners = np.reshape(mark.shares, (-1, 2)) * picture.size
             box = corners if len(corners) == 2 else corners + np.array([[-3], [3]])
             name = objects.names[number] if len(objects.names) == len(objects.marks) else ""
-            draw_box(picture, box.ravel().tolist(), (0, 224, 96), name)
+            draw_box(picture, box.ravel().tolist(), (0, 224, 96), name, (0, 0, 0))
     return picture
 
 # %% ../../nbs/viz/targets.ipynb #5e5066d2
