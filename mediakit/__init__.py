@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from mediakit.core.targets.maps import ClassMap as ClassMap
     from mediakit.core.targets.maps import Depth as Depth
     from mediakit.core.targets.way_back import WayBack as WayBack
+    from mediakit.core.targets.rows import keep_objects as keep_objects
     from mediakit.core.notes import Notes as Notes
     from mediakit.core.step import Step as Step
     from mediakit.core.geometry import Placement as Placement
@@ -159,6 +160,7 @@ _HOMES = {
     "from_table": "sources.table",
     "from_toml": "sources.layouts.config",
     "from_yolo": "sources.layouts.yolo",
+    "keep_objects": "core.targets.rows",
     "measure": "stored.measures.measuring",
     "mix": "data.mixing",
     "probe": "decode.probing",

@@ -95,6 +95,7 @@ website:
               - steps/quality.ipynb
               - steps/masks.ipynb
               - core/targets/maps.ipynb
+              - core/targets/rows.ipynb
               - core/targets/way_back.ipynb
               - clips/samplers.ipynb
               - clips/views.ipynb
@@ -277,7 +278,6 @@ website:
               - core/targets/moves.ipynb
               - core/targets/moving.ipynb
               - core/targets/outlines.ipynb
-              - core/targets/rows.ipynb
               - core/targets/timed.ipynb
               - core/targets/unplaced.ipynb
               - core/targets/stored.ipynb

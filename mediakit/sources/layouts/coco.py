@@ -37,6 +37,7 @@ from ...io.storage import pieces_of, temporary_file
 from ..labels import classes_of
 from .coco_folders import picture_at, picture_folder
 from .coco_objects import CocoObjects, mirror_order
+from ..roles.object_fields import with_class_names
 from ..roles.row_files import Root, RowFiles
 from ..roles.schema import FIRST_ROWS, described
 
@@ -50,6 +51,7 @@ class ReadCoco(SourceStep):
     objects: CocoObjects
     mirrored_points: tuple[int, ...]
     drawn_on: str | None
+    classes: tuple[str, ...]
     global_rng = False
 
     def source_item(self, record: Sample) -> Item:
@@ -65,7 +67,8 @@ class ReadCoco(SourceStep):
             picture = picture_at(sample["url"], self.files)
             sample |= {"url": getattr(picture, "name", picture), "image": picture}
             sample |= self.objects.fields(image, annotations)
-        per_object = ("is_crowd",) if self.objects.has_boxes else ()
+        sample = with_class_names(sample, self.classes) if self.objects.has_boxes else sample
+        per_object = ("class_names", "is_crowd") if self.objects.has_boxes else ()
         return Notes.add(sample, per_object=per_object, mirrored_points=self.mirrored_points, drawn_on=self.drawn_on)
 
 # %% ../../../nbs/sources/layouts/coco.ipynb #2e70df5a
@@ -229,5 +232,5 @@ def from_coco(
     objects = CocoObjects(numbers, has_boxes, masks, "caption" in has, count, counts)
     in_url = file_name_of({"coco_url": (source.entries(0) or [{}])[0].get("coco_url")})
     files = picture_folder(path, index.names, os.path.dirname(in_url), RowFiles().with_root(root, trusted()))
-    source.reader = ReadCoco(files, objects, _shared_mirror(points, count), drawn_on)
+    source.reader = ReadCoco(files, objects, _shared_mirror(points, count), drawn_on, tuple(classes))
     return replace(Dataset._of(source), _classes=classes or None)._with_notices(_notices(index, path))

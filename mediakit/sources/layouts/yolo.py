@@ -173,7 +173,7 @@ def _dataset(
     masks = not point_shape and _has_only_polygons(label_files) if masks is None else masks
     classes = tuple(names.values()) if labels is None else classes_of(labels, names.values(), "it")
     numbers = {own: n if labels is None else classes.index(name) for n, (own, name) in enumerate(names.items())}
-    reader = ReadYolo(tuple(map(numbers.get, range(max(names) + 1))), masks, point_shape, mirror)
+    reader = ReadYolo(tuple(map(numbers.get, range(max(names) + 1))), masks, point_shape, mirror, tuple(classes))
     ids = {number: own for own, number in numbers.items()}
     ds = Dataset._of(_YoloFiles(folder, pictures, reader))
     return replace(ds, _classes=with_ids(classes, [ids.get(number) for number in range(len(classes))]))

@@ -29,6 +29,7 @@ from mediakit.sources.roles.object_fields import (
     numbers_in,
     outlines,
     upright_size,
+    with_class_names,
 )
 
 # %% ../../../nbs/sources/layouts/yolo_labels.ipynb #04da91ce
@@ -67,6 +68,7 @@ class ReadYolo(SourceStep):
     has_masks: bool
     point_shape: tuple[int, int] | None  # How many keypoints, and how many numbers each has
     mirrored_points: tuple[int, ...]
+    classes: tuple[str, ...]
     global_rng = False
 
     def _checked(self, line: int, words: list[str]) -> tuple[float, ...]:
@@ -108,4 +110,5 @@ class ReadYolo(SourceStep):
         size, _ = upright_size(image)
         with reading(path):
             sample |= {"image": image, **self._objects(path, size)}
-        return Notes.add(sample, mirrored_points=self.mirrored_points, drawn_on="upright")
+        sample = with_class_names(sample, self.classes)
+        return Notes.add(sample, per_object=("class_names",), mirrored_points=self.mirrored_points, drawn_on="upright")
