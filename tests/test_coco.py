@@ -63,7 +63,8 @@ def test_the_fields_are_those_of_pycocotools(tmp_path):
     assert [sample["is_crowd"].tolist() for sample in ds] == [[False, False], [], [True]]
     fields = {"key", "url", "image", "caption", "image_id", "boxes", "class_labels", "is_crowd", "masks", "_notes"}
     for sample, decoded in zip(ds, ds.map(mk.Decode()), strict=True):
-        assert set(sample) == fields and sample["boxes"].canvas_size == SIZE
+        assert set(sample) == {*fields, "class_names"} and sample["boxes"].canvas_size == SIZE
+        assert decoded["class_names"] == [ds.classes[label] for label in decoded["class_labels"]]
         assert isinstance(decoded["masks"], tv_tensors.Mask) and decoded["masks"].shape[1:] == SIZE
         expected = [oracle.annToMask(own).tolist() for own in oracle.imgToAnns[sample["image_id"]]]
         assert decoded["masks"].tolist() == expected
