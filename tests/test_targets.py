@@ -107,12 +107,21 @@ def test_a_box_that_a_crop_removes_takes_its_fields_along(steps):
         "objects": {"id": [1, 2, 3, 4, 5], "source": "camera"},
         "tags": list("vwxyz"),
     }
-    sample = one(noted(per_object=("objects",), carry=("tags",)), *steps, **fields)
+    sample = one(noted(per_object=("objects",), carry=("tags",)), noted(carry=("another",)), *steps, **fields)
     assert sample["boxes"].tolist() == [[0, 5, 5, 25], [25, 9, 25.5, 9.5]] and sample["labels"] == ["b", "e"]
     assert sample["masks"][:, :, 0].argmax(1).tolist() == [1, 4] and sample["tags"] == list("vwxyz")
     assert sample["objects"] == {"id": [2, 5], "source": "camera"}
     with pytest.raises(ValueError, match="'tags' may have a value for each"):
         one(noted(per_object=("objects",)), *steps, **fields)
+
+
+def test_objects_are_kept_by_flags_or_by_numbers():
+    masks = Outlines.of([[], [[0, 0, 4, 0, 4, 4, 0, 4]]], (50, 100))
+    sample = {"boxes": boxes([[0, 0, 1, 1], [0, 0, 4, 4]]), "class_labels": torch.tensor([5, 6]), "masks": masks}
+    for which in ([False, True], torch.tensor([False, True]), [1]):
+        kept = mk.keep_objects(sample, which)
+        assert kept["boxes"].canvas_size == (50, 100) and kept["class_labels"] == 6 and np.sum(kept["masks"]) == 16
+    assert mk.keep_objects(sample, [])["masks"].shape == (0, 50, 100)
 
 
 @pytest.mark.parametrize(

@@ -65,10 +65,13 @@ class Notes(NamedTuple):
         *values: Any,  # Values of your own types. Each replaces an earlier value of its type
         **notes: Any,  # Fields of `Notes`, with their new values
     ) -> dict[str, Any]:
-        "A copy of `sample` with these notes, and its others as they were."
+        "A copy of `sample` with these notes, and its others as they were. `per_object` and `carry` add to theirs."
         earlier = cls.of(sample)
         if values:
             notes["typed"] = _latest_of_each_type(earlier.typed + values)
+        for name in _GROWING.intersection(notes):
+            given = (notes[name],) if isinstance(notes[name], str) else notes[name]
+            notes[name] = tuple(dict.fromkeys((*getattr(earlier, name), *given)))
         fields = {name: value for name, value in sample.items() if name not in _STORED}
         return fields | {NOTES: earlier._replace(**notes)}
 
@@ -88,6 +91,7 @@ def _latest_of_each_type(values: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 _EMPTY = Notes()
+_GROWING = frozenset({"per_object", "carry"})  # A step that names its own field must not undo a source's names
 
 # %% ../../nbs/core/notes.ipynb #b563576a
 _STORED = frozenset({"_bucket", "_frames", "_pictures", "_aligned", "_listed", "_pad_id", "_cameras", "_patches"})

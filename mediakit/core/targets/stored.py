@@ -91,7 +91,6 @@ def with_stored_targets(sample: Sample, stored: Any) -> Sample:
         fields = {str(name): _value(about) for name, about in stored["fields"].items()}
         given = {name: value for name, value in stored["notes"].items() if name in TARGET_NOTES}
         notes: dict[str, Any] = {name: tuple(own) if isinstance(own, list) else own for name, own in given.items()}
-        notes["carry"] = tuple(dict.fromkeys([*notes.get("carry", ()), *Notes.of(sample).carry]))
+        return Notes.add(sample | fields, **notes)
     except (AttributeError, LookupError, OverflowError, TypeError, ValueError) as error:
         raise MediaError(f"its {TARGETS} cannot be read ({error!r:.100})", reason="bad_sample") from error
-    return Notes.add(sample | fields, **notes)
