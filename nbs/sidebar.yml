@@ -11,6 +11,8 @@ website:
           - recipes/one_sample.ipynb
           - recipes/classification.ipynb
           - recipes/image_classes.ipynb
+          - recipes/detection.ipynb
+          - recipes/segmentation.ipynb
           - recipes/chats.ipynb
           - recipes/benchmark.ipynb
           - recipes/diffusion.ipynb
@@ -95,6 +97,7 @@ website:
               - steps/masks.ipynb
               - steps/normalize.ipynb
               - core/targets/maps.ipynb
+              - core/targets/rows.ipynb
               - core/targets/way_back.ipynb
               - clips/samplers.ipynb
               - clips/views.ipynb
@@ -287,7 +290,6 @@ website:
               - core/targets/moves.ipynb
               - core/targets/moving.ipynb
               - core/targets/outlines.ipynb
-              - core/targets/rows.ipynb
               - core/targets/timed.ipynb
               - core/targets/unplaced.ipynb
               - core/targets/stored.ipynb
@@ -463,6 +465,7 @@ website:
               - stored/measures/scanning.ipynb
               - stored/measures/store.ipynb
               - stored/measures/subjects.ipynb
+              - stored/measures/objects.ipynb
               - stored/measures/taking.ipynb
           - section: Cuts, bars and copies
             contents:
@@ -545,8 +548,10 @@ website:
               - viz/ranges.ipynb
               - viz/reports.ipynb
               - viz/profiles.ipynb
+              - viz/previews.ipynb
               - viz/samples.ipynb
               - viz/spreads.ipynb
+              - viz/targets.ipynb
               - viz/templates.ipynb
               - viz/texts.ipynb
               - viz/thumbnails.ipynb
@@ -554,6 +559,10 @@ website:
               - viz/tracing.ipynb
               - viz/transcript.ipynb
               - viz/widgets.ipynb
+          - section: Parts of recipes
+            contents:
+              - recipes/image_processors.ipynb
+              - recipes/objects.ipynb
           - section: Commands
             contents:
               - cli/checking.ipynb
