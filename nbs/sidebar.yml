@@ -139,6 +139,7 @@ website:
           - section: Measure, cache and write
             contents:
               - stored/measures/measuring.ipynb
+              - stored/measures/episodes.ipynb
               - stored/statistics.ipynb
               - data/duplicates/finding.ipynb
               - steps/encoder.ipynb
@@ -468,6 +469,8 @@ website:
               - stored/measures/store.ipynb
               - stored/measures/subjects.ipynb
               - stored/measures/objects.ipynb
+              - stored/measures/by_episode.ipynb
+              - stored/measures/movement.ipynb
               - stored/measures/taking.ipynb
           - section: Cuts, bars and copies
             contents:

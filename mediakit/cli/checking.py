@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from mediakit.profiling.result import Profile
 
 # %% ../../nbs/cli/checking.ipynb #2f895002
-_KINDS = ("folder", "file", "shards", "table", "chats", "mixture", "coco", "yolo")
+_KINDS = ("folder", "file", "shards", "table", "chats", "mixture", "coco", "yolo", "lerobot")
 _OF_TABLES = ("url", "caption", "root", "split", "columns", "delimiter", "encoding", "media", "roles")
 _TAKEN = {"table": _OF_TABLES, "folder": ("encoding", "media", "roles"), "shards": ("roles",)}
 _TAKEN |= {"chats": ("root", "encoding", "split", "roles"), "mixture": ("root", "roles")}
@@ -104,6 +104,8 @@ def name_passed_over(path: str, kind: str, is_chosen: bool) -> None:
 
 def kind_of(path: str) -> str:
     name = re.sub(r"\?.*", "", path).lower() if "://" in path else path.lower()
+    if os.path.isfile(info := os.path.join(path, "meta/info.json")) and b'"codebase_version"' in _head(info):
+        return "lerobot"
     if os.path.isdir(path) and not name.rstrip("/").endswith(".lance"):
         files = list(Path(path).iterdir())
         if any(re.search(_SHARDS, file.name.lower()) for file in files):
@@ -145,9 +147,9 @@ def span_option(words: list[str] | None) -> Any:
 
 def add_source_options(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
-    add("path", help="a folder, a file, shards, a table, chats, a mixture, COCO's JSON or YOLO's YAML")
+    add("path", help="a folder, a file, shards, a table, chats, a mixture, COCO's JSON, YOLO's YAML or a LeRobot set")
     add("--kind", choices=_KINDS, help="what the path is, if that cannot be told")
-    add("--limit", type=int, help="only the first this many records")
+    add("--limit", type=int, help="only the first this many records, or episodes")
     add("--root", metavar="FOLDER", help="where the paths in a table, in chats or in a COCO file start")
     add("--url", metavar="COLUMN", help="the column of URLs, paths or bytes")
     add("--caption", metavar="COLUMN", help="the column of captions")
@@ -155,6 +157,7 @@ def add_source_options(command: argparse.ArgumentParser) -> None:
     add_layout_options(add)
     add("--split", help="of a YOLO set; or of a hub name, which also needs --kind table")
     add("--allow-private", action="store_true", help="fetch a table's links from addresses that are not public too")
+    add("--no-timestamps", action="store_true", help="pair a LeRobot set's rows with its frames in order")
     add("--workers", type=int, help="processes (one for each core)")
 
 
@@ -165,11 +168,14 @@ def source_of(options: argparse.Namespace) -> mk.Dataset:
     unused = [name for name in given if name not in _TAKEN.get(kind, ())]
     if kind != "table":
         unused += [name for name, value in {"path": options.template, "span": options.span}.items() if value]
+    unused += ["no-timestamps"] if options.no_timestamps and kind != "lerobot" else []
     for name in unused:
         raise ValueError(f"--{name} is not for this kind of source ({kind}); leave it out, or see --kind")
     if kind == "table":
         ds = mk.from_table(path, path=options.template, span=span_option(options.span), **given)
         return ds.map(mk.Fetch(allow_private=options.allow_private))
+    if kind == "lerobot":
+        return mk.from_lerobot(path, timestamps=not options.no_timestamps)
     if kind == "file":
         if "://" not in path:
             os.stat(path)

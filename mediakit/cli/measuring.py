@@ -14,20 +14,27 @@ import mediakit as mk
 from .checking import add_source_options, kind_of, name_passed_over, source_of
 from .messages import say
 
-# %% ../../nbs/cli/measuring.ipynb #1c050be5
+# %% ../../nbs/cli/measuring.ipynb #8248b5ef
+_EVERY = "cuts,motion,sharpness,brightness,bars,fingerprint"
+
+
 def add_measure_options(command: argparse.ArgumentParser) -> None:
     add_source_options(command)
-    add, every = command.add_argument, "cuts,motion,sharpness,brightness,bars,fingerprint"
+    add = command.add_argument
     add("out", type=Path, help="the folder for the results")
-    add("--measures", default=every, metavar="NAMES", help="what to measure (%(default)s)")
+    add("--measures", metavar="NAMES", help=f"what to measure ({_EVERY})")
     add("--ray", action="store_true", help="decode on a Ray cluster")
 
 
 def measure(options: argparse.Namespace) -> int:
     "Run the command, and give its exit status."
-    ds = source_of(options) if options.limit is None else source_of(options).take(options.limit)
-    name_passed_over(options.path, options.kind or kind_of(options.path), bool(options.kind))
-    names, executor = options.measures.replace(",", " ").split(), "ray" if options.ray else "process"
+    from mediakit.stored.measures.by_episode import first_episodes
+
+    ds = source_of(options) if options.limit is None else first_episodes(source_of(options), options.limit)
+    name_passed_over(options.path, kind := options.kind or kind_of(options.path), bool(options.kind))
+    default = "" if kind == "lerobot" else _EVERY
+    asked = default if options.measures is None else options.measures
+    names, executor = asked.replace(",", " ").split(), "ray" if options.ray else "process"
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "measure: ")  # the report says it better
         facts = mk.measure(ds, options.out, measures=names, workers=options.workers, executor=executor)

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from ..core.cameras import cameras_to_read
 from ..core.errors import MediaError
 from ..core.limits import Limits
 from ..core.media import media_of
@@ -29,6 +30,7 @@ from ..profiling.result import AdviceList, Profile
 from ..profiling.stage_advice import input_advice, slow_stages
 from ..steps.decode import Decode
 from ..steps.sample_media import is_decoded, media_in, open_videos
+from ..stored.measures.by_episode import EpisodeRecords, episodes_of
 from ..stored.measures.objects import listed, named, object_counts, object_summary
 from .previews import carrying_the_rest
 
@@ -70,6 +72,8 @@ def read_headers(sample: Sample) -> Sample:
 
 
 def decode(sample: Sample) -> Sample:
+    if cameras_to_read(sample):
+        sample = Decode(size=None if Notes.of(sample).crop else 64)(carrying_the_rest(sample))
     for kind in _undecoded(sample):
         size = None if Notes.of(sample).crop else 64
         sample = Decode(only=kind, size=size, sample_rate=None, channels=None)(carrying_the_rest(sample))
@@ -96,7 +100,23 @@ def _probed(steps: Steps) -> Steps:
         result.append(Branch(tuple(map(_probed, step.parts))) if isinstance(step, Branch) else step)
     return tuple(result)
 
-# %% ../../nbs/viz/dry_run.ipynb #b4f0a19d
+# %% ../../nbs/viz/dry_run.ipynb #83c25026
+def _episode_facts(episodes: EpisodeRecords) -> dict[str, dict[str, Any]]:
+    found = {episodes.key(index): episodes.episode(index) for index in range(len(episodes))}
+    return {
+        key: {"kind": "episode", "frames": own.length, "fps": own.fps, "duration": own.length / own.fps}
+        for key, own in found.items()
+    }
+
+
+def _failed_episodes(report: Report) -> list[str]:
+    "A line for each reason, with all its episodes."
+    keys: dict[str, list[str]] = {}
+    for drop in (drop for drop in report._drops if drop.outcome == "failed"):
+        keys.setdefault(drop.reason, []).append(drop.key)
+    return [f"episodes that fail as {reason}: {', '.join(own)}" for reason, own in keys.items()]
+
+
 def _profile(loader: OneByOne) -> Profile:
     "Of the whole run. No model is trained and the decoding is the check's own, so its advice is on the input alone."
     timings = loader._timer.timings(with_start_up=True)
@@ -126,6 +146,8 @@ def dry_run(ds: Dataset, limit: int | None, progress: bool = True, **options: An
         raise TypeError(f"check takes a mediakit Dataset, not {type(ds).__name__}; see mk.from_folder")
     if limit is None and isinstance(ds._records, Laps) and ds._records.laps is None:
         raise ValueError("this dataset has no end; pass limit=")
+    if (episodes := episodes_of(ds, at=1)) is not None:  # reading any frame compares all timestamps with the video
+        ds = replace(ds, _records=episodes)
     ds = replace(ds if limit is None else ds.take(limit), _steps=_probed(ds._steps)).map(
         read_headers, decode, summarise
     )
@@ -137,6 +159,10 @@ def dry_run(ds: Dataset, limit: int | None, progress: bool = True, **options: An
             return self
 
     report = survey(ds, lambda sample: rows.append(sample["row"]), "checking", progress, Noted, **options)
+    if episodes is not None:
+        facts = _episode_facts(episodes)
+        rows[:] = [row | facts.get(row["key"], {}) for row in rows]
+        report = replace(report, notices=(*report.notices, *_failed_episodes(report)))
     ours = ("read_headers", "summarise", "queues", "collate", "waiting")
     shapes = Counter[tuple[str, Any]](
         (name, row[name]) for row in rows for name in ("kind", "codec", "bucket", "frames", "tokens") if name in row

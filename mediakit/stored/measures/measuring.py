@@ -26,11 +26,14 @@ from ...core.timeline import Frames
 from ...data.dataset import Dataset
 from ...data.joining import TABLE
 from ...io.storage import unless_read_only
+from ...sources.episodes.frames import ReadFrame
 from ...steps.bucket import Bucket
 from ...steps.decode import Decode
 from ...steps.random_crop import RandomResizedCrop
 from .asked import asked_for
+from .by_episode import episodes_of
 from .encoding import EncodedMeasures
+from .episodes import measure_episodes
 from .results import Measured, results
 from .rounds import Rounds
 from .store import ResultFiles, version_of, write_table
@@ -39,6 +42,8 @@ from ..update.passes import Passes, check_dataset, store_folder
 
 # %% ../../../nbs/stored/measures/measuring.ipynb #74b51d68
 def _check(ds: Dataset) -> None:
+    if any(isinstance(step, ReadFrame) for step in ds.steps):
+        raise ValueError("measure goes by episodes, so give it each LeRobot set before any mix, repeat or balance")
     for step in (step for step in every_step(ds._steps) if isinstance(step, Bucket | Decode | RandomResizedCrop)):
         raise ValueError(f"measure reads the files itself, so give it the dataset before mk.{step_name(step)}")
 
@@ -72,7 +77,10 @@ def measure(
 ) -> Measured:
     "Measure what `folder` lacks, and give a row for each good sample."
     check_dataset("measure", ds)
-    _check(ds)
+    if (episodes := episodes_of(ds)) is None:
+        _check(ds)
+    elif measures:
+        raise ValueError("a robot's episodes have a fixed set of columns, so leave out measures=")
     check_count("batch_size", batch_size)
     reader, transfer = Decode(clips=clips, size=size, fit=fit, max_pixels=max_pixels), Transfer(device, normalize)
     asked, encoders = asked_for(measures, signature([clips, size, fit]), transfer.statistics)
@@ -81,10 +89,14 @@ def measure(
     store, failures = ResultFiles(home), f"failures-{digest([*(own.identity for own in asked), max_pixels])}"
     rounds = Rounds(ds, asked, reader, store, EncodedMeasures(encoders, transfer, batch_size, store.add), failures)
     with Passes("measuring", progress, workers=workers, executor=executor, timeout=timeout) as passes:
-        passes.expect(ds._size)
-        for share in passes.shares(home and home / "_parts", rank, world_size):
-            rounds.run(share, passes)
-    table = results(rounds, passes)
+        shares = passes.shares(home and home / "_parts", rank, world_size)
+        if episodes is not None:
+            table = measure_episodes(episodes, store, passes, shares)
+        else:
+            passes.expect(ds._size)
+            for share in shares:
+                rounds.run(share, passes)
+            table = results(rounds, passes)
     if home:
         with unless_read_only():
             write_table(pa.Table.from_pandas(pd.DataFrame(table)), home / TABLE)
