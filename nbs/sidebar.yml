@@ -22,6 +22,7 @@ website:
           - recipes/latents.ipynb
           - recipes/timed_captions.ipynb
           - recipes/masked.ipynb
+          - recipes/robot.ipynb
       - section: Guides
         contents:
           - guides/models.ipynb
@@ -130,6 +131,7 @@ website:
               - viz/views.ipynb
               - viz/explorers.ipynb
               - viz/dataset_explorer.ipynb
+              - viz/episode_explorer.ipynb
               - viz/marks.ipynb
               - viz/video_explorer.ipynb
               - viz/loader_explorer.ipynb
@@ -545,6 +547,7 @@ website:
               - viz/canvas.ipynb
               - viz/choosing.ipynb
               - viz/detail.ipynb
+              - viz/episode_player.ipynb
               - viz/media.ipynb
               - viz/pager.ipynb
               - viz/parts.ipynb
@@ -564,6 +567,7 @@ website:
               - viz/tracing.ipynb
               - viz/transcript.ipynb
               - viz/widgets.ipynb
+              - viz/windows.ipynb
           - section: Parts of recipes
             contents:
               - recipes/image_processors.ipynb

@@ -5,6 +5,7 @@ from mediakit.recipes.classification import video_classes
 from mediakit.recipes.detection import detection
 from mediakit.recipes.image_classes import image_classes
 from mediakit.recipes.masked import masked_video
+from mediakit.recipes.robot import robot
 from mediakit.recipes.segmentation import segmentation
 from mediakit.recipes.timed_captions import video_text
 from mediakit.recipes.chats import vlm_chats
@@ -18,6 +19,7 @@ __all__ = [
     "diffusion_folder",
     "image_classes",
     "masked_video",
+    "robot",
     "segmentation",
     "video_classes",
     "video_latents",

@@ -23,6 +23,7 @@ from .samples import class_names, companion_views
 from .targets import Painter, part_of, target_fields
 from .texts import caption_of
 from .transcript import SideBySide, TokenView
+from .windows import window_views
 
 # %% ../../nbs/viz/batches.ipynb #eeba1135
 _MOST_ROWS = 32
@@ -61,6 +62,8 @@ def _picture(batch: Batch, name: str, at: tuple[int, ...], most: int, side: int,
         frames, side = {0: (as_image(pixels, real), "")}, 200 if len(at) == 1 else side
     for i in thinned(len(pixels), most) if pixels.ndim > 3 else ():
         is_real = "frame_mask" not in batch or bool(batch["frame_mask"][at][i])
+        if f"{name}_is_pad" in batch and batch[f"{name}_is_pad"][at][i]:
+            is_real = False
         text = "padding" if not is_real else "" if times is None else f"{times[at][i]:.2f} s"
         frames[i] = as_image(pixels[i], real.cpu() & is_real), text
     if painter and (targets := _targets(batch, at)):
@@ -120,6 +123,7 @@ def batch_view(batch: Batch, classes: Sequence[str] = ()) -> Part:
         names = {name: None for name in names if name not in batch._cameras}
         side = 104 if "video" in own else 200
         media = _pictures(batch, number, painter) + companion_views(row, main, names, batch._aligned, side)
+        media += window_views(row)
         if isinstance(row.get("audio"), Tensor) and "audio_sample_rate" in batch:
             at = (number, 0) if "audio" in batch._views else (number,)
             if rate := int(batch["audio_sample_rate"][at]):

@@ -24,7 +24,7 @@ from ..data.duplicates.finding import group_numbers
 from ..data.opened import source_steps
 from ..data.records import Chosen, Records
 from ..data.text_numbers import mostly_numbers
-from .marks import Fitted, Marks
+from .marks import Fitted, Marks, by_items
 from .spreads import Numbers, numbers_in, shown_columns
 
 # %% ../../nbs/viz/choosing.ipynb #7d397785
@@ -70,6 +70,7 @@ class Choice:
     "A stream has no table, so only marks apply to it."
 
     def __init__(self, ds: Dataset, marks: Marks) -> None:
+        self.explored, ds = ds, by_items(ds)
         self.ds, self.marks, self.fitted = ds, marks, Fitted(marks, ds)
         self.is_stream = not isinstance(ds._records, Records)
         self.table = pd.DataFrame() if self.is_stream else table_of(ds._indexed, ds._steps)
@@ -231,7 +232,7 @@ class Choice:
 
     @property
     def dataset(self) -> Dataset:
-        ds = self.marks.apply(self.ds) if self._has_marks else self.ds
+        ds = self.marks.apply(self.explored) if self._has_marks else self.explored
         for text in self._queries().values():
             ds = ds.query(text)
         return ds.dedupe(keep=self._keep) if self.dedupes else ds

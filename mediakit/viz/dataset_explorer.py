@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['summary_of', 'DatasetExplorer']
 
-# %% ../../nbs/viz/dataset_explorer.ipynb #c3357165
-from typing import Any
+# %% ../../nbs/viz/dataset_explorer.ipynb #de12c39c
+from typing import Any, ClassVar
 
 import ipywidgets as widgets
 
@@ -34,7 +34,7 @@ def summary_of(choice: Choice) -> Part:
     verdicts = choice.fitted.verdicts if choice.is_stream else choice.fitted.rows.values()
     marked, corrected = sum(each.drop for each in verdicts), sum(each.caption is not None for each in verdicts)
     total, kept, copies = len(choice.table), int(choice.kept.sum()), int(choice.copies.sum())
-    counts = {"marked": marked, "corrected": corrected}
+    counts = {"marked": marked, "corrected": corrected, "trimmed": sum(bool(each.frames) for each in verdicts)}
     if not choice.is_stream:
         counts = {"out of range": total - kept - marked - copies, "copy" if copies == 1 else "copies": copies} | counts
     title = "a stream" if choice.is_stream else f"{kept:,} of {total:,} kept"
@@ -42,8 +42,10 @@ def summary_of(choice: Choice) -> Part:
     notice = choice.fitted.notice
     return column(Text(title, "title"), *([Text(notice, "bad")] if notice else []))
 
-# %% ../../nbs/viz/dataset_explorer.ipynb #bd730eee
+# %% ../../nbs/viz/dataset_explorer.ipynb #ea7af326
 class DatasetExplorer(Pager):
+    _actions: ClassVar[dict[str, str]] = {}  # The text of each further button in the viewer
+
     def __init__(self, ds: Dataset, page_size: int, seed: int, marks: Marks) -> None:
         super().__init__(choice := Choice(ds, marks), page_size, seed)
         self.ranges, self.edges, self.viewer = Ranges(choice), Tiles(choice), Viewer()
@@ -229,7 +231,7 @@ class DatasetExplorer(Pager):
     def _view(self, tile: Tile, opens: bool = False) -> None:
         corrected, self._viewed = standing(self.choice, tile)[1], tile
         self._restate()
-        self.viewer.begin(tile, self._own_caption(tile) if corrected is None else corrected, opens)
+        self.viewer.begin(tile, self._own_caption(tile) if corrected is None else corrected, opens, self._actions)
         self.viewer.fill(self._steps_view(tile))
 
     def _step(self, by: int) -> None:

@@ -14,7 +14,9 @@ from ..data.dataset import Dataset
 from ..data.reports.report import Report
 from ..decode.video.video import Video
 from ..engine.loader import Loader
+from ..stored.measures.by_episode import episodes_of
 from .dataset_explorer import DatasetExplorer
+from .episode_explorer import EpisodeExplorer
 from .loader_explorer import LoaderExplorer
 from .marks import Marks
 from .report_explorer import ReportExplorer
@@ -34,7 +36,7 @@ def explore(
     check_count("seed", seed, 0)
     if isinstance(value, Dataset):
         own = marks if isinstance(marks, Marks) else Marks("mediakit_marks.json" if marks is None else marks)
-        return DatasetExplorer(value, page_size, seed, own)
+        return (DatasetExplorer if episodes_of(value) is None else EpisodeExplorer)(value, page_size, seed, own)
     if marks is not None:
         raise TypeError(f"marks= goes with a Dataset, not a {type(value).__name__}")
     if isinstance(value, Video):

@@ -37,6 +37,7 @@ from .previews import has_unread_targets, previewed
 from .targets import Painter, target_fields, with_chat_objects
 from .texts import brief
 from .transcript import token_view
+from .windows import camera_views, is_of_episode, window_views
 
 # %% ../../nbs/viz/samples.ipynb #8537732c
 def _is_unread(sample: Sample, kind: str, value: Any) -> bool:
@@ -146,6 +147,8 @@ def unread_target_views(sample: Sample, painter: Painter, side: int = 280) -> li
 
 def _picture_views(sample: Sample, animate: bool, painter: Painter) -> list[Part]:
     parts, main, notes = list[Part](), None, Notes.of(sample)
+    if is_of_episode(sample):
+        return camera_views(sample, painter) + window_views(sample)
     if notes.views:
         views = enumerate(each_view(sample)[:MOST_VIEWS])
         return [column(Text(f"view {n}", "quiet"), Group(_picture_views(view, False, painter))) for n, view in views]

@@ -28,6 +28,7 @@ from .samples import class_names, drawable_media, sound_of, still_of
 from .targets import Painter, target_fields
 from .texts import caption_of, turns_of
 from .tracing import Trace, Traced, traces
+from .windows import is_of_episode, with_cameras_read, without_depth
 
 # %% ../../nbs/viz/thumbnails.ipynb #9db76efa
 SIDE = 150
@@ -40,6 +41,8 @@ def problem(error: Exception, stage: str) -> tuple[str, str]:
 
 
 def _picture(sample: Sample, painter: Painter, is_good: bool) -> Part | None:
+    if is_of_episode(sample):
+        sample = without_depth(with_cameras_read(sample, SIDE - 2))
     sample = previewed(sample, SIDE - 2, 1) if is_good and has_unread_targets(sample) else each_view(sample)[0]
     for kind, value in drawable_media(sample).items():
         if kind == "audio":

@@ -65,7 +65,9 @@ def _state(choice: Choice, tile: Tile, names: Sequence[str]) -> dict[str, Any]:
     if values := [_value(choice, name, tile.row) for name in names if name not in ("key", "caption")]:
         lines.append(Text(", ".join(values), "title", SIDE, 2))
     lines.append(Text(tile.caption if caption is None else f"✎ {caption}", width=SIDE, lines=2))
-    lines.append(Text(why or " ", "bad", SIDE, 1))  # its room is kept, so that a mark moves no tile
+    frames = verdict.frames if (verdict := choice.fitted.rows.get(tile.row)) else ()
+    trim = f"frames {frames[0]:,} to {frames[1] - 1:,}" if frames else " "
+    lines.append(Text(why or trim, "bad", SIDE, 1))  # its room is kept, so that a mark moves no tile
     return {"marked": marked, "out": bool(why), "foot": render("parts", "group", column(*lines, gap=0))}
 
 # %% ../../nbs/viz/tiles.ipynb #6da063cb
@@ -101,10 +103,10 @@ class Viewer(Live):
 
     _esm = asset("viewer.js")
 
-    def begin(self, tile: Tile, caption: str | None, opens: bool) -> None:
+    def begin(self, tile: Tile, caption: str | None, opens: bool, actions: Mapping[str, str]) -> None:
         "What is at hand, since a video may take seconds. It can be marked and corrected meanwhile."
         waiting = render("parts", "picture", column(Key(tile.record.key), tile.face, Text("loading…", "quiet")))
-        self.send({"html": str(render("explorers", "viewer", tile.row, caption, waiting)), "opens": opens})
+        self.send({"html": str(render("explorers", "viewer", tile.row, caption, waiting, actions)), "opens": opens})
 
     def fill(self, body: Part) -> None:
         self.send({"body": str(render("parts", "picture", body))})

@@ -17,13 +17,15 @@ function render({ model, el }) {
   const act = (action) => {
     saveCaption();
     if (action === "close") dialog.close();
-    else send(action);
+    else send(action, { seconds: dialog.querySelector("video")?.currentTime });
   };
   const restate = () => {
     const state = model.get("state");
     if (!row()) return;
     dialog.querySelector('[data-do="toggle"]').textContent = state.marked ? "Unmark" : "Mark";
     dialog.querySelector(".mk-why").textContent = state.why ?? "";
+    dialog.style.setProperty("--first", state.first ?? 0); // the kept part of an episode, in shares
+    dialog.style.setProperty("--end", state.end ?? 1);
   };
 
   model.on("change:state", restate);
