@@ -11,6 +11,8 @@ website:
           - recipes/one_sample.ipynb
           - recipes/classification.ipynb
           - recipes/image_classes.ipynb
+          - recipes/detection.ipynb
+          - recipes/segmentation.ipynb
           - recipes/chats.ipynb
           - recipes/benchmark.ipynb
           - recipes/diffusion.ipynb
@@ -20,6 +22,7 @@ website:
           - recipes/latents.ipynb
           - recipes/timed_captions.ipynb
           - recipes/masked.ipynb
+          - recipes/robot.ipynb
       - section: Guides
         contents:
           - guides/models.ipynb
@@ -96,6 +99,7 @@ website:
               - steps/masks.ipynb
               - steps/normalize.ipynb
               - core/targets/maps.ipynb
+              - core/targets/rows.ipynb
               - core/targets/way_back.ipynb
               - clips/samplers.ipynb
               - clips/views.ipynb
@@ -127,6 +131,7 @@ website:
               - viz/views.ipynb
               - viz/explorers.ipynb
               - viz/dataset_explorer.ipynb
+              - viz/episode_explorer.ipynb
               - viz/marks.ipynb
               - viz/video_explorer.ipynb
               - viz/loader_explorer.ipynb
@@ -136,6 +141,7 @@ website:
           - section: Measure, cache and write
             contents:
               - stored/measures/measuring.ipynb
+              - stored/measures/episodes.ipynb
               - stored/statistics.ipynb
               - data/duplicates/finding.ipynb
               - steps/encoder.ipynb
@@ -294,7 +300,6 @@ website:
               - core/targets/moves.ipynb
               - core/targets/moving.ipynb
               - core/targets/outlines.ipynb
-              - core/targets/rows.ipynb
               - core/targets/timed.ipynb
               - core/targets/unplaced.ipynb
               - core/targets/stored.ipynb
@@ -470,6 +475,9 @@ website:
               - stored/measures/scanning.ipynb
               - stored/measures/store.ipynb
               - stored/measures/subjects.ipynb
+              - stored/measures/objects.ipynb
+              - stored/measures/by_episode.ipynb
+              - stored/measures/movement.ipynb
               - stored/measures/taking.ipynb
           - section: Cuts, bars and copies
             contents:
@@ -544,6 +552,7 @@ website:
               - viz/canvas.ipynb
               - viz/choosing.ipynb
               - viz/detail.ipynb
+              - viz/episode_player.ipynb
               - viz/media.ipynb
               - viz/pager.ipynb
               - viz/parts.ipynb
@@ -552,8 +561,10 @@ website:
               - viz/ranges.ipynb
               - viz/reports.ipynb
               - viz/profiles.ipynb
+              - viz/previews.ipynb
               - viz/samples.ipynb
               - viz/spreads.ipynb
+              - viz/targets.ipynb
               - viz/templates.ipynb
               - viz/texts.ipynb
               - viz/thumbnails.ipynb
@@ -561,6 +572,11 @@ website:
               - viz/tracing.ipynb
               - viz/transcript.ipynb
               - viz/widgets.ipynb
+              - viz/windows.ipynb
+          - section: Parts of recipes
+            contents:
+              - recipes/image_processors.ipynb
+              - recipes/objects.ipynb
           - section: Commands
             contents:
               - cli/checking.ipynb

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['tiny_smolvlm', 'FramesAndText', 'tiny_video_vae', 'tiny_diffusion', 'tiny_videomae', 'tiny_vjepa2', 'tiny_xclip',
-           'tiny_wav2vec2']
+           'tiny_wav2vec2', 'tiny_detr', 'tiny_rt_detr', 'tiny_segformer', 'tiny_mask2former']
 
 # %% ../../nbs/testing/models.ipynb #227ed9ff
 from collections.abc import Iterator
@@ -145,3 +145,41 @@ def tiny_wav2vec2() -> Any:
     "It takes a waveform, and gives 32 numbers for each 400 samples."
     convolutions = {"conv_dim": (16, 16), "conv_kernel": (40, 20), "conv_stride": (20, 20)}
     return _tiny("Wav2Vec2Model", "wav2vec2", feat_extract_norm="layer", mask_time_prob=0.0, **convolutions, **_SMALL)
+
+# %% ../../nbs/testing/models.ipynb #0458bdc1
+def _tiny_resnet(stages: list[int]) -> Any:
+    "A backbone that gives the outputs of these stages, counted from 1."
+    from transformers import AutoConfig
+
+    sizes = {"embedding_size": 16, "hidden_sizes": [32] * max(stages), "depths": [1] * max(stages)}
+    return AutoConfig.for_model("resnet", layer_type="basic", out_indices=stages, **sizes)
+
+
+_SMALL_DETR = {"d_model": 32, "encoder_ffn_dim": 32, "decoder_ffn_dim": 32, "encoder_layers": 1, "decoder_layers": 1}
+
+
+def tiny_detr(classes: int) -> Any:
+    options = _SMALL_DETR | {"backbone_config": _tiny_resnet([2]), "num_queries": 10}
+    return _tiny("DetrForObjectDetection", "detr", num_labels=classes, **options)
+
+
+def tiny_rt_detr(classes: int) -> Any:
+    "For pictures of 64x64 or more."
+    backbone = {"backbone_config": _tiny_resnet([2]), "freeze_backbone_batch_norms": False, "feat_strides": [8]}
+    encoder = {"encoder_in_channels": [32], "encoder_hidden_dim": 32, "encode_proj_layers": [0]}
+    decoder = {"decoder_in_channels": [32], "num_queries": 64, "num_feature_levels": 1, "num_denoising": 0}
+    options = _SMALL_DETR | backbone | encoder | decoder
+    return _tiny("RTDetrForObjectDetection", "rt_detr", num_labels=classes, initializer_range=0.1, **options)
+
+
+def tiny_segformer(classes: int) -> Any:
+    stages = {"hidden_sizes": [8, 16, 16, 16], "depths": [1] * 4, "num_attention_heads": [1] * 4}
+    options = stages | {"decoder_hidden_size": 16, "initializer_range": 0.2}
+    return _tiny("SegformerForSemanticSegmentation", "segformer", num_labels=classes, **options)
+
+
+def tiny_mask2former(classes: int) -> Any:
+    widths = ("feature_size", "mask_feature_size", "hidden_dim", "encoder_feedforward_dim", "dim_feedforward")
+    counts = {"encoder_layers": 1, "decoder_layers": 2, "num_queries": 6, "train_num_points": 256}
+    options = dict.fromkeys(widths, 32) | counts | {"backbone_config": _tiny_resnet([1, 2, 3, 4])}
+    return _tiny("Mask2FormerForUniversalSegmentation", "mask2former", num_labels=classes, **options)

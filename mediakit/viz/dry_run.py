@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from ..core.cameras import cameras_to_read
 from ..core.errors import MediaError
 from ..core.limits import Limits
 from ..core.media import media_of
@@ -29,6 +30,9 @@ from ..profiling.result import AdviceList, Profile
 from ..profiling.stage_advice import input_advice, slow_stages
 from ..steps.decode import Decode
 from ..steps.sample_media import is_decoded, media_in, open_videos
+from ..stored.measures.by_episode import EpisodeRecords, episodes_of
+from ..stored.measures.objects import listed, named, object_counts, object_summary
+from .previews import carrying_the_rest
 
 # %% ../../nbs/viz/dry_run.ipynb #acfa8372
 def _undecoded(sample: Sample) -> dict[str, Any]:
@@ -50,24 +54,35 @@ class _HeaderFacts(NamedTuple):
     columns: Mapping[str, Any] = {}
 
 
+class _ObjectCounts(NamedTuple):
+    columns: Mapping[str, Any] = {}
+
+
 def read_headers(sample: Sample) -> Sample:
     if not Notes.of(sample).get(_HeaderFacts).columns:
         with suppress(MediaError):  # decoding will say so, under its own limits
             for kind, source in list(_undecoded(sample).items())[:1]:
                 facts = {"kind": kind} | _facts(sample, kind, source, Limits())
                 sample = Notes.add(sample, _HeaderFacts(facts))
+    if not (notes := Notes.of(sample)).get(_ObjectCounts).columns:  # before `Decode` cuts boxes and leaves some out
+        header = notes.get(_HeaderFacts).columns
+        if counts := object_counts(sample, (header.get("height"), header.get("width"))):
+            sample = Notes.add(sample, _ObjectCounts(counts))
     return sample
 
 
 def decode(sample: Sample) -> Sample:
+    if cameras_to_read(sample):
+        sample = Decode(size=None if Notes.of(sample).crop else 64)(carrying_the_rest(sample))
     for kind in _undecoded(sample):
-        sample = Decode(only=kind, size=None if Notes.of(sample).crop else 64, sample_rate=None, channels=None)(sample)
+        size = None if Notes.of(sample).crop else 64
+        sample = Decode(only=kind, size=size, sample_rate=None, channels=None)(carrying_the_rest(sample))
     return sample
 
 
 def summarise(sample: Sample) -> Sample:
     notes = Notes.of(sample)
-    row = {"key": sample["key"], **notes.get(_HeaderFacts).columns}
+    row = {"key": sample["key"], **notes.get(_HeaderFacts).columns, **notes.get(_ObjectCounts).columns}
     if sides := [side for side in SIDES if f"{side}input_ids" in sample]:
         row["tokens"] = sum(len(sample[f"{side}input_ids"]) for side in sides)
         labels = [np.asarray(sample[f"{side}labels"]) != -100 for side in sides if f"{side}labels" in sample]
@@ -85,7 +100,23 @@ def _probed(steps: Steps) -> Steps:
         result.append(Branch(tuple(map(_probed, step.parts))) if isinstance(step, Branch) else step)
     return tuple(result)
 
-# %% ../../nbs/viz/dry_run.ipynb #b4f0a19d
+# %% ../../nbs/viz/dry_run.ipynb #83c25026
+def _episode_facts(episodes: EpisodeRecords) -> dict[str, dict[str, Any]]:
+    found = {episodes.key(index): episodes.episode(index) for index in range(len(episodes))}
+    return {
+        key: {"kind": "episode", "frames": own.length, "fps": own.fps, "duration": own.length / own.fps}
+        for key, own in found.items()
+    }
+
+
+def _failed_episodes(report: Report) -> list[str]:
+    "A line for each reason, with all its episodes."
+    keys: dict[str, list[str]] = {}
+    for drop in (drop for drop in report._drops if drop.outcome == "failed"):
+        keys.setdefault(drop.reason, []).append(drop.key)
+    return [f"episodes that fail as {reason}: {', '.join(own)}" for reason, own in keys.items()]
+
+
 def _profile(loader: OneByOne) -> Profile:
     "Of the whole run. No model is trained and the decoding is the check's own, so its advice is on the input alone."
     timings = loader._timer.timings(with_start_up=True)
@@ -115,6 +146,8 @@ def dry_run(ds: Dataset, limit: int | None, progress: bool = True, **options: An
         raise TypeError(f"check takes a mediakit Dataset, not {type(ds).__name__}; see mk.from_folder")
     if limit is None and isinstance(ds._records, Laps) and ds._records.laps is None:
         raise ValueError("this dataset has no end; pass limit=")
+    if (episodes := episodes_of(ds, at=1)) is not None:  # reading any frame compares all timestamps with the video
+        ds = replace(ds, _records=episodes)
     ds = replace(ds if limit is None else ds.take(limit), _steps=_probed(ds._steps)).map(
         read_headers, decode, summarise
     )
@@ -126,6 +159,10 @@ def dry_run(ds: Dataset, limit: int | None, progress: bool = True, **options: An
             return self
 
     report = survey(ds, lambda sample: rows.append(sample["row"]), "checking", progress, Noted, **options)
+    if episodes is not None:
+        facts = _episode_facts(episodes)
+        rows[:] = [row | facts.get(row["key"], {}) for row in rows]
+        report = replace(report, notices=(*report.notices, *_failed_episodes(report)))
     ours = ("read_headers", "summarise", "queues", "collate", "waiting")
     shapes = Counter[tuple[str, Any]](
         (name, row[name]) for row in rows for name in ("kind", "codec", "bucket", "frames", "tokens") if name in row
@@ -133,5 +170,11 @@ def dry_run(ds: Dataset, limit: int | None, progress: bool = True, **options: An
     shapes.update(("size", f"{row['width']}x{row['height']}") for row in rows if "width" in row)
     shapes.update(("aspect", f"{row['width'] / row['height']:.1f}") for row in rows if "width" in row)
     shapes.update(("seconds", round(row["duration"])) for row in rows if row.get("duration"))
+    for row in (row for row in rows if "object_classes" in row):
+        row["object_classes"] = named(row["object_classes"], ds._classes or ())
+    lines, charts = object_summary(rows)
+    if keys := [drop.key for drop in report._drops if drop.reason == "bad_annotation"]:
+        lines.append(f"samples that fail for an annotation, and are in no count: {listed(keys)}")
+    report, shapes = replace(report, notices=(*report.notices, *lines)), shapes + charts
     timings = {name: seconds for name, seconds in report.timings.items() if name not in ours}
     return replace(report, timings=timings, _samples=tuple(rows), _shapes=shapes, _is_check=True), _profile(loaders[0])
