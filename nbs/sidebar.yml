@@ -281,6 +281,7 @@ website:
               - core/targets/timed.ipynb
               - core/targets/unplaced.ipynb
               - core/targets/stored.ipynb
+              - core/targets/bare.ipynb
               - core/targets/canvas.ipynb
           - section: Transforms
             contents:

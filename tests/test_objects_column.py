@@ -199,9 +199,9 @@ def test_with_no_role_they_are_refused_and_with_carry_they_stay(tmp_path, contai
 def test_other_coordinates_and_lists_beside_the_boxes(tmp_path):
     row = {"objects": OBJECTS | {"landmarks": [[9, 9], [40, 20]]}, "tags": ["a", "b", "c"], "hard": [True, False]}
     crop, roles = mk.Decode(size=(32, 16)), ROLE | {"objects.landmarks": "carry"}
-    with pytest.raises(mk.MediaError, match=r"roles={'objects.landmarks'"):
+    with pytest.raises(mk.MediaError, match=r"'objects.landmarks' seems.*tv_tensors.KeyPoints.*'carry'"):
         dataset("jsonl", tmp_path, [row], ROLE).map(crop)[0]
-    with pytest.raises(ValueError, match="'hard' may have a value for each"):
+    with pytest.raises(mk.MediaError, match="'hard' may have a value for each"):
         dataset("jsonl", tmp_path, [row], roles).map(crop)[0]
     (sample,) = dataset("jsonl", tmp_path, [row], roles | {"hard": "per_object"}).map(crop)
     assert (

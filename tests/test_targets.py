@@ -111,7 +111,7 @@ def test_a_box_that_a_crop_removes_takes_its_fields_along(steps):
     assert sample["boxes"].tolist() == [[0, 5, 5, 25], [25, 9, 25.5, 9.5]] and sample["labels"] == ["b", "e"]
     assert sample["masks"][:, :, 0].argmax(1).tolist() == [1, 4] and sample["tags"] == list("vwxyz")
     assert sample["objects"] == {"id": [2, 5], "source": "camera"}
-    with pytest.raises(ValueError, match="'tags' may have a value for each"):
+    with pytest.raises(mk.MediaError, match="'tags' may have a value for each"):
         one(noted(per_object=("objects",)), *steps, **fields)
 
 
@@ -260,8 +260,9 @@ def test_maps_in_memory_keep_their_values():
         ("mask", file_of(spread([0, 1, 15, 255], np.uint8), palette=COLOURED), "class ids, as palette colours"),
         ("mask", file_of(spread([0, 1, 2, 19], np.uint8)), "class ids"),
         ("control", file_of(spread([0, 500, 4000, 10000], np.uint16)), "16-bit levels end at 10000"),
+        ("classes", file_of(spread([0, 255], np.uint8)), "it has only 0 and 255"),
     ],
-    ids=["jpeg", "colours", "fractions", "scaled", "palette", "dark", "millimetres"],
+    ids=["jpeg", "colours", "fractions", "scaled", "palette", "dark", "millimetres", "white"],
 )
 def test_a_file_that_would_give_other_values_is_refused(kind, file, text):
     fails("bad_companion", text, lambda: one(mk.Companions(kind, column="file"), mk.Decode(size=20), file=file))
@@ -336,6 +337,71 @@ def test_transforms_that_targets_cannot_follow_are_refused():
         one(mk.Decode(), mk.Augment([reflecting]), boxes=boxes([1, 1, 5, 5]))
     with pytest.raises(TypeError, match="holds several ids"):
         one(mk.Decode(size=20, fit="pad"), ids=tv_tensors.Mask(ids[None]))
+
+
+def test_the_usual_last_transforms():
+    import albumentations as A
+
+    fields = {"boxes": boxes([10, 5, 30, 25]), "classes": mk.ClassMap(torch.arange(100).repeat(50, 1))}
+    ending = [A.Resize(25, 50), A.Normalize(0, 1), A.ToTensorV2(transpose_mask=True)]
+    sample = one(mk.Decode(), mk.Augment(A.Compose(ending)), **fields)
+    assert sample["boxes"][0].tolist() == pytest.approx([5, 2.5, 15, 12.5]) and sample["classes"].shape == (25, 50)
+    assert sample["image"].shape == (3, 25, 50) and sample["image"][0, 8, 10] == pytest.approx(1)
+    assert one(mk.Decode(), mk.Augment(A.Compose(ending)))["image"].equal(sample["image"])
+    floats = v2.ToDtype({tv_tensors.Image: torch.float32, "others": None}, scale=True)
+    sample = one(mk.Decode(), mk.Augment([v2.ConvertBoundingBoxFormat("CXCYWH"), v2.Pad(1), floats]), **fields)
+    assert sample["boxes"].tolist() == [[21, 16, 20, 20]] and sample["boxes"].format.name == "CXCYWH"
+    assert sample["image"].max() == 1 and sample["image"].dtype == torch.float32
+
+
+def test_a_crop_can_look_for_an_object():
+    ids = torch.zeros(50, 100, dtype=torch.uint8)
+    ids[40, 90], ids[:10] = 3, 255
+    steps = mk.Augment([v2.RandomHorizontalFlip(1), {"method": "CropNonEmptyMaskIfExists", "height": 4, "width": 4}])
+    assert one(mk.Decode(), steps, classes=mk.ClassMap(ids))["classes"].sum() == 3
+
+
+def test_a_transform_with_no_augment_is_refused_where_it_would_miss_a_field():
+    assert one(mk.Decode(), v2.CenterCrop(8))["image"].shape == (3, 8, 8)
+    with pytest.raises(TypeError, match=r"map mk.Augment\(\[v2.CenterCrop"):
+        one(mk.Decode(), v2.CenterCrop(8), boxes=boxes([1, 1, 5, 5]))
+    with pytest.raises(TypeError, match="as after= it would do nothing"):
+        mk.Loader(mk.from_items([photo()]), after=[v2.CenterCrop(8)])
+
+
+def test_a_batch_refuses_what_a_users_step_has_put_out_of_step():
+    def batch(step):
+        items = [photo(size, classes=mk.ClassMap(torch.ones(size).byte())) for size in ((50, 100), (40, 40))]
+        return mk.Collate()(list(mk.from_items(items).map(mk.Decode(), step)))
+
+    with pytest.raises(ValueError, match="'classes' lies on a picture of 100x50, and that of '0' is 50x25"):
+        batch(lambda sample: sample | {"image": sample["image"][:, ::2, ::2]})
+    with pytest.raises(ValueError, match="'classes' is a plain array, so its padding would be 0"):
+        batch(lambda sample: sample | {"classes": sample["classes"] + 1})
+    halved = batch(lambda s: s | {"image": s["image"][:, ::2, ::2], "classes": mk.ClassMap(s["classes"][::2, ::2])})
+    with pytest.raises(ValueError, match="no way back"):
+        halved["way_back"][0].boxes([[0, 0, 1, 1]])
+
+
+def test_a_tables_objects_say_when_they_are_seen_and_which_format_they_are_not():
+    def clip(role="boxes:xyxy", **members):
+        row = {
+            "video": torch.zeros(4, 3, 50, 100).byte(),
+            "objects": {"bbox": [[9, 5, 30, 25], [20, 5, 40, 25]], **members},
+        }
+        return mk.from_items([row], roles={"objects": role}).map(mk.Decode(clips=[3]))[0]
+
+    assert clip(object_frames=[0, 3], area=[420, 400])["boxes"].tolist() == [[20, 5, 40, 25]]
+    fails("unplaced_target", "'objects.frame_id' seems to say when", lambda: clip(frame_id=[1, 4]))
+    fails("bad_annotation", "are those of 'boxes:xyxy'", lambda: clip("boxes:xywh", area=[420, 400]))
+
+
+def test_stored_frames_keep_their_objects_when_there_are_as_many(tmp_path):
+    item, _ = moving_square(tmp_path)
+    mk.write_shards(
+        mk.from_items([item | {"object_frames": [0, 2, 3, 7]}]), tmp_path / "out", frames=[0, 2, 3, 7], **QUIET
+    )
+    assert mk.from_shards(tmp_path / "out").map(mk.Decode(clips=[1]))[0]["class_labels"] == [2]
 
 
 def test_outlines_are_pycocotools_masks():
@@ -441,7 +507,7 @@ def test_each_chosen_frame_has_its_own_targets(tmp_path, when, store):
         ds, half = mk.cache(ds.map(mk.Decode(clips=slice(None), **half)), out, **QUIET), {}
     elif store == "folder":
         mk.write_folder(ds, out, video=mk.Encode(size=24), **QUIET)
-        ds = mk.from_table(out).map(mk.Companions("classes", column="classes"))
+        ds = mk.from_folder(out)
     elif store != "none":
         ds = ds.map(mk.Decode(clips=slice(None), audio=False)) if store == "encoded clip" else ds
         options = {"files": {}, "frames": {"frames": slice(None), **half}}.get(store, {"video": mk.Encode(size=24)})

@@ -105,8 +105,7 @@ def through_a_store(ds, folder, rng, is_decoded):
         return mk.cache(ds, folder, variants=2, **QUIET), True
     if store == "folder":
         mk.write_folder(ds, folder, **QUIET)
-        ignore = {"classes": {"ignore": 65535}, "depth": {}}
-        return mk.from_table(folder).map(*(mk.Companions(name, column=name, **ignore[name]) for name in ignore)), False
+        return mk.from_table(folder), False
     report = mk.write_shards(ds, folder, quality=100, **QUIET, **(fitted(rng) if store == "sized" else {}))
     assert report.delivered == 1
     return mk.from_shards(folder), False

@@ -7,6 +7,7 @@ __all__ = ['holds_targets', 'with_time_axes', 'target_fields']
 
 # %% ../../nbs/batching/target_fields.ipynb #5120bf40
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -18,9 +19,21 @@ from ..core.media import lead_field, picture_fields
 from ..core.notes import Notes
 from ..core.padding import next_bucket
 from ..core.samples import Sample
-from ..core.targets.kinds import MAPS, array_of, as_target, ignored_id, kind_of, targets_of, typed_like
+from mediakit.core.targets.kinds import (
+    MAPS,
+    UNKNOWN_SIZE,
+    array_of,
+    as_target,
+    canvas_of,
+    ignored_id,
+    kind_of,
+    targets_of,
+    typed_like,
+)
 from ..core.targets.rows import object_fields
 from ..core.targets.timed import as_video
+from ..core.targets.unplaced import unplaced_in
+from ..core.targets.way_back import WayBack
 
 # %% ../../nbs/batching/target_fields.ipynb #3ad9024d
 def _views(sample: Sample) -> list[Sample]:
@@ -79,15 +92,41 @@ def with_time_axes(sample: Sample) -> Sample:
     return as_video(sample, 1) if targets_of(sample) else sample
 
 
+def _check_in_step(sample: Sample, is_padded: bool) -> None:
+    "A step of the user's may have resized the picture alone, or taken a map's type away."
+    if not any(size := _picture_shape(sample)[1:]):
+        return
+    for name, kind in targets_of(sample).items():
+        if kind != "way_back" and (canvas := canvas_of(sample[name])) not in (size, UNKNOWN_SIZE):
+            problem = f"{name!r} lies on a picture of {canvas[1]}x{canvas[0]}"
+            problem += f", and that of {sample.get('key')!r} is {size[1]}x{size[0]}"
+            raise ValueError(f"{problem}; resize with mk.Decode or mk.Augment, which move the targets too")
+    for name in unplaced_in(sample, (size[0], size[1])) if is_padded else ():
+        if tuple(getattr(sample.get(name), "shape", ()))[-2:] == size and sample[name].dtype not in (torch.bool, bool):
+            advice = f"make it an mk.ClassMap or an mk.Depth again, or use mk.Notes.add(sample, carry=({name!r},))"
+            raise ValueError(f"{name!r} is a plain array, so its padding would be 0, which may be a class; {advice}")
+
+
+def _with_true_way_back(sample: Sample) -> Sample:
+    "There is none after a resize that it has not followed."
+    size, way_back = _picture_shape(sample)[1:], sample.get("way_back")
+    if isinstance(way_back, WayBack) and any(size) and way_back.size not in (size, None):
+        return sample | {"way_back": replace(way_back, size=(size[0], size[1]), matrix=None)}
+    return sample
+
+
 def target_fields(samples: Sequence[Sample], frame_buckets: Sequence[int]) -> dict[str, Any]:
     "The batch's value for each field that is a target, or goes with one."
+    samples = list(map(_with_true_way_back, samples))
     by_sample = [_views(sample) for sample in samples]
     views = [view for own in by_sample for view in own]
     kinds, listed = dict[str, str](), dict[str, None]()
+    shapes = list(map(_picture_shape, views))
     for view in views:
+        _check_in_step(view, is_padded=len(set(shapes)) > 1)
         kinds |= (targets := targets_of(view))
         listed |= dict.fromkeys([*object_fields(view, targets), *(f"{name}_visible" for name in targets), *targets])
-    frames, *size = np.max([_picture_shape(view) for view in views], 0).tolist()
+    frames, *size = np.max(shapes, 0).tolist()
     frames = next_bucket(max(frames, 1), frame_buckets)
     fields: dict[str, Any] = {name: [sample.get(name) for sample in samples] for name in listed}
     stacked = {

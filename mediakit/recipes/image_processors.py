@@ -107,6 +107,10 @@ class PlanResize(mk.Step):
         if mk.Notes.of(sample).crop and not is_decoded(sample["image"]):
             sample = mk.Decode()(sample)  # the crop of an earlier step comes first
         if isinstance(image := sample["image"], Tensor):  # with its channels last, `Decode` reads it as it does a file
+            if image.is_floating_point():
+                raise TypeError(
+                    "this recipe normalises on the device, so leave ToDtype and Normalize out of mk.Augment"
+                )
             sample = sample | {"image": image.permute(1, 2, 0).numpy()}
         sample, size = with_size(sample, "this recipe", Limits())
         size, most = self.settings.resized(size), self.settings.pad_size

@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['Augment']
 
-# %% ../../nbs/steps/augment.ipynb #040f551a
-from collections.abc import Mapping
+# %% ../../nbs/steps/augment.ipynb #cbd0c089
+from collections.abc import Callable, Mapping
 from copy import deepcopy
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
@@ -22,7 +22,7 @@ from ..core.media import PICTURE_KINDS, media_of
 from ..core.notes import Notes
 from ..core.samples import Sample
 from ..core.step import Step
-from ..core.targets.kinds import kind_of
+from ..core.targets.kinds import array_of, ignored_id, kind_of, targets_of
 from .decoded_pictures import boxes_in, check_targets, pixels_of, with_targets_moved
 from .field_readers.boxes import has_objects
 from .field_readers.views import each_view, joined_views
@@ -30,7 +30,24 @@ from .transforms.described import built_transform
 from .transforms.running import may_move, run_transform, seeded
 from .transforms.warps import PLACES, Followers, Pictures, Warp, places_of
 
-# %% ../../nbs/steps/augment.ipynb #ddbfc8f2
+# %% ../../nbs/steps/augment.ipynb #a239fbf8
+def _object_map(sample: Sample) -> Callable[[], Any] | None:
+    "For a transform that looks for objects in a mask: what gives the sample's class ids, or all its masks as one."
+    if (
+        name := next((name for name, kind in targets_of(sample).items() if kind in ("classes", "masks")), None)
+    ) is None:
+        return None
+
+    def make() -> Any:
+        values = array_of(sample[name])
+        values = (
+            np.where(values == ignored_id(sample[name]), 0, values) if kind_of(sample[name]) == "classes" else values
+        )
+        return values.reshape(-1, *values.shape[-2:]).max(0, initial=0)
+
+    return make
+
+
 def _with_crops(sample: Sample, lead: str, crops: Mapping[str, Any]) -> Sample:
     "With each of `crops` as a picture, and each list of them as views. Those named `lead` replace that field."
     main, notes, fields, views = sample[lead], Notes.of(sample), {}, []
@@ -110,7 +127,9 @@ class Augment(Step):
         sizes = [(pixels.shape[-2], pixels.shape[-1]) for pixels in map(pixels_of, pictures)]
         if not (self._may_move and check_targets(sample, sizes, "Augment")):
             return [None] * len(pictures)
-        return [Followers(boxes_in(sample, number, size), size) for number, size in enumerate(sizes)]
+        return [
+            Followers(boxes_in(sample, number, size), size, _object_map(sample)) for number, size in enumerate(sizes)
+        ]
 
     def _view(self, sample: Sample, rng: np.random.Generator) -> Sample:
         notes = Notes.of(sample)
@@ -126,7 +145,7 @@ class Augment(Step):
             given = (name for name in notes.aligned if sample.get(name) is not None)
             aligned = {name: sample[name] for name in given if not kind_of(sample[name])}
             changed[lead], moved, warp = self._one(main, aligned, rng, followers)
-            sample = with_targets_moved(sample, [warp] if warp else []) | moved
+            sample = (warp.converted(with_targets_moved(sample, [warp])) if warp else sample) | moved
             if isinstance(changed[lead], Mapping):
                 if aligned or others or warp or self.views > 1:
                     raise ValueError("a dict of crops cannot go with targets, aligned companions, cameras or views=")

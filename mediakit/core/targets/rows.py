@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from ..errors import MediaError
 from ..media import MEDIA_KINDS
 from ..notes import Notes
 from ..samples import Sample
@@ -21,7 +22,7 @@ from .outlines import Outlines, bad_annotation
 # %% ../../../nbs/core/targets/rows.ipynb #4882d21c
 WHEN = ("object_frames", "object_times")  # In a video, when each object is seen
 _ALWAYS = ("class_labels", *WHEN)
-_NEVER = (*MEDIA_KINDS, "caption", "captions", "messages", "span", "bars", "boxes_present")
+_NEVER = (*MEDIA_KINDS, "caption", "captions", "messages", "span", "bars", "boxes_present", "frame_times", "cuts")
 
 
 def lead_objects(targets: Mapping[str, str]) -> str | None:
@@ -79,7 +80,10 @@ def with_objects(sample: Sample, targets: Mapping[str, str], rows: Numbers) -> S
     for name, value in sample.items():
         if name not in known and not str(name).startswith("_") and _length(value) == count:
             advice = f"mk.Notes.add(sample, per_object=({name!r},)) if it does, and carry=({name!r},) if not"
-            raise ValueError(f"an object is left out, and {name!r} may have a value for each; say so with {advice}")
+            problem = f"an object is left out, and {name!r} may have a value for each"
+            raise MediaError(
+                f"{problem}; give it the role 'per_object' or 'carry', or use {advice}", reason="unplaced_target"
+            )
     return sample | {name: rows_of(sample[name], rows) for name in names}
 
 # %% ../../../nbs/core/targets/rows.ipynb #a5f68b76

@@ -17,7 +17,7 @@ from ..errors import MediaError
 from ..lazy_tensors import is_array
 from ..media import MEDIA_KINDS
 from ..notes import NOTES, Notes
-from ..samples import Sample
+from ..samples import MADE_BY_COLLATE, Sample
 from .kinds import kind_of, targets_of
 
 # %% ../../../nbs/core/targets/unplaced.ipynb #6e99ddb0
@@ -30,7 +30,7 @@ _NUMBERS_AS_TEXT = re.compile(r"\s*[\[({].*\d.*|\s*(-?[\d.]+[,;\s]+)+-?[\d.]+\s*
 _SETTLED = frozenset(
     {*MEDIA_KINDS, NOTES, "key", "url", "caption", "label", "messages", "tools", "json", "face_bboxes"}
 )
-_SETTLED |= {"chosen", "rejected", "input_ids", "labels", "span", "boxes_present"}
+_SETTLED |= {"chosen", "rejected", "input_ids", "labels", "span", "boxes_present", *MADE_BY_COLLATE}
 
 
 @lru_cache(4096)
@@ -63,7 +63,7 @@ def _fits(value: Any, size: tuple[int, int] | None) -> bool:
         return False
     rows = np.array(value.tolist() if shape else value, float).reshape(-1, 4)
     limits = np.inf if size is None else np.tile(size[::-1], 2) + 1
-    return bool(len(rows) and rows.min() >= 0 and rows[:, 2:].min() >= 2 and (rows <= limits).all())
+    return bool(len(rows) and rows.min() >= 0 and rows[:, 2:].min() >= 2 and rows.max() > 10 and (rows <= limits).all())
 
 
 def _doubted(name: str, value: Any, size: tuple[int, int] | None, depth: int = 0) -> Iterator[str]:
@@ -97,10 +97,20 @@ def unplaced_in(sample: Sample, size: tuple[int, int] | None = None, known: Coll
             yield from (found for found in _doubted(str(name), value, size) if found not in settled)
 
 
+def _remedy(name: str, value: Any, size: tuple[int, int]) -> str:
+    shape = tuple(value.shape) if is_array(value) else ()
+    if size in (shape[-2:], shape[:2]):
+        return "make it an mk.ClassMap or an mk.Depth, or for a picture note it with mk.Notes.add(sample, aligned=)"
+    if re.search("point|kpts|landmark", name.lower()):
+        return "in a step before, put tv_tensors.KeyPoints in its place"
+    if re.search("polygon|segment", name.lower()):
+        return "give its boxes a role, or in a step before, put a tv_tensors.Mask in its place"
+    return f"give the source roles={{{name!r}: 'boxes:xyxy'}} or 'boxes:xywh', or make it tv_tensors.BoundingBoxes"
+
+
 def refuse_unplaced(sample: Sample, size: tuple[int, int], step: str, known: Collection[str] = ()) -> None:
     "For a step that moves the picture."
     for name in unplaced_in(sample, size, known):
         problem = f"{name!r} seems to hold boxes, points or a mask, which would not follow {step}"
-        column = f"give the source roles={{{name!r}: 'boxes:xyxy'}} or 'boxes:xywh', or 'carry' to leave it as it is"
-        own = f"in your own step, make it a field of a target's type, or use mk.Notes.add(sample, carry=({name!r},))"
-        raise MediaError(f"{problem}; {column}; {own}", reason="unplaced_target")
+        other = f"to leave it as it is, give it the role 'carry', or use mk.Notes.add(sample, carry=({name!r},))"
+        raise MediaError(f"{problem}; {_remedy(name, sample.get(name), size)}; {other}", reason="unplaced_target")

@@ -18,6 +18,7 @@ from ...core.notes import NOTES, carried
 from ...core.samples import Sample
 from ...core.seeding import derive_rng
 from ...core.step import Origin, Step, StepFunction, Steps
+from ...core.targets.bare import check_lone_image
 from .job import AnyJob, Job, Record, checked_sample, file_of_span, suffix
 from .routes import Link, Route, routes_of
 from ...io.open_files import forget_files
@@ -101,6 +102,8 @@ class Chain:
     def call(self, job: Job, link: Link, function: StepFunction, settings: RunSettings) -> Any:
         "What `function` makes of the sample, given what the step asks for. A passing fault gets two more tries."
         sample, pauses = job.result(), [0.4, 0.1]
+        if link.is_transform:
+            check_lone_image(sample, link.step)
         while True:
             given: dict[str, Any] = {}
             if link.stream and link.says.needs_rng(sample):

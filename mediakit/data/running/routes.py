@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from ...core.errors import check_choice
 from ...core.step import Branch, Step, StepFunction, Steps, declared, parameters, step_name
+from ...core.targets.bare import is_transform
 
 Route = tuple[int, ...]
 
@@ -29,6 +30,7 @@ class Link(NamedTuple):
     foresees: bool  # Or a `foresee`
     depth: int  # How many mixes it stands inside
     next_depth: int
+    is_transform: bool  # One of torchvision's, with no `Augment` around it
 
 # %% ../../../nbs/data/running/routes.ipynb #c2fd004b
 def _rows(steps: Steps, depth: int = 0) -> Iterator[tuple[Route, list[tuple[StepFunction, int]]]]:
@@ -53,7 +55,19 @@ def _links(row: list[tuple[StepFunction, int]]) -> Iterator[Link]:
         next_depth = row[place + 1][1] if place + 1 < len(row) else 0
         kind = type(declared(step))
         plans, foresees = kind.plan is not Step.plan, kind.foresee is not Step.foresee
-        yield Link(step, declared(step), name, turns[name], stream, origin, plans, foresees, depth, next_depth)
+        yield Link(
+            step,
+            declared(step),
+            name,
+            turns[name],
+            stream,
+            origin,
+            plans,
+            foresees,
+            depth,
+            next_depth,
+            is_transform(step),
+        )
 
 
 def routes_of(steps: Steps) -> dict[Route, tuple[Link, ...]]:

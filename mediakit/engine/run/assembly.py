@@ -27,6 +27,7 @@ from ...core.samples import SIDES, Sample
 from ...core.seeding import derive_rng
 from ...core.stacking import consuming
 from ...core.step import declared, parameters, step_name
+from ...core.targets.bare import is_transform
 from ..progress.phases.shares import count_by_set
 from .batcher import Entry
 from ..timing import COLLATE, TRANSFER, Activity, Stopwatch
@@ -115,6 +116,9 @@ class Assembly:
     ) -> None:
         self.collate, self.budget, self.fill, self.transfer, self.after = collate, budget, fill, transfer, tuple(after)
         self.is_ours = type(collate) is Collate  # and so draws nothing, and keeps no sample
+        for name in map(step_name, filter(is_transform, self.after if self.is_ours else ())):
+            advice = "map it with mk.Augment, or pass a function that calls it on the batch's fields"
+            raise TypeError(f"{name} does not look into a batch, so as after= it would do nothing; {advice}")
         self.random = ["rng" in parameters(function) for function in (collate, *self.after)]
         self.may_draw = [draws and declared(function).global_rng is not False for function in (collate, *self.after)]
         self.may_draw[0] &= not self.is_ours and collate is not list

@@ -23,6 +23,7 @@ from mediakit.sources.roles.object_fields import (
     checked_corners,
     class_labels,
     crowd_flags,
+    numbers_in,
     outlines,
     stated_size,
     upright_size,
@@ -74,9 +75,22 @@ def _class_numbers(name: str, values: list[Any]) -> list[int]:
     return [int(label_name(value)) for value in values]
 
 
+def _check_against_areas(found: ObjectColumns, column: str, format: str) -> None:
+    "Areas cannot prove a format, but those that are exactly the other's disprove this one."
+    areas = next((values for name, values in found.values.items() if name.rpartition(".")[2] == "area"), None)
+    if not found.boxes or areas is None or not all(isinstance(area, int | float) for area in areas):
+        return
+    numbers = np.array([numbers_in(box, 4, "a box") for box in found.boxes])
+    as_sizes, as_corners = numbers[:, 2:].prod(1), (numbers[:, 2:] - numbers[:, :2]).prod(1)
+    own, other, likely = (as_corners, as_sizes, "xywh") if format == "xyxy" else (as_sizes, as_corners, "xyxy")
+    if np.allclose(other, areas, rtol=1e-4) and not np.allclose(own, areas, rtol=0.01) and min(areas) > 100:
+        raise bad_annotation(f"the areas beside {column!r} are those of 'boxes:{likely}', and not of 'boxes:{format}'")
+
+
 def _typed_fields(sample: Sample, found: ObjectColumns, column: str, role: str) -> Sample:
     _, format, *in_shares = role.split(":")
     corners, masks = checked_corners(found.boxes, format.upper()), found.with_role("masks")
+    _check_against_areas(found, column, format)
     if in_shares and not are_shares(corners):
         raise bad_annotation(
             f"{column!r} has numbers far outside 0 to 1; for pixels, give it the role 'boxes:{format}'"

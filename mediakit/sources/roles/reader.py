@@ -27,6 +27,7 @@ from .doubts import dropped_questions, no_media, unused_media, unused_text
 from .files import Identify
 from .roles import Roles, columns_with, with_roles
 from .row_files import RowFiles
+from .shard_fields import with_written_maps
 from ...steps.uncut import with_times_noted
 from ...tokens.messages import MEDIA, ChatForm, bad_chat
 from ...tokens.pairs import is_pair, read_pair
@@ -140,7 +141,7 @@ class RowReader:
         "The sample of a row that may be anything."
         if (stored := row.pop(f"table_{TARGETS}", None)) is not None:  # these two are from a folder that mediakit wrote
             sample = self.sample(row, has_captions=has_captions, needs_media=needs_media, is_chat=is_chat)
-            return with_stored_targets(sample, stored)
+            return with_written_maps(with_stored_targets(sample, stored), stored)
         if (stored := row.pop(f"table_{STORED}", None)) is not None:
             sample = self.sample(row, has_captions=has_captions, needs_media=needs_media, is_chat=is_chat)
             return with_stored_unread(sample, stored, (*self.roles, *self.settled))

@@ -69,6 +69,11 @@ def _ignored_id(slot: FoundCompanion, like: Values) -> int:
     return int(np.iinfo(like.dtype).max) if like.dtype in (np.uint8, np.uint16) else -1
 
 
+def _is_black_and_white(planes: list[Values]) -> bool:
+    "Adding 1 takes 255 to 0."
+    return all((plane + np.uint8(1)).max() <= 1 for plane in planes) and any(plane.any() for plane in planes)
+
+
 def _as_ids(values: Values) -> Values:
     "In the smallest type that torch works with."
     if values.dtype.kind == "f" and not (np.isfinite(values) & (values == values.round())).all():
@@ -88,6 +93,9 @@ def _typed(slot: FoundCompanion, planes: list[Values | None], size: tuple[int, i
         filled = [np.zeros(like.shape) if plane is None else plane for plane in planes]
         return Depth(from_numpy(np.array(filled, np.float32)[:, None]))
     ignore = _ignored_id(slot, like)
+    if slot.options.ignore is None and ignore == 255 and _is_black_and_white(real):
+        advice = "pass ignore=255 if that is what it means, or ignore=-100 to keep 255 as an id"
+        raise MediaError(f"it has only 0 and 255, so its white may be the object, or what a loss must ignore; {advice}")
     gap = with_room_for(np.zeros((), np.uint8), ignore) + ignore
     ids = [np.broadcast_to(gap, like.shape) if plane is None else _as_ids(plane) for plane in planes]
     return ClassMap(from_numpy(with_room_for(np.stack(ids), ignore)), ignore=ignore)

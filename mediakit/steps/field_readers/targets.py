@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['has_targets', 'needs_following', 'Following', 'placed_in_video', 'follow_picture']
 
-# %% ../../../nbs/steps/field_readers/targets.ipynb #627fede9
+# %% ../../../nbs/steps/field_readers/targets.ipynb #768de5f1
+import re
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -23,6 +24,7 @@ from ...core.targets.kinds import DENSE, UNKNOWN_SIZE, array_of, canvas_of, corn
 from ...core.targets.moves import Move, Numbers
 from ...core.targets.moving import moved
 from ...core.targets.outlines import bad_annotation
+from ...core.targets.rows import WHEN, object_fields
 from ...core.targets.timed import at_frames, timed_fields
 from ...core.targets.unplaced import refuse_unplaced, unplaced_in
 from ...core.targets.way_back import WayBack
@@ -49,7 +51,15 @@ def needs_following(sample: Sample, notes: Notes) -> bool:
 
 
 def _with_frame_numbers(sample: Sample, whole: Timeline) -> Sample:
-    "`object_frames` in place of `object_times`."
+    "With `object_frames`, in place of `object_times` or of a table's member that has one of those names."
+    listed = object_fields(sample, targets_of(sample))
+    members = {name: own for name in listed if (own := name.rpartition(".")[2]) in WHEN and own not in sample}
+    sample = {members.get(name, name): value for name, value in sample.items()}
+    if not sample.keys() & WHEN and len(whole) > 1:
+        for name in filter(re.compile(r"(?i)(^|[._])(frames?|time(stamp)?s?)([._]|$)").search, listed):
+            problem = f"{name!r} seems to say when each object is seen, and all would be taken for every frame"
+            advice = "name it 'object_frames' if it counts frames from 0, or 'object_times' if it is seconds"
+            raise MediaError(f"{problem}; {advice}", reason="unplaced_target")
     if "object_times" not in timed_fields(sample):
         return sample
     if sample.get("object_frames") is not None:

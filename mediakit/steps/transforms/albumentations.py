@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .warps import PLACES, Followers, Pictures
+from .warps import PLACES, Followers, Pictures, Warp
 
 # %% ../../../nbs/steps/transforms/albumentations.ipynb #67b6e4c6
 _FILTERS = ("min_area", "min_visibility", "min_width", "min_height", "max_accept_ratio")
@@ -29,16 +29,22 @@ def _for_targets(pipeline: Any, has_boxes: bool) -> Any:
     return library.Compose(pipeline.transforms if is_whole else [pipeline], boxes, p=pipeline.p if is_whole else 1)
 
 
-def _prepare(pipeline: Any, pictures: Pictures, followers: Followers | None) -> None:
+def _prepare(pipeline: Any, pictures: Pictures, followers: Followers | None) -> dict[str, Any]:
+    "Gives the `mask`, if a transform chooses its crop by one."
     waiting = [pipeline]
     for transform in waiting:
         waiting += getattr(transform, "transforms", ())
         if hasattr(transform, "interpolation"):
             transform.mask_interpolation = transform.interpolation
+        if hasattr(transform, "transpose_mask"):
+            transform.transpose_mask = False
         if followers is not None and np.any(getattr(transform, "fill_mask", None)):
             if pictures.keys() - {"", PLACES}:
                 raise ValueError("fill_mask= cannot go with both companions and targets; give the class map an ignore=")
             followers.mask_fill, transform.fill_mask = int(transform.fill_mask), 0
+    if followers is None or followers.objects is None or not any(hasattr(own, "ignore_values") for own in waiting):
+        return {}
+    return {"mask": Warp(pictures[PLACES].numpy(), followers).values(followers.objects(), 0).astype(np.float32)}
 
 
 def _follow(followers: Followers, result: dict[str, Any]) -> None:
@@ -57,13 +63,15 @@ def run_albumentations(pipeline: Any, pictures: Pictures, followers: Followers |
         pipeline = _for_targets(pipeline, followers.has_boxes)
         boxes = {"bboxes": np.c_[followers.corners, np.arange(len(followers.corners))]} if followers.has_boxes else {}
     pipeline.add_targets({target: "mask" for name, target in names.items() if name})
-    _prepare(pipeline, pictures, followers)
+    mask = _prepare(pipeline, pictures, followers)
     frames = {name: pixels.reshape(-1, *pixels.shape[-3:]).movedim(1, -1).numpy() for name, pixels in pictures.items()}
     results: dict[str, list[Any]] = {name: [] for name in pictures}
     for number in range(len(frames[""])):
         given = {name: np.ascontiguousarray(own[number]) for name, own in frames.items() if number < len(own)}
         pipeline.set_random_seed(seed)
-        result = pipeline(**{names[name]: frame for name, frame in given.items()}, **deepcopy(boxes))
+        result = pipeline(**{names[name]: frame for name, frame in given.items()}, **deepcopy(boxes | mask))
+        if isinstance(result["image"], torch.Tensor):  # `ToTensorV2` has put its channels first
+            result["image"] = result["image"].movedim(0, -1)
         for name in given:
             results[name].append(np.atleast_3d(result[names[name]]))
     if followers is not None and boxes:

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from ...core.step import step_name
-from ...core.targets.kinds import array_of, make_boxes
+from ...core.targets.kinds import corners_of, make_boxes
 from .albumentations import run_albumentations
 from .warps import PLACES, Followers, Pictures
 
@@ -81,18 +81,19 @@ def seeded(seed: int, *transforms: Any) -> Iterator[None]:
             np.random.seed(seed)
         yield
 
-# %% ../../../nbs/steps/transforms/running.ipynb #1e1158a9
-def _with_fill(transform: Any, name: str, pixels: Tensor) -> Any:
-    "What a transform uncovers is 0 in anything but a colour picture. A fill for one type of picture holds for all."
+# %% ../../../nbs/steps/transforms/running.ipynb #74633b79
+def _for_picture(transform: Any, name: str, pixels: Tensor) -> Any:
+    "What a transform uncovers is 0 in anything but a colour picture. A setting for one type of picture holds for all."
     from torchvision import tv_tensors
 
-    if not isinstance(fills := getattr(transform, "_fill", None), dict):
-        return transform
-    if name == PLACES or (name and pixels.shape[-3] != 3):
-        fills = {"others": 0}
-    elif kind := next(filter(fills.__contains__, (Tensor, tv_tensors.Image, tv_tensors.Video)), None):
-        fills = dict.fromkeys((Tensor, tv_tensors.Image, tv_tensors.Video), fills[kind]) | fills
-    (transform := copy(transform))._fill = fills
+    kinds = Tensor, tv_tensors.Image, tv_tensors.Video
+    for setting in (own for own in ("_fill", "dtype") if isinstance(getattr(transform, own, None), dict)):
+        by_type = getattr(transform, setting)
+        if name == PLACES or (name and pixels.shape[-3] != 3):
+            by_type = {"others": 0}
+        elif kind := next(filter(by_type.__contains__, kinds), None):
+            by_type = dict.fromkeys(kinds, by_type[kind]) | by_type
+        setattr(transform := copy(transform), setting, by_type)
     return transform
 
 
@@ -128,13 +129,13 @@ def _moved(transform: Any, pictures: Pictures, followers: Followers | None, seed
         boxes = make_boxes(followers.corners, (pictures[""].shape[-2], pictures[""].shape[-1]))
     for name, pixels in pictures.items():
         with seeded(seed, transform):
-            moved[name], moved_boxes = _called(_with_fill(transform, name, pixels), pixels, boxes)
+            moved[name], moved_boxes = _called(_for_picture(transform, name, pixels), pixels, boxes)
     if followers is not None:
         if not isinstance(moved[""], Tensor):
             raise TypeError(f"targets cannot follow {step_name(transform)}, which gives several pictures; see views=")
         followers.mask_fill = getattr(transform, "_fill", {}).get(tv_tensors.Mask, followers.mask_fill)
         if boxes is not None:
-            followers.move_to(array_of(moved_boxes), moved[""].shape[-2:])
+            followers.move_to(corners_of(moved_boxes), moved[""].shape[-2:])
     return moved
 
 
@@ -155,7 +156,11 @@ def run_transform(transform: Any, pictures: Pictures, followers: Followers | Non
         if followers is not None:
             _sanitize(transform, followers)
         return pictures
+    if isinstance(transform, v2.ConvertBoundingBoxFormat):
+        if followers is not None:
+            followers.converter = transform
+        return pictures
     if len(pictures) > 1 and _is_geometric(transform):
         return _moved(transform, pictures, followers, seed)
     with seeded(seed, transform):
-        return pictures | {"": _called(_with_fill(transform, "", pictures[""]), pictures[""], None)[0]}
+        return pictures | {"": _called(_for_picture(transform, "", pictures[""]), pictures[""], None)[0]}

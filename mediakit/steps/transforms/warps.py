@@ -5,14 +5,16 @@
 # %% auto #0
 __all__ = ['Pictures', 'PLACES', 'places_of', 'Followers', 'Warp']
 
-# %% ../../../nbs/steps/transforms/warps.ipynb #ca9b3809
-from collections.abc import Sequence
+# %% ../../../nbs/steps/transforms/warps.ipynb #f3691bea
+from collections.abc import Callable, Sequence
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ...core.targets.kinds import targets_of
 from ...core.targets.moves import Numbers, mapped, sides_of
 
 # %% ../../../nbs/steps/transforms/warps.ipynb #afef1f37
@@ -30,8 +32,14 @@ def places_of(size: tuple[int, int]) -> Tensor:
 class Followers:
     "The boxes of one picture, on their way through the transforms."
 
-    def __init__(self, corners: Numbers | None, size: tuple[int, int]) -> None:
-        self.has_boxes, self.size = corners is not None, size
+    def __init__(
+        self,
+        corners: Numbers | None,
+        size: tuple[int, int],
+        objects: Callable[[], Numbers] | None = None,  # Gives `[H,W]` that is 0 where there is no object
+    ) -> None:
+        self.has_boxes, self.size, self.objects = corners is not None, size, objects
+        self.converter: Any = None  # The transform that is to give the boxes another format
         self.given = np.zeros((0, 4)) if corners is None else corners
         self.corners, self.rows = self.given, np.arange(len(self.given))  # Of those that are left
         self.mask_fill: int | None = None  # What a transform was told to pad masks with
@@ -59,6 +67,13 @@ class Warp:
         self.size: tuple[int, int] = places.shape[1], places.shape[2]
         self.is_picture = places[2] > 0.5
         self.pads = not self.is_picture.all()
+
+    def converted(self, sample: dict[str, Any]) -> dict[str, Any]:
+        "With its boxes in the format that a transform asked for."
+        names = (
+            [name for name, kind in targets_of(sample).items() if kind == "boxes"] if self.followers.converter else []
+        )
+        return sample | {name: self.followers.converter(sample[name]) for name in names}
 
     def _sources(self, rows: Numbers, columns: Numbers) -> Numbers:
         "The x and y that these pixels came from; NaN for padding."

@@ -21,6 +21,8 @@ from ...core.mp4_writer import Encode
 from ...core.notes import Notes
 from ...core.samples import Sample
 from ...core.step import Origin, Step
+from ...core.targets.kinds import MAPS
+from ...core.targets.stored import TARGETS, with_maps_listed
 from ...core.urls import without_secrets
 from ...data.dataset import Dataset
 from ...data.reports.report import Report
@@ -73,6 +75,8 @@ class _Files(Step):
 def _move_companions(files: dict[str, bytes], columns: Sample, cameras: Mapping[str, str]) -> dict[str, str | None]:
     "Gives their files the ends that `Names` knows. Returns the end of each one's file, or of its folder of frames."
     ends: dict[str, str | None] = {}
+    options = {field: about["options"] for field, about in columns.get("_companions", {}).items()}
+    columns |= with_maps_listed(columns, {field: own for field, own in options.items() if own["kind"] in MAPS})
     others = {field: {"media": "video", "members": [member]} for field, member in cameras.items()}
     for field, about in (columns.pop("_companions", {}) | others).items():
         are_frames, ends[field] = about["media"] == "frames", None
@@ -159,7 +163,9 @@ def write_folder(
             _write_metadata(names, keys + sorted(names.finished().keys() - set(keys)), keep_urls)
             store_classes(home, ds._classes)
             store_items(home, _items_by_file(names))
-        if fields := sorted({field for key in keys for field in names.entries[key].get("companions", ())}):
+        entries = [names.entries[key] for key in keys]
+        maps = {field for entry in entries for field in entry["columns"].get(TARGETS, {}).get("maps", ())}
+        if fields := sorted({field for entry in entries for field in entry.get("companions", ())} - maps):
             notice = f"the companions ({', '.join(fields)}) are in {COMPANIONS}; read them back with mk.Companions"
             report = replace(report, notices=(*report.notices, notice))
         if report.failed:
