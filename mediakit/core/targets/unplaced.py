@@ -26,6 +26,7 @@ _OF_LISTS = re.compile(
 )
 _OF_NUMBERS = re.compile(r"(^|_)(y_?(max|2)|b?box_?(y\d?|top))$")  # A box that is spread over four columns
 _NUMBERS_AS_TEXT = re.compile(r"\s*[\[({].*\d.*|\s*(-?[\d.]+[,;\s]+)+-?[\d.]+\s*", re.DOTALL)
+_PLAIN = (str, int, float, bytes, type(None))
 # `json` repeats a shard's other fields. DataComp's `face_bboxes` says what to blur, and is no target.
 _SETTLED = frozenset(
     {*MEDIA_KINDS, NOTES, "key", "url", "caption", "label", "messages", "tools", "json", "face_bboxes"}
@@ -69,7 +70,8 @@ def _fits(value: Any, size: tuple[int, int] | None) -> bool:
 def _doubted(name: str, value: Any, size: tuple[int, int] | None, depth: int = 0) -> Iterator[str]:
     "The dotted names of `value` and its parts that seem to be coordinates."
     of_lists, of_numbers = _named_like(name.rpartition(".")[2])
-    if isinstance(value, str | int | float | bytes | None) and not (of_lists or of_numbers):
+    is_flat = type(value) is list and value and isinstance(value[0], str | int | float)
+    if (is_flat or isinstance(value, _PLAIN)) and not (of_lists or of_numbers):
         return
     if kind_of(value):
         yield from [name] * bool(depth)
@@ -84,17 +86,28 @@ def _doubted(name: str, value: Any, size: tuple[int, int] | None, depth: int = 0
         for item in value[:3]:
             yield from _doubted(name, item, size, depth + 1)
 
-# %% ../../../nbs/core/targets/unplaced.ipynb #9937d456
-def unplaced_in(sample: Sample, size: tuple[int, int] | None = None, known: Collection[str] = ()) -> Iterator[str]:
+# %% ../../../nbs/core/targets/unplaced.ipynb #e4daefc0
+@lru_cache(256)
+def _worth_a_look(names: tuple[Any, ...], types: tuple[type, ...]) -> tuple[Any, ...]:
+    "This runs for every sample, and most have only text and numbers."
+    return tuple(
+        name
+        for name, kind in zip(names, types, strict=True)
+        if name not in _SETTLED and not str(name).startswith("_")
+        if not issubclass(kind, _PLAIN) or any(_named_like(str(name).rpartition(".")[2]))
+    )
+
+
+def unplaced_in(sample: Sample, size: tuple[int, int] | None = None, known: Collection[str] = ()) -> list[str]:
     "The fields that seem to say where something lies in a picture of `size`, and have no type."
-    if sample.keys() <= _SETTLED:
-        return
-    notes = Notes.of(sample)
-    flags = (f"{name}_visible" for name in targets_of(sample))
-    settled = (*known, *flags, *notes.carry, *notes.aligned, *notes.pictures, *notes.cameras)
-    for name, value in sample.items():
-        if name not in _SETTLED and name not in settled and not str(name).startswith("_"):
-            yield from (found for found in _doubted(str(name), value, size) if found not in settled)
+    names = _worth_a_look(tuple(sample), tuple(map(type, sample.values())))
+    if not names or not (
+        doubted := [(name, found) for name in names for found in _doubted(str(name), sample[name], size)]
+    ):
+        return []
+    notes, flags = Notes.of(sample), (f"{name}_visible" for name in targets_of(sample))
+    settled = {*known, *flags, *notes.carry, *notes.aligned, *notes.pictures, *notes.cameras}
+    return [found for name, found in doubted if name not in settled and found not in settled]
 
 
 def _remedy(name: str, value: Any, size: tuple[int, int]) -> str:

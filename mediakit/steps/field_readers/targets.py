@@ -43,7 +43,8 @@ if TYPE_CHECKING:
 # %% ../../../nbs/steps/field_readers/targets.ipynb #683018fa
 def has_targets(sample: Sample, notes: Notes) -> bool:
     "Typed ones, or maps that are still to be read."
-    return bool(targets_of(sample)) or any(slot.options.is_map for slot in notes.get(FoundCompanions).slots)
+    slots = notes.get(FoundCompanions).slots if notes.typed else ()
+    return bool(targets_of(sample) or (slots and any(slot.options.is_map for slot in slots)))
 
 
 def needs_following(sample: Sample, notes: Notes) -> bool:
