@@ -17,7 +17,7 @@ from ..errors import MediaError
 from ..lazy_tensors import is_array
 from ..media import MEDIA_KINDS
 from ..notes import NOTES, Notes
-from ..samples import Sample
+from ..samples import MADE_BY_COLLATE, Sample
 from .kinds import kind_of, targets_of
 
 # %% ../../../nbs/core/targets/unplaced.ipynb #6e99ddb0
@@ -26,11 +26,12 @@ _OF_LISTS = re.compile(
 )
 _OF_NUMBERS = re.compile(r"(^|_)(y_?(max|2)|b?box_?(y\d?|top))$")  # A box that is spread over four columns
 _NUMBERS_AS_TEXT = re.compile(r"\s*[\[({].*\d.*|\s*(-?[\d.]+[,;\s]+)+-?[\d.]+\s*", re.DOTALL)
+_PLAIN = (str, int, float, bytes, type(None))
 # `json` repeats a shard's other fields. DataComp's `face_bboxes` says what to blur, and is no target.
 _SETTLED = frozenset(
     {*MEDIA_KINDS, NOTES, "key", "url", "caption", "label", "messages", "tools", "json", "face_bboxes"}
 )
-_SETTLED |= {"chosen", "rejected", "input_ids", "labels", "span", "boxes_present"}
+_SETTLED |= {"chosen", "rejected", "input_ids", "labels", "span", "boxes_present", *MADE_BY_COLLATE}
 
 
 @lru_cache(4096)
@@ -63,13 +64,14 @@ def _fits(value: Any, size: tuple[int, int] | None) -> bool:
         return False
     rows = np.array(value.tolist() if shape else value, float).reshape(-1, 4)
     limits = np.inf if size is None else np.tile(size[::-1], 2) + 1
-    return bool(len(rows) and rows.min() >= 0 and rows[:, 2:].min() >= 2 and (rows <= limits).all())
+    return bool(len(rows) and rows.min() >= 0 and rows[:, 2:].min() >= 2 and rows.max() > 10 and (rows <= limits).all())
 
 
 def _doubted(name: str, value: Any, size: tuple[int, int] | None, depth: int = 0) -> Iterator[str]:
     "The dotted names of `value` and its parts that seem to be coordinates."
     of_lists, of_numbers = _named_like(name.rpartition(".")[2])
-    if isinstance(value, str | int | float | bytes | None) and not (of_lists or of_numbers):
+    is_flat = type(value) is list and value and isinstance(value[0], str | int | float)
+    if (is_flat or isinstance(value, _PLAIN)) and not (of_lists or of_numbers):
         return
     if kind_of(value):
         yield from [name] * bool(depth)
@@ -84,23 +86,44 @@ def _doubted(name: str, value: Any, size: tuple[int, int] | None, depth: int = 0
         for item in value[:3]:
             yield from _doubted(name, item, size, depth + 1)
 
-# %% ../../../nbs/core/targets/unplaced.ipynb #9937d456
-def unplaced_in(sample: Sample, size: tuple[int, int] | None = None, known: Collection[str] = ()) -> Iterator[str]:
+# %% ../../../nbs/core/targets/unplaced.ipynb #e4daefc0
+@lru_cache(256)
+def _worth_a_look(names: tuple[Any, ...], types: tuple[type, ...]) -> tuple[Any, ...]:
+    "This runs for every sample, and most have only text and numbers."
+    return tuple(
+        name
+        for name, kind in zip(names, types, strict=True)
+        if name not in _SETTLED and not str(name).startswith("_")
+        if not issubclass(kind, _PLAIN) or any(_named_like(str(name).rpartition(".")[2]))
+    )
+
+
+def unplaced_in(sample: Sample, size: tuple[int, int] | None = None, known: Collection[str] = ()) -> list[str]:
     "The fields that seem to say where something lies in a picture of `size`, and have no type."
-    if sample.keys() <= _SETTLED:
-        return
-    notes = Notes.of(sample)
-    flags = (f"{name}_visible" for name in targets_of(sample))
-    settled = (*known, *flags, *notes.carry, *notes.aligned, *notes.pictures, *notes.cameras)
-    for name, value in sample.items():
-        if name not in _SETTLED and name not in settled and not str(name).startswith("_"):
-            yield from (found for found in _doubted(str(name), value, size) if found not in settled)
+    names = _worth_a_look(tuple(sample), tuple(map(type, sample.values())))
+    if not names or not (
+        doubted := [(name, found) for name in names for found in _doubted(str(name), sample[name], size)]
+    ):
+        return []
+    notes, flags = Notes.of(sample), (f"{name}_visible" for name in targets_of(sample))
+    settled = {*known, *flags, *notes.carry, *notes.aligned, *notes.pictures, *notes.cameras}
+    return [found for name, found in doubted if name not in settled and found not in settled]
+
+
+def _remedy(name: str, value: Any, size: tuple[int, int]) -> str:
+    shape = tuple(value.shape) if is_array(value) else ()
+    if size in (shape[-2:], shape[:2]):
+        return "make it an mk.ClassMap or an mk.Depth, or for a picture note it with mk.Notes.add(sample, aligned=)"
+    if re.search("point|kpts|landmark", name.lower()):
+        return "in a step before, put tv_tensors.KeyPoints in its place"
+    if re.search("polygon|segment", name.lower()):
+        return "give its boxes a role, or in a step before, put a tv_tensors.Mask in its place"
+    return f"give the source roles={{{name!r}: 'boxes:xyxy'}} or 'boxes:xywh', or make it tv_tensors.BoundingBoxes"
 
 
 def refuse_unplaced(sample: Sample, size: tuple[int, int], step: str, known: Collection[str] = ()) -> None:
     "For a step that moves the picture."
     for name in unplaced_in(sample, size, known):
         problem = f"{name!r} seems to hold boxes, points or a mask, which would not follow {step}"
-        column = f"give the source roles={{{name!r}: 'boxes:xyxy'}} or 'boxes:xywh', or 'carry' to leave it as it is"
-        own = f"in your own step, make it a field of a target's type, or use mk.Notes.add(sample, carry=({name!r},))"
-        raise MediaError(f"{problem}; {column}; {own}", reason="unplaced_target")
+        other = f"to leave it as it is, give it the role 'carry', or use mk.Notes.add(sample, carry=({name!r},))"
+        raise MediaError(f"{problem}; {_remedy(name, sample.get(name), size)}; {other}", reason="unplaced_target")
