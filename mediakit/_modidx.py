@@ -876,6 +876,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                 'mediakit/core/targets/unplaced.py'),
                                                 'mediakit.core.targets.unplaced._remedy': ( 'core/targets/unplaced.html#_remedy',
                                                                                             'mediakit/core/targets/unplaced.py'),
+                                                'mediakit.core.targets.unplaced._worth_a_look': ( 'core/targets/unplaced.html#_worth_a_look',
+                                                                                                  'mediakit/core/targets/unplaced.py'),
                                                 'mediakit.core.targets.unplaced.refuse_unplaced': ( 'core/targets/unplaced.html#refuse_unplaced',
                                                                                                     'mediakit/core/targets/unplaced.py'),
                                                 'mediakit.core.targets.unplaced.unplaced_in': ( 'core/targets/unplaced.html#unplaced_in',
