@@ -327,6 +327,15 @@ def segmentation(options):
     return loader, models.tiny_segformer(4), lambda model, batch: model(**batch.inputs).loss
 
 
+def robot(options):
+    from mediakit.testing.robots import robot_folder
+
+    def loss(model, batch):
+        return (model(batch["observation.state"])[:, None] - batch["action"]).square().mean()
+
+    return mk.recipes.robot(robot_folder(), chunk=4, size=16, batch_size=2, **options), torch.nn.Linear(2, 2), loss
+
+
 def links(server, pattern):
     paths = sorted(sample_folder().glob(pattern))
     return pd.DataFrame({"url": f"{server.url}/{path.parent.name}/{path.name}", "caption": path.stem} for path in paths)
