@@ -62,7 +62,7 @@ def _picture(batch: Batch, name: str, at: tuple[int, ...], most: int, side: int,
         frames, side = {0: (as_image(pixels, real), "")}, 200 if len(at) == 1 else side
     for i in thinned(len(pixels), most) if pixels.ndim > 3 else ():
         is_real = "frame_mask" not in batch or bool(batch["frame_mask"][at][i])
-        if f"{name}_is_pad" in batch and batch[f"{name}_is_pad"][at][i]:
+        if name in batch._cameras and f"{name}_is_pad" in batch and batch[f"{name}_is_pad"][at][i]:
             is_real = False
         text = "padding" if not is_real else "" if times is None else f"{times[at][i]:.2f} s"
         frames[i] = as_image(pixels[i], real.cpu() & is_real), text

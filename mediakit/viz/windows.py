@@ -55,7 +55,8 @@ def window_views(row: Mapping[str, Any]) -> list[Part]:
     "The windows of numbers in a sample, or in a row of a batch."
     parts: list[Part] = []
     for name, value in row.items():
-        if f"{name}_is_pad" in row and is_array(value) and 0 < value.ndim < 3 and len(value):
+        is_window = is_array(value) and 0 < value.ndim < 3 and np.shape(row.get(f"{name}_is_pad", 0)) == (len(value),)
+        if is_window and len(value):
             values, is_pad = array_of(torch.as_tensor(value).float()), array_of(row[f"{name}_is_pad"])
             plot = curves(values.reshape(len(values), -1), (240, 104), is_pad)
             text = range_of(name, values) + (f"; {is_pad.sum()} of {len(is_pad)} padded" if is_pad.any() else "")
@@ -89,7 +90,11 @@ def _camera_view(sample: Sample, name: str, painter: Painter, targets: Mapping[s
 
 
 def _tiles(frames: dict[int, Any], painter: Painter, targets: Mapping[str, Any], side: int) -> list[Part]:
-    return painter.views(frames, targets, side) if targets else [tile(*frame, side) for frame in frames.values()]
+    return (
+        painter.views(frames, targets, side)
+        if targets
+        else [tile(image, text, side) for image, text in frames.values()]
+    )
 
 
 def without_depth(fields: Mapping[str, Any]) -> dict[str, Any]:

@@ -35,7 +35,7 @@ from ..update.passes import Passes
 
 # %% ../../../nbs/stored/measures/episodes.ipynb #f71f13c7
 _FOLDER = "episodes-1"  # In the store. Raising its number has every episode measured again
-_SIZE = 64, 64
+_SIZE = 16, 16  # In a larger picture, the codec's noise would hide that it is frozen
 _NUMBERS = "idle_start", "idle_end", "jerk", "frozen_share", "black_share", "video_frames", "worst_miss"
 _TEXTS = "frozen_cameras", "black_cameras"
 

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 Signal = NDArray[np.float64]  # `[frames, joints]`
 _STILL = 0.02  # Of a joint's range
-_SAME, _BLACK = 4, 20  # Levels, of 255
+_SAME, _BLACK = 8, 20  # Levels, of 255
 
 
 def idle_ends(signals: Iterable[Signal], length: int) -> tuple[int, int]:
