@@ -26,7 +26,9 @@ def test_chunks_are_scaled_and_can_be_undone(folder):
     np.testing.assert_allclose(actions, (expected - rows.mean(0)) / rows.std(0), atol=1e-5)
     np.testing.assert_allclose(scaling.undo({"action": actions})["action"], expected, atol=1e-3)
     assert batches[1]["action_is_pad"].sum(1).tolist() == [1, 2, 0, 0]
-    np.testing.assert_allclose(batches[0]["observation.images.top"][0, 0, :, 0], [-1] * 4 + [1] * 8 + [-1] * 4, atol=0.02)
+    np.testing.assert_allclose(
+        batches[0]["observation.images.top"][0, 0, :, 0], [-1] * 4 + [1] * 8 + [-1] * 4, atol=0.02
+    )
 
 
 def test_it_resumes(folder):
