@@ -299,7 +299,7 @@ GOOD = {"format": "mediakit marks", "version": 1}
     [
         (json.dumps(GOOD)[:-3], "is damaged"),
         ("[1]", "no file of marks"),
-        (json.dumps(GOOD | {"version": 3}), "version 3; upgrade"),
+        (json.dumps(GOOD | {"version": 4}), "version 4; upgrade"),
         (json.dumps(GOOD), "no list of marks"),
         (json.dumps(GOOD | {"marks": [{"key": "a", "stamp": "", "drop": "yes"}]}), "mark 1 is"),
         (json.dumps(GOOD | {"marks": [{"key": "a", "stamp": "", "dorp": True}]}), "mark 1 is"),

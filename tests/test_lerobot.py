@@ -123,6 +123,7 @@ def test_episodes_can_be_chosen_trimmed_and_renamed(made):
     [
         ({"windows": {"actions": [0]}}, "names 'actions', and the set has"),
         ({"windows": {"action": [0.0, 0.1]}}, "whole numbers of frames, not seconds"),
+        ({"episodes": {1: slice(20, None)}}, "keeps none of the 9 frames"),
         ({"episodes": [4]}, "no episode 4"),
         ({"cameras": ["action"]}, "no camera"),
         ({"names": {TOP: WRIST}}, "two fields one name"),
@@ -334,7 +335,7 @@ def test_the_stored_statistics_of_episodes_are_merged(v2_1):
 )
 def test_normalising_copes_with_a_constant_joint_and_is_undone(made, mode, scale):
     ds = mk.from_lerobot(made["v3.0"], windows={"action": [0, 0]}, cameras=[])
-    normalize = mk.Normalize(json.loads(json.dumps(mk.Normalize(mk.statistics(ds, "action")).statistics)), mode)
+    normalize = mk.Normalize(json.loads(json.dumps(mk.Normalize(mk.statistics(ds, "action"), mode).statistics)), mode)
     expected = np.outer((np.arange(25) - 12) / scale, [1, -1, 0])
     (raw,) = mk.Loader(ds, batch_size=25, workers=0)
     in_workers = mk.Loader(ds.map(normalize), batch_size=25, workers=int(mode == "min_max"))
@@ -454,3 +455,53 @@ def test_the_hub_is_asked_only_for_the_chosen_episodes_and_cameras(made, v2_1, t
         f"videos/chunk-000/{WRIST}/episode_000000.mp4",
         f"videos/{WRIST}/chunk-000/file-001.mp4",
     ]
+
+
+def test_a_saved_scaling_is_not_taken_up_in_another_mode_nor_applied_twice(made):
+    ds = mk.from_lerobot(made["v3.0"], windows={"action": [0, 1]})
+    normalize = mk.Normalize(mk.statistics(ds, "action"), "min_max")
+    with pytest.raises(ValueError, match="nothing for the mode 'mean_std'"):
+        mk.Normalize(normalize.statistics)
+    with pytest.raises(ValueError, match="'action' is scaled already"):
+        next(iter(mk.recipes.robot(ds.map(normalize), scaling=normalize, workers=0)))
+    once = next(iter(mk.recipes.robot(ds.map(normalize), scaling=None, train=False, size=8, workers=0)))
+    assert once["action"][0, 0].tolist() == [-1, 1, 0]
+    with pytest.raises(ValueError, match="a step may have changed the fields"):
+        mk.statistics(ds.map(normalize), "action", stored=True)
+    with pytest.raises(mk.MediaError, match="holds NaN"):
+        ds.map(lambda sample: sample | {"action": sample["action"] / 0}, normalize)[0]
+
+
+def test_a_filter_or_a_cache_changes_no_statistics_and_a_new_field_shares_its_padding(made, tmp_path):
+    actions = np.concatenate([numbered(number)["action"] for number in range(4)]).astype(float)
+    ds = mk.from_lerobot(made["v3.0"], windows={"action": range(4)}, cameras=[])
+    for same in (ds.filter(lambda sample: True), ds.map(mk.Captions()), mk.cache(ds, None, **QUIET)):
+        assert_figures(mk.statistics(same, "action", **QUIET)["action"], actions)
+    narrow = write_episodes(
+        tmp_path, [{"action": np.zeros((5, 1), np.float32), "next.done": [False] * 5, "task": ""}], 30
+    )
+    mixed = mk.mix([ds, mk.from_lerobot(narrow, windows={"action": range(4)})])
+    figures = mk.statistics(mixed.map(lambda sample: sample | {"twice": 2 * sample["action"]}), "twice", **QUIET)[
+        "twice"
+    ]
+    assert figures["mean"][2] == 14 and figures["count"].tolist() == [90, 76, 76]
+
+
+def test_a_video_that_is_far_longer_than_its_rows_may_be_another_episodes(tmp_path):
+    episodes = [{TOP: np.zeros((length, 16, 16, 3), np.uint8), "task": ""} for length in (3, 4, 12)]
+    videos = write_episodes(tmp_path, episodes, version="v2.1") / "videos/chunk-000" / TOP
+    shutil.copy(videos / "episode_000001.mp4", videos / "episode_000000.mp4")
+    shutil.copy(videos / "episode_000002.mp4", videos / "episode_000001.mp4")
+    ds = mk.from_lerobot(tmp_path).map(mk.Decode())
+    assert ds[0][TOP].shape == (3, 16, 16)
+    with pytest.raises(mk.MediaError, match="the video has 12 frames, and the episode's 4 rows"):
+        ds[3]
+
+
+def test_a_written_set_has_true_colours_for_a_reader_that_ignores_tags(tmp_path):
+    red = np.broadcast_to(np.uint8([220, 30, 30]), (2, 16, 16, 3)).copy()
+    mk.write_lerobot(mk.from_lerobot(write_episodes(tmp_path / "a", [{TOP: red, "task": ""}])), tmp_path / "b", **QUIET)
+    with av.open(next(tmp_path.glob("b/videos/*/*/*.mp4"))) as container:
+        assumed = next(container.decode()).to_ndarray(format="rgb24", src_colorspace="ITU601")[8, 8]
+    ours = mk.from_lerobot(tmp_path / "b").map(mk.Decode())[0][TOP][:, 8, 8]
+    assert [*assumed.tolist(), *ours.tolist()] == pytest.approx([220, 30, 30] * 2, abs=4)

@@ -45,6 +45,7 @@ class CameraFrames:
     # Each frame of the episode, on the video's clock. A video must have them all, or none is trusted
     times: NDArray[np.float64] = field(default_factory=lambda: np.zeros(0))
     tolerance: float = 0  # Seconds
+    is_whole: bool = False  # The video is of this episode alone, so it must end with it
     images: tuple[Any, ...] = ()  # With neither these nor a video, the camera is absent, and its pictures are black
     depth: DepthScale | None = None
 

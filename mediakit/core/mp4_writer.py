@@ -79,7 +79,7 @@ def timing(times: Seconds, duration: float, fps: float | None) -> Timing:
 _LAYOUT = "keyint=17:min-keyint=17:scenecut=0:open-gop=0:bframes=7:b-adapt=0:b-pyramid=none"
 _KEYFRAMES_ONLY = "keyint=1:psy=0"  # `psy` spends bits on looks, at a cost in accuracy
 _REPEATABLE = "cpu-independent=1"  # or, with AVX-512, two runs give different files
-_BT709, _LIMITED = 1, 1
+_BT709, _BT601, _LIMITED = 1, 6, 1
 SOUND_RATES = (8000, 11025, 12000, 16000, 22050, 24000, 32000, 44100, 48000)
 
 
@@ -108,7 +108,8 @@ def _picture_packets(stream: Any, frames: Iterable[Pixels], when: Timing) -> Ite
     from av.video.reformatter import VideoReformatter
 
     scaler = VideoReformatter()
-    how: dict[str, Any] = {"dst_colorspace": "ITU709", "dst_color_range": "MPEG", "interpolation": "BICUBIC"}
+    matrix = "ITU601" if stream.codec_context.colorspace == _BT601 else "ITU709"
+    how: dict[str, Any] = {"dst_colorspace": matrix, "dst_color_range": "MPEG", "interpolation": "BICUBIC"}
     for stamp, pixels in zip(when.stamps[:-1].tolist(), frames, strict=True):
         rgb = av.VideoFrame(pixels.shape[2], pixels.shape[1], "gbrp")
         for plane, levels in zip(rgb.planes, (pixels[1], pixels[2], pixels[0]), strict=True):
@@ -131,6 +132,7 @@ def write_movie(
     quality: int,
     sound: Sound | None,
     keyframes_only: bool = False,
+    as_bt601: bool = False,  # For readers that take every video to have that matrix, whatever it declares
 ) -> None:
     import av  # `Clip` and `Encode` are of use without FFmpeg
 
@@ -144,7 +146,7 @@ def write_movie(
         pictures: Any = file.add_stream("libx264", rate, options, height=size[0], width=size[1])
         codec = pictures.codec_context
         codec.time_base = pictures.time_base = when.tick
-        codec.colorspace = codec.color_primaries = codec.color_trc = _BT709
+        codec.colorspace, codec.color_primaries, codec.color_trc = _BT601 if as_bt601 else _BT709, _BT709, _BT709
         codec.color_range, codec.thread_count = _LIMITED, 1  # the workers use every core already
         waiting: Iterator[Any] = iter(())
         if sound is not None:

@@ -50,6 +50,7 @@ class Step:
 
     global_rng: bool | None = None  # Whether it uses the global generators. False spares their seeding
     keeps_caption: bool = False  # It neither reads nor changes captions, so in a cache it may follow their dropout
+    keeps_numbers: bool | None = None  # It leaves numeric fields as they are; by default, if it is a built-in step
     needs_torch: bool = True  # False: it takes any array for a decoded `image`, so that a worker need not load torch
 
     in_state: bool = True  # A saved state is refused if its `identity` has changed

@@ -40,6 +40,8 @@ class Filter(_Wrapper):
 
 @built_in
 class FlatMap(_Wrapper):
+    keeps_numbers = False
+
     splits = True
 
     def __init__(self, function: StepFunction) -> None:

@@ -15,7 +15,7 @@ import mediakit as mk
 class RobotLoader(mk.Loader):
     "A `Loader` that tells how it scales states and actions."
 
-    scaling: mk.Normalize
+    scaling: mk.Normalize | None
 
 
 def _first_sample(ds: mk.Dataset) -> dict[str, Any]:
@@ -32,8 +32,8 @@ def robot(
     train: bool = True,  # Shuffle; False gives every frame once, in order
     chunk: int | None = None,  # The actions in a sample, from its own frame on; by default 50. A dataset has its own
     size: int | tuple[int, int] | None = 224,  # Each camera is scaled and padded to it; None keeps their sizes
-    # For the state and the actions: a mode of `mk.Normalize`, or the `scaling` of the training loader
-    scaling: str | mk.Normalize = "mean_std",
+    # For the state and the actions: a mode of `mk.Normalize`, the training loader's `scaling`, or None for none
+    scaling: str | mk.Normalize | None = "mean_std",
     normalize: Any = "imagenet",  # For the pictures, as in `Loader`. None keeps uint8
     batch_size: int = 8,  # The most frames in a batch
     **loader: Any,  # More options for `Loader`, such as `workers`, `seed` and `device`
@@ -46,11 +46,14 @@ def robot(
     sample = _first_sample(source)
     if "action_is_pad" not in sample or chunk not in (None, len(sample["action"])):
         raise ValueError(f"make the dataset with from_lerobot(windows={{'action': range({chunk or 50})}})")
+    notes = mk.Notes.of(sample)
+    if size is not None and (notes.crop or any(hasattr(sample[name], "shape") for name in notes.cameras)):
+        raise ValueError("an earlier step or a cache has chosen the cameras' size; pass size=None")
     if isinstance(scaling, str):
         fields = [name for name in ("observation.state", "action") if name in sample]
         scaling = mk.Normalize(mk.statistics(source, fields, progress=False, workers=loader.get("workers")), scaling)
     options = {"shuffle": train, "uneven": "stop" if train else "keep", **loader}
-    ds = source.map(scaling, mk.Decode(size=size, fit="pad"))
+    ds = (source if scaling is None else source.map(scaling)).map(mk.Decode(size=size, fit="pad"))
     made = RobotLoader(ds, batch_size=batch_size, normalize=normalize, **options)
     made.scaling = scaling
     return made

@@ -55,6 +55,8 @@ def _chosen(layout: Layout, episodes: Iterable[int] | Mapping[int, slice | range
         kept = range(layout.lengths[place])[slice(part.start, part.stop, part.step)]
         if kept.step != 1:
             raise ValueError(f"the frames of episode {number} are one run, such as slice(10, -10), not {part!r}")
+        if not kept and layout.lengths[place]:
+            raise ValueError(f"{part!r} keeps none of the {layout.lengths[place]} frames of episode {number}")
         chosen += [(place, kept.start, kept.stop)] if kept else []
     return sorted(chosen)
 

@@ -7,7 +7,7 @@ __all__ = ['statistics']
 
 # %% ../../nbs/stored/statistics.ipynb #b02556f6
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from ..core.cameras import Windows
 from ..core.clip import Clip
-from ..core.identity import is_built_in
+from ..core.identity import keep_numbers
 from ..core.media import PICTURE_KINDS
 from ..core.notes import Notes
 from ..core.samples import Sample
@@ -32,8 +32,18 @@ def _finite(name: str, values: Any) -> NDArray[Any]:
     if (array := array_of(values)).dtype.kind not in "biuf":
         raise TypeError(f"{name!r} holds no numbers; a camera needs mk.Decode before it has any")
     if not np.isfinite(array).all():
-        raise ValueError(f"{name!r} holds NaN or infinity; exclude those samples first")
+        raise ValueError(f"{name!r} holds NaN or infinity; exclude those samples first. mk.measure names such episodes")
     return array
+
+
+def _made_from(name: str, shape: tuple[int, ...], sample: Sample, windowed: Mapping[str, object]) -> str:
+    "The field whose padding it shares: itself, unless a step has made it in the shape of a window."
+    if name in windowed or name in Notes.of(sample).carry or len(shape) < 2:
+        return name
+    alike = [own for own in windowed if tuple(getattr(sample.get(own), "shape", ())) == shape]
+    if len({windowed[own] for own in alike}) > 1:
+        raise ValueError(f"{name!r} may be padded as {alike[0]!r} is, or as {alike[1]!r}; put it in the place of one")
+    return alike[0] if alike else name
 
 
 class _Take(Step):
@@ -41,25 +51,27 @@ class _Take(Step):
 
     step_name, global_rng, in_state = "statistics", False, False
 
-    def __init__(self, fields: Sequence[str]) -> None:
-        self.fields = fields
+    def __init__(self, fields: Sequence[str], as_stored: bool) -> None:
+        self.fields, self.as_stored = fields, as_stored
 
     def __call__(self, sample: Sample) -> Sample:
         notes, rows, levels = Notes.of(sample), {}, {}
         windowed = dict(notes.get(Windows).offsets)
         for name in (name for name in self.fields if sample.get(name) is not None):
-            if not np.all(array_of(sample.get(f"{name}_present", True))):
-                continue
             values = _finite(name, sample[name].frames if isinstance(sample[name], Clip) else sample[name])
-            values = (
-                values[~array_of(sample.get(f"{name}_is_pad", np.zeros(len(values), bool)))]
-                if name in windowed
-                else values[None]
-            )
+            like = _made_from(name, values.shape, sample, windowed)
+            if not np.all(array_of(sample.get(f"{like}_present", True))):
+                continue
+            if like not in windowed:
+                values = values[None]
+            elif self.as_stored and 0 in windowed[like]:  # so that each frame counts once
+                values = values[[windowed[like].index(0)]]
+            else:
+                values = values[~array_of(sample.get(f"{like}_is_pad", np.zeros(len(values), bool)))]
             if values.dtype == np.uint8 and name in (*PICTURE_KINDS, *notes.cameras, *notes.pictures):
                 levels[name] = level_counts(values)
             else:
-                rows[name] = np.where(array_of(sample.get(f"{name}_mask", True)), values, np.nan)
+                rows[name] = np.where(array_of(sample.get(f"{like}_mask", True)), values, np.nan)
         return {"rows": rows, "levels": levels}
 
 
@@ -69,6 +81,10 @@ def _stored(ds: Dataset, fields: Sequence[str]) -> dict[str, Figures]:
         raise ValueError(
             f"stored=True takes a dataset of one LeRobot set, before any cache, and this has {len(sources)}"
         )
+    if not keep_numbers(ds.steps):
+        raise ValueError(
+            "a step may have changed the fields, and stored=True is of the files; pass the set with no steps"
+        )
     stored = sources[0].stored_statistics()
     if missing := [name for name in fields if name not in stored]:
         raise ValueError(f"the set stores no statistics of {missing[0]!r}, only of {', '.join(stored)}")
@@ -77,10 +93,8 @@ def _stored(ds: Dataset, fields: Sequence[str]) -> dict[str, Figures]:
 
 def _as_in_files(ds: Dataset, name: str) -> Iterator[Any] | None:
     "None if a step may change the field."
-    is_untouched = all(
-        declared(step).opens or (is_built_in(step) and declared(step).keeps_caption) for step in ds.steps
-    )
-    if not is_untouched or any(declared(step).filters for step in ds.steps) or not isinstance(ds._records, Records):
+    is_thinned = any(declared(step).filters for step in ds.steps)
+    if is_thinned or not keep_numbers(ds.steps) or not isinstance(ds._records, Records):
         return None
     return ds._records.stored_values(name, np.arange(len(ds._records)))
 
@@ -114,7 +128,7 @@ def statistics(
 
         if to_make:
             with Passes("statistics", progress, workers=workers, executor="process", timeout=300) as passes:
-                passes.run(ds.map(_Take(to_make)), take)
+                passes.run(ds.map(_Take(to_make, keep_numbers(ds.steps))), take)
         for name in (name for name in fields if name not in levels and not values[name].waiting):
             raise ValueError(f"no sample has a field {name!r}")
         return {name: of_levels(levels[name]) if name in levels else values[name].figures() for name in fields}

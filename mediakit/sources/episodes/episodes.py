@@ -102,6 +102,13 @@ class Episodes:
             problem = f"the timestamps of episode {number} run from {times[0] - start:.3f} to {times[-1] - start:.3f} s"
             advice = "if only they are wrong, pass from_lerobot(timestamps=False)"
             raise MediaError(f"{problem}, past its {len(own)} frames; {advice}", reason="out_of_sync", source=path)
+        is_whole = self.timestamps and not self.layout.places
         return CameraFrames(
-            size=feature.size, rows=rows, video=path, times=times, tolerance=tolerance, depth=feature.depth
+            size=feature.size,
+            rows=rows,
+            video=path,
+            times=times,
+            tolerance=tolerance,
+            is_whole=is_whole,
+            depth=feature.depth,
         )

@@ -19,7 +19,7 @@ from ...core.targets.moves import Move, Numbers
 from ...core.targets.unplaced import refuse_unplaced
 from ...decode.image.image import image_pixels
 from ...decode.image.values import read_values
-from ...decode.video.at_times import frames_at
+from ...decode.video.at_times import camera_frames
 from ...decode.video.planes import read_planes
 from ...decode.video.video import Video
 from ...io.location import locate
@@ -30,7 +30,7 @@ from .targets import Following, has_targets, needs_following
 def _opened(camera: CameraFrames, limits: Limits, backend: Any = "pyav") -> tuple[Video, Numbers]:
     "Its video, and the wanted frames."
     video = Video(camera.video, backend=backend, **vars(limits))
-    return video, frames_at(video, camera.times, camera.tolerance)[camera.rows.ravel()]
+    return video, camera_frames(video, camera)[camera.rows.ravel()]
 
 
 def _colours(camera: CameraFrames, decoding: Decoding) -> Pixels:

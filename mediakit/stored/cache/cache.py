@@ -18,6 +18,7 @@ import torch
 from ... import __version__
 from ...batching.device import Normalize, Transfer
 from ...core.errors import MediaError, check_choice, check_count
+from ...core.identity import keep_numbers
 from ...core.samples import Sample
 from ...core.step import declared, every_step
 from ...data.dataset import Dataset
@@ -133,6 +134,7 @@ def cache(
     buckets, varies = any(says.buckets for says in declarations), any(says.varies for says in declarations)
     serving: Any = Serve if encoders else ServeDecoded
     serve = serving(entries, encoders, buckets, live_captions(ds._steps, encoders), varies or pending.variants > 1)
+    serve.keeps_numbers = keep_numbers(every_step(ds._steps))
     served = served_records(pending.records, ds._steps, plans, pending.variants, serve)
     reads_captions = any(encoder.inputs[0] == "caption" for encoder in encoders.values())
     notices = served.notices(reads_captions or bool(serve.captions))

@@ -25,7 +25,7 @@ from ...core.mp4_writer import Encode, Timing, write_movie
 from ...core.targets.moves import Move
 from ...decode.image.image import image_pixels
 from ...decode.image.values import read_values
-from ...decode.video.at_times import frames_at
+from ...decode.video.at_times import camera_frames
 from ...decode.video.planes import read_planes
 from ...decode.video.video import Video
 from ...io.location import locate, reading
@@ -67,7 +67,7 @@ def _timing(indices: NDArray[Any], fps: float) -> Timing:
 def _opened(camera: CameraFrames) -> tuple[Video, NDArray[Any]]:
     "Its video, and the frame of each row."
     video = Video(camera.video)
-    indices = frames_at(video, camera.times, camera.tolerance)[camera.rows]
+    indices = camera_frames(video, camera)[camera.rows]
     if (np.diff(indices) < 0).any():
         raise MediaError("the episode's timestamps run backwards", reason="out_of_sync", source=camera.video)
     return video, indices
@@ -99,7 +99,7 @@ def _write_colours(path: Path, camera: CameraFrames, encode: Encode, fps: float)
                     originals[number] = pixels.astype(np.float32)
                 yield pixels
 
-    write_movie(path, noted(), placement.size, when, encode.quality, None, encode.keyframes_only)
+    write_movie(path, noted(), placement.size, when, encode.quality, None, encode.keyframes_only, as_bt601=True)
     counts, errors = np.zeros((3, len(LEVELS)), np.int64), []
     for number, pixels in Video(path)._reader.frames(range(count), Fit(), False):  # statistics are of what is stored
         counts += level_counts(pixels)

@@ -40,7 +40,8 @@ def _episodes_of(ds: Dataset) -> tuple[ReadFrame, list[Sample]]:
         choices.insert(0, np.asarray(frames.indices, np.int64))
         frames = frames.records
     if not isinstance(frames, Frames):
-        raise ValueError("write_lerobot takes one set from mk.from_lerobot, before any mix, repeat, join or cache")
+        problem = "write_lerobot takes one set from mk.from_lerobot, before any mix, repeat, join or cache"
+        raise ValueError(f"{problem}; to leave episodes out, use ds.exclude(rows.query(...).index)")
     if len(ds._steps) > 1:
         advice = "give it the dataset without steps, and the size as video=mk.Encode(size=)"
         raise ValueError(f"write_lerobot cannot store what {step_name(ds._steps[1])} does; {advice}")

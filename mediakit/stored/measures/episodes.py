@@ -23,7 +23,7 @@ from ...core.step import Step
 from ...data.dataset import Dataset
 from ...data.records import Chosen, Share
 from ...data.reports.report import Drop
-from ...decode.video.at_times import frames_at
+from ...decode.video.at_times import camera_frames, frames_at
 from ...decode.video.video import Video
 from ...sources.episodes.frames import ReadFrame
 from .by_episode import Episode, EpisodeRecords, pictures
@@ -64,7 +64,7 @@ def _measures(episode: Episode) -> Iterator[dict[str, Any]]:
         fits.append(_against_rows(episode, camera, video := Video(camera.video)))
         frames = max((count for count, _ in fits), key=lambda count: abs(count - episode.recorded))
         yield {"video_frames": frames, "worst_miss": max(miss for _, miss in fits)}
-        frames_at(video, camera.times, camera.tolerance)
+        camera_frames(video, camera)
     moving = range(start, length - end)
     shares = {name: frozen_and_black(pictures(own, _SIZE), moving) for name, own in cameras.items() if not own.depth}
     for place, fault in enumerate(("frozen", "black") if shares else ()):

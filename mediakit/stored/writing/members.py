@@ -17,6 +17,7 @@ import numpy as np
 from PIL import Image
 
 from ...core.audio import Audio, as_wav
+from ...core.cameras import cameras_to_read
 from ...core.clip import Clip
 from ...core.errors import MediaError
 from ...core.geometry import Fit
@@ -190,6 +191,8 @@ class Members(Step):
         return *with_parts(with_slots(sample, None)), []
 
     def __call__(self, sample: Sample) -> Sample:
+        if cameras_to_read(sample):
+            raise TypeError("a robot's frames are not stored one by one; see mk.write_lerobot and mk.cache")
         if Notes.of(sample).views or set(Notes.of(sample).cameras) - {"video"}:
             raise TypeError(
                 "decoded views and cameras cannot be stored in a shard; store the files, and decode on reading"
