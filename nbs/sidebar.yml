@@ -617,5 +617,6 @@ website:
               - testing/server.ipynb
               - testing/shapes.ipynb
               - testing/robots.ipynb
+              - testing/speech.ipynb
               - testing/shards.ipynb
               - testing/timed.ipynb
