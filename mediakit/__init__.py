@@ -84,7 +84,12 @@ if TYPE_CHECKING:
     from mediakit.tokens.encode import encode_chat as encode_chat
     from mediakit.viz.views import show as show
     from mediakit.steps.masks import MaskPatches as MaskPatches
+    from mediakit.steps.speech.speech import Speech as Speech
     from mediakit.steps.subtitles import Subtitles as Subtitles
+    from mediakit.steps.transforms.sound import AddNoise as AddNoise
+    from mediakit.steps.transforms.sound import Gain as Gain
+    from mediakit.steps.transforms.sound import SpecAugment as SpecAugment
+    from mediakit.steps.transforms.sound import Speed as Speed
     from mediakit.steps.chunks import Chunks as Chunks
     from mediakit.clips.views import Views as Views
     from mediakit.core.span import Span as Span
@@ -96,7 +101,9 @@ if TYPE_CHECKING:
 
 _HOMES = {
     "Audio": "core.audio",
+    "AddNoise": "steps.transforms.sound",
     "Augment": "steps.augment",
+    "Gain": "steps.transforms.sound",
     "Batch": "core.batch",
     "Bucket": "steps.bucket",
     "Captions": "steps.captions",
@@ -134,6 +141,9 @@ _HOMES = {
     "Span": "core.span",
     "Step": "core.step",
     "Store": "stored.update.own_stores",
+    "SpecAugment": "steps.transforms.sound",
+    "Speech": "steps.speech.speech",
+    "Speed": "steps.transforms.sound",
     "Subtitles": "steps.subtitles",
     "Timeline": "core.timeline",
     "Tokenize": "steps.tokenize",

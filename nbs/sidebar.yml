@@ -91,6 +91,7 @@ website:
               - steps/bucket.ipynb
               - steps/random_crop.ipynb
               - steps/augment.ipynb
+              - steps/transforms/sound.ipynb
               - steps/companions.ipynb
               - steps/chunks.ipynb
               - steps/shots.ipynb
@@ -102,10 +103,12 @@ website:
               - core/targets/rows.ipynb
               - core/targets/way_back.ipynb
               - clips/samplers.ipynb
+              - clips/by_seconds.ipynb
               - clips/views.ipynb
           - section: Text steps
             contents:
               - steps/chat.ipynb
+              - steps/speech/speech.ipynb
               - steps/tokenize.ipynb
               - steps/preference.ipynb
               - steps/pixels.ipynb
@@ -294,6 +297,8 @@ website:
               - steps/plain_tokens.ipynb
               - steps/sample_media.ipynb
               - steps/uncut.ipynb
+              - steps/speech/features.ipynb
+              - steps/speech/transcripts.ipynb
           - section: Targets
             contents:
               - core/targets/kinds.ipynb
@@ -311,6 +316,7 @@ website:
               - steps/transforms/running.ipynb
               - steps/transforms/albumentations.ipynb
               - steps/transforms/warps.ipynb
+              - steps/transforms/varied_sound.ipynb
           - section: Field readers
             contents:
               - steps/field_readers/decoding.ipynb
@@ -598,6 +604,7 @@ website:
               - core/lazy_tensors.ipynb
               - core/limits.ipynb
               - core/media.ipynb
+              - core/heard.ipynb
               - core/cameras.ipynb
               - core/stacking.ipynb
               - core/notices.ipynb

@@ -8,6 +8,7 @@ __all__ = ['Extent', 'Budget', 'FixedBudget']
 # %% ../../nbs/batching/budget.ipynb #5476df38
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from math import ceil
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from .collate import Collate
 from .token_batches import round_up
 from ..core.clip import Clip
 from ..core.errors import MediaError
+from ..core.heard import Heard, seconds_in
 from ..core.lazy_tensors import is_array
 from ..core.notes import Notes
 from ..core.notices import notify
@@ -24,7 +26,7 @@ from ..core.samples import SIDES, Sample, as_list
 from ..core.timeline import Indices
 
 # %% ../../nbs/batching/budget.ipynb #fcda015e
-Extent = tuple[int, ...]  # Frames, then the tokens of each of `SIDES`
+Extent = tuple[int, ...]  # Frames or milliseconds, then the tokens of each of `SIDES`
 _UNMEASURED: Extent = (0,) * (1 + len(SIDES))
 
 
@@ -33,6 +35,10 @@ def _count(sample: Sample, name: str) -> int:
     if name == "video" and not all(isinstance(item, Clip) or is_array(item) for item in items):
         raise ValueError(f"batch_frames= needs decoded videos, and that of {sample['key']!r} is not; add mk.Decode")
     return sum(map(len, items)) if name == "video" else len(items)
+
+
+def _has_sound(sample: Sample) -> bool:
+    return sample.get("audio") is not None or bool(Notes.of(sample).get(Heard).field)
 
 # %% ../../nbs/batching/budget.ipynb #0fd57348
 @dataclass(frozen=True)
@@ -47,13 +53,18 @@ class Budget:
     frame_buckets: tuple[int, ...] = ()
     buckets: bool = False  # Only samples of one `Bucket` share a batch
     spread: bool | None = None  # No two samples of one file share a batch
+    batch_seconds: float | None = None
 
     @classmethod
     def of(
-        cls, limits: Mapping[str, int | None], collate: object, buckets: bool = False, spread: bool = False
+        cls, limits: Mapping[str, float | None], collate: object, buckets: bool = False, spread: bool = False
     ) -> "Budget":
         "The budget of a loader's `batch_` options, given how `collate` pads."
-        given: dict[str, Any] = {name: int(limit) for name, limit in limits.items() if limit} or {"batch_size": 1}
+        given: dict[str, Any] = {
+            name: float(limit) if name == "batch_seconds" else int(limit) for name, limit in limits.items() if limit
+        } or {"batch_size": 1}
+        if "batch_seconds" in given and ("batch_frames" in given or getattr(collate, "frame_buckets", ())):
+            raise ValueError("batch_seconds= cannot go with batch_frames= or frame_buckets=, which count in frames")
         if isinstance(collate, Collate) and "batch_tokens" in given:
             given |= {"pad_to_multiple_of": int(collate.pad_to_multiple_of), "pack": bool(collate.pack)}
         if isinstance(collate, Collate) and "batch_frames" in given:
@@ -64,6 +75,16 @@ class Budget:
     def is_strict(self) -> bool:
         "Whether some samples may never share a batch, so that any batch may be short."
         return bool(self.buckets or self.spread)
+
+    @property
+    def time_limit(self) -> int | None:
+        "The limit along time, in frames or in milliseconds."
+        return ceil(1000 * self.batch_seconds - 1e-6) if self.batch_seconds else self.batch_frames
+
+    @property
+    def by_length(self) -> bool:
+        "Whether the number of samples in a batch depends on their lengths."
+        return bool(self.batch_frames or self.batch_seconds or self.batch_tokens)
 
     def of_bucket(self, sample: Sample) -> "Budget":
         "This budget, with the batch size of the sample's bucket if that has its own."
@@ -77,12 +98,12 @@ class Budget:
         "Whether samples of these sizes may share a batch."
         if self.batch_size and len(extents) > self.batch_size:
             return False
-        if not (self.batch_frames or self.batch_tokens):
+        if not self.by_length:
             return True
         frames, *sides = zip(*extents, strict=True)
         rows, width = (1, sum) if self.pack else (len(extents), max)
         tokens = rows * sum(round_up(width(side), self.pad_to_multiple_of) for side in sides)
-        return len(extents) * max(frames) <= (self.batch_frames or np.inf) and tokens <= (self.batch_tokens or np.inf)
+        return len(extents) * max(frames) <= (self.time_limit or np.inf) and tokens <= (self.batch_tokens or np.inf)
 
     def has_room(self, extents: Sequence[Extent]) -> bool:
         "Whether another sample like the shortest would fit."
@@ -92,14 +113,29 @@ class Budget:
         "How many rows of each of these lengths fit under `limit`."
         return np.asarray(np.minimum(limit // np.maximum(lengths, 1), self.batch_size or limit))
 
+    def _milliseconds(self, sample: Sample, planned: bool) -> int:
+        seconds, limit = Notes.of(sample).duration if planned else seconds_in(sample), self.time_limit or 0
+        if not seconds:
+            problem = f"batch_seconds= needs a decoded sound, or a clip with a rate, and {sample['key']!r} has neither"
+            raise ValueError(f"{problem}; add mk.Decode or mk.Speech, or use batch_size=")
+        length = ceil(1000 * seconds - 1e-6)
+        if length > limit and not planned:  # a plan may rest on a guess, and a later step may crop the sample
+            message = f"{seconds:.2f} s do not fit in batch_seconds={self.batch_seconds:g}; see mk.clips.seconds"
+            raise MediaError(message, reason="over_budget")
+        return min(length, limit)
+
     def measure(self, sample: Sample, planned: bool = False) -> Extent:
         "The size of a finished sample, or of a `planned` one as far as known. Over the budget alone, it is a failure."
-        if not (self.batch_frames or self.batch_tokens):
+        if not self.by_length:
             return _UNMEASURED
-        frames, sides = 0, [0] * len(SIDES)
+        frames, sides = self._milliseconds(sample, planned) if self.batch_seconds else 0, [0] * len(SIDES)
         if self.batch_frames:
             # A processor leaves no frames to count, only the plan's note.
             counted = 0 if planned else _count(sample, "video") or _count(sample, "image")
+            is_sound = not (planned or counted or Notes.of(sample).frames) and _has_sound(sample)
+            if is_sound and not (self.batch_size or self.batch_tokens or Notes.of(sample).batch_size):
+                problem = f"{sample['key']!r} is a sound, which has no frames for batch_frames= to count"
+                raise ValueError(f"{problem}; use batch_seconds=, or give batch_size= too")
             frames = next_bucket(max(counted or Notes.of(sample).frames or 0, 1), self.frame_buckets)
             if frames > self.batch_frames:
                 message = f"{frames:,} frames do not fit in batch_frames={self.batch_frames:,}; see max_frames="

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .media_fields import audio_fields, camera_fields, video_fields, view_fields
+from .media_fields import audio_fields, camera_fields, heard_fills, video_fields, view_fields
 from .packing import Packer, check_pictures
 from .target_fields import holds_targets, target_fields, with_time_axes
 from .token_batches import FieldValues, media_tensors, packed_tokens, padded_tokens
@@ -26,6 +26,7 @@ from ..core.batch import Batch
 from ..core.clip import Clip
 from ..core.encoded import Encoded
 from ..core.errors import check_choice, check_count
+from ..core.heard import Heard
 from ..core.lazy_tensors import is_array
 from ..core.media import lead_field, picture_fields
 from ..core.notes import Notes, notes_of_all
@@ -259,6 +260,8 @@ class Collate:
         batch._names = cast(Mapping[str, str] | None, self.inputs)
         typed = {type(value) for own in notes for value in own.typed}
         batch._readings = [own.get(ReadableTokens).by_side if ReadableTokens in typed else {} for own in notes]
+        batch._heard = [own.get(Heard) for own in notes] if Heard in typed else ()
+        fills = heard_fills(batch._heard, columns) if batch._heard else {}
         noted = samples if UnusedFields in typed else ()
         batch._unread_text = next((note.problem for sample in noted for note in unread_in(sample, "caption")), None)
         arrays = (name for name, values in columns.items() if not _PLAIN.issuperset(map(type, values)))
@@ -275,6 +278,8 @@ class Collate:
             )
             if name in targets:
                 fields = {name: targets[name]}
+            elif name in fills:
+                fields = {name: stack_padded(to_tensors(name, values), fill=fills[name])}
             elif name in masked and all(isinstance(value, Tensor | None) for value in values):
                 fields = masked_fields(name, values, columns)
             else:

@@ -38,12 +38,12 @@ def choose_batch(extents: Sequence[Extent], budget: Budget) -> list[int]:
     "Which of the waiting samples, listed oldest first, form the next batch."
     sizes, chosen = np.array(extents, np.int64), np.arange(len(extents))
     tokens = (-(-sizes[:, 1:] // budget.pad_to_multiple_of) * budget.pad_to_multiple_of).sum(1)
-    if budget.batch_frames:
-        chosen = _neighbours(sizes[:, 0], budget, budget.batch_frames)
+    if budget.time_limit:
+        chosen = _neighbours(sizes[:, 0], budget, budget.time_limit)
     if budget.batch_tokens and not budget.pack and tokens[chosen].all():
         # Tokens get a say only where they, and not the frames, fill the batch.
-        by_frames = budget.room(sizes[chosen, 0].max(), budget.batch_frames or 2**62)
-        if not budget.batch_frames or min(by_frames, len(chosen)) * tokens[chosen].max() > budget.batch_tokens:
+        by_frames = budget.room(sizes[chosen, 0].max(), budget.time_limit or 2**62)
+        if not budget.time_limit or min(by_frames, len(chosen)) * tokens[chosen].max() > budget.batch_tokens:
             chosen = chosen[_neighbours(tokens[chosen], budget, budget.batch_tokens)]
     low, high = 1, len(chosen)
     while low < high:

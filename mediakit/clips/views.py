@@ -11,6 +11,7 @@ from itertools import pairwise
 
 import numpy as np
 
+from .by_seconds import seconds
 from .samplers import window
 from .timing import cut_timeline
 from ..core.errors import check_count
@@ -38,7 +39,7 @@ def view_selections(
     views: Views, frames: Frames, timeline: Timeline, rng: np.random.Generator | None
 ) -> list[Selection]:
     "The frames of each clip."
-    if isinstance(frames, window):
+    if isinstance(frames, window | seconds):
         return [replace(frames, position=share)(timeline) for share in _shares(views.clips)]
     if views.clips == 1:
         return [select(frames, timeline, rng)]

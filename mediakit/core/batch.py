@@ -21,6 +21,7 @@ from torch import device as Device
 from .audio import Audio
 from .clip import Clip
 from .display import Visible
+from .heard import Heard
 from .samples import MADE_BY_COLLATE
 
 # %% ../../nbs/core/batch.ipynb #14ce40b1
@@ -123,6 +124,7 @@ class Batch(dict[str, Any], Visible):
     _lengths: Sequence[int] = ()  # Of each sample's tokens
     _prompts: bool = False  # The tokens are for `generate`
     _unread_text: str | None = None  # Why its empty captions must not be encoded
+    _heard: Sequence[Heard] = ()  # What `Speech` made of each row's sound
     _readings: Sequence[Mapping[str, Any]] = ()  # Each row's tokens as text, by side
     _shapes: Mapping[str, Sequence[tuple[int, ...] | None]] = MappingProxyType({})  # Of each row, before padding
 
@@ -159,7 +161,7 @@ class Batch(dict[str, Any], Visible):
             return dict(self._names)
         tensors = {name for name, value in self.items() if isinstance(value, Tensor)}
         known = (*PER_TOKEN, "position_ids", *MEDIA_INPUTS, *self._inputs, "input_features", "bool_masked_pos")
-        fields = {name: name for name in known if name in tensors}
+        fields = {name: name for name in (*known, "input_values") if name in tensors}
         if self._proof is not None:
             self._proof.check(has_media=bool(self._inputs))
             fields |= {name: name for name in self._proof.inputs}
@@ -167,10 +169,14 @@ class Batch(dict[str, Any], Visible):
         for name, field in (("pixel_values", "video"), ("pixel_values", "image"), ("labels", "label")):
             if field in tensors:
                 fields.setdefault(name, field)
-        if "label" in self and fields.keys() == {"pixel_values"}:
+        if "audio" in tensors and fields.keys() <= {"labels"}:
+            advice = "map mk.Speech(processor) for a model of transformers, or name its arguments with Collate(inputs=)"
+            raise ValueError(f"batch.inputs would have no sound, since each model takes it in its own form; {advice}")
+        media = fields.keys() - {"attention_mask"}
+        if "label" in self and media in ({"pixel_values"}, {"input_values"}, {"input_features"}):
             problem = "batch.inputs would have no labels, since 'label' is not a number in each sample"
             advice = "see from_folder(labels=True), and from_table's labels=True or types={'label': int}"
-            raise ValueError(f"{problem}; {advice}; for the pixels alone, pass Collate(inputs={fields})")
+            raise ValueError(f"{problem}; {advice}; for the inputs alone, pass Collate(inputs={fields})")
         return fields
 
     @property
@@ -185,7 +191,7 @@ class Batch(dict[str, Any], Visible):
         fields, batch, pixels = self._input_fields(), Batch(self.inputs), {"image", "video", *self._pictures}
         batch._pictures = tuple(name for name, field in fields.items() if field in pixels)
         batch._inputs, batch._proof, batch._prompts = dict(self._inputs), self._proof, self._prompts
-        batch._lengths = self._lengths
+        batch._lengths, batch._heard = self._lengths, self._heard
         batch._names = None if self._names is None else {name: name for name in fields}
         return batch
 

@@ -44,6 +44,7 @@ class Notes(NamedTuple):
     carry: tuple[str, ...] = ()  # Fields that stay as they are when the picture moves, whatever they look like
     mirrored_points: tuple[int, ...] = ()  # For each keypoint, the one that it becomes in a mirror
     drawn_on: str | None = None  # Targets lie on the "upright" photo, or on its "stored" pixels before their EXIF turn
+    duration: float | None = None  # How many seconds the sample plays, or will once decoded
 
     @classmethod
     def of(
@@ -95,7 +96,7 @@ _GROWING = frozenset({"per_object", "carry"})  # A step that names its own field
 
 # %% ../../nbs/core/notes.ipynb #b563576a
 _STORED = frozenset({"_bucket", "_frames", "_pictures", "_aligned", "_listed", "_pad_id", "_cameras", "_patches"})
-_STORED |= {"_inputs", "_model_types", "_prompt", "_batch_size", "_masked", "_unmasked"}
+_STORED |= {"_inputs", "_model_types", "_prompt", "_batch_size", "_masked", "_unmasked", "_duration"}
 
 
 def notes_of_all(samples: Sequence[Mapping[str, Any]], fields: Collection[str]) -> list[Notes]:

@@ -38,7 +38,7 @@ def new_tensor(like: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor
     return torch.from_numpy(np.empty(size, np.uint8)).view(dtype).view(*shape)
 
 
-def stack_padded(rows: Sequence[Tensor], *, fill: int = 0, length: int = 0, left: bool = False) -> Tensor:
+def stack_padded(rows: Sequence[Tensor], *, fill: float = 0, length: int = 0, left: bool = False) -> Tensor:
     "Stack `rows`, each axis padded to the longest, and the first to at least `length`."
     shapes = {row.shape for row in rows}
     shape = [max(sizes) for sizes in zip(*shapes, strict=True)]

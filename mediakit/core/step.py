@@ -45,6 +45,7 @@ class Step:
     buckets: bool = False  # It notes a `bucket`, and batches are to hold one each
     decodes: bool = False  # Its samples hold pixels, sound or latents, and no files that are still to be read
     varies: bool = False  # It draws anew in each epoch, so a writer warns that it stores one draw
+    retimes: bool = False  # It changes how long a decoded sound or clip lasts, so `batch_seconds` waits for it
     gives_prompts: bool = False  # Its samples are for `generate`, so by default no rank stops for another
     claims: Callable[[str], bool] | None = None  # True of a file that it reads for another sample; `map` drops those
 
@@ -78,9 +79,9 @@ class Step:
         *args: Any,  # `rng` and `origin`, if the step takes them
         **kwargs: Any,  # The same, by name
     ) -> Sample | None:
-        """For a step that makes samples large: note its `frames` cheaply, from headers, or give None.
+        """For a step that makes samples large: note its `frames` and `duration` cheaply, from headers, or give None.
 
-        With buckets or `batch_frames=`, the result waits for its batch, and is then given to the step itself.
+        With buckets, `batch_frames=` or `batch_seconds=`, the result waits for its batch, and then goes to the step.
         It gets the same `rng` and `origin` as the step.
         """
         return None

@@ -19,7 +19,7 @@ import torch
 from ..batching.budget import Budget
 from ..batching.collate import Collate
 from ..batching.device import Normalize, Transfer
-from ..core.errors import MediaError, check_choice, check_count
+from ..core.errors import MediaError, check_choice, check_count, check_positive
 from ..core.ranks import Peers, find_peers, later_place
 from ..core.step import declared, every_step
 from ..data.dataset import Dataset
@@ -85,6 +85,7 @@ class Loader:
         # The most samples in a batch, where `Bucket` sets none; 1 if there is no other limit
         batch_size: int | None = None,
         batch_frames: int | None = None,  # The most frames in a batch, padding included
+        batch_seconds: float | None = None,  # The most seconds of sound or video in a batch, padding included
         batch_tokens: int | None = None,  # The most tokens in a batch, padding included
         shuffle: bool = False,  # A new order in each epoch
         spread: bool = False,  # Put at most one clip of a file in each batch
@@ -130,6 +131,8 @@ class Loader:
         )
         check_counts({"shuffle_buffer": shuffle_buffer, "buffer_bytes": buffer_bytes}, optional=False)
         check_count("seed", seed, 0)
+        if batch_seconds is not None:
+            check_positive("batch_seconds", batch_seconds)
         is_told = uneven is not None or bool(steps or drop_last)
         if uneven is None:
             has_prompts = any(declared(step).gives_prompts for step in every_step(ds._steps))
@@ -142,8 +145,8 @@ class Loader:
         if group is not None and not ordered and (rank, world_size) != later_place():
             raise ValueError("with ordered=False, the processes that share a data rank would get different batches")
         collate, buckets = collate or Collate(), any(declared(step).buckets for step in every_step(ds._steps))
-        budget = self._budget.of(limits, collate, buckets, bool(spread))
-        groups = budget.batch_frames or (budget.batch_tokens and not budget.pack and (shuffle or group_window))
+        budget = self._budget.of({**limits, "batch_seconds": batch_seconds}, collate, buckets, bool(spread))
+        groups = budget.time_limit or (budget.batch_tokens and not budget.pack and (shuffle or group_window))
         window = int(group_window or (16384 if budget.is_strict else 1024)), int(buffer_bytes)
         self._setup = Setup(
             ds,
@@ -187,7 +190,7 @@ class Loader:
             return most
         if self._counts or has_plans(self._pipeline):
             return self.count()
-        what = "a stream, flat_map, buckets, spread=, batch_frames= or batch_tokens="
+        what = "a stream, flat_map, buckets, spread=, batch_frames=, batch_seconds= or batch_tokens="
         known = "or loader.count(), which reads the headers; over mk.cache or joined measurements it is known"
         raise TypeError(f"with {what}, the number of batches needs steps=, {known}")
 

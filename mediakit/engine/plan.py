@@ -44,7 +44,7 @@ def _step_row(stage: Stage, pipeline: Pipeline, driver: str, each: str) -> PlanR
         budget = pipeline.setup.budget
         reasons = {
             "bucket": budget.buckets,
-            "length": budget.batch_frames or budget.batch_tokens,
+            "length": budget.by_length,
             "file": budget.spread,
         }
         by = " and ".join(
@@ -87,7 +87,7 @@ def plan_of(pipeline: Pipeline) -> Plan:
     plan = Plan(
         [*_source_rows(pipeline, driver, each), *(_step_row(s, pipeline, driver, each) for s in pipeline.stages)]
     )
-    limits = [f"{name}={budget[name]:,}" for name in ("batch_size", "batch_frames", "batch_tokens") if budget[name]]
+    limits = [f"{name}={limit:,}" for name, limit in budget.items() if name.startswith("batch_") and limit]
     plan.append(PlanRow("batch", ", ".join(limits), driver))
     collating, ready = caller if assembly.collates_in_caller else driver, f"{READY} batches" if pipeline.workers else ""
     plan.append(PlanRow("collate", step_name(assembly.collate), collating, ready))

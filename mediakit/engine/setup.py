@@ -86,7 +86,7 @@ class Setup:
         if self.steps:
             return self.steps
         budget, total = self.budget, self.ds._size
-        if total is None or budget.batch_tokens or budget.batch_frames or budget.is_strict:
+        if total is None or budget.by_length or budget.is_strict:
             return None
         size, lanes = budget.batch_size or 1, self.own_lanes
         counts = [min(len(range(lane, total, self.all_lanes)), self.max_samples or total) for lane in lanes]

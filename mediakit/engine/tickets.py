@@ -102,8 +102,9 @@ class Tickets:
         setup = self.setup
         reading = self.is_stream and bool(setup.steps)  # its marks are then those of laps
         filling = setup.fill and (setup.budget.batch_size, setup.budget.batch_frames, setup.budget.batch_tokens)
+        seconds = [setup.budget.batch_seconds] if filling and setup.budget.batch_seconds else []
         size = len(setup.ds._records) if isinstance(setup.ds._records, Records) else None
-        return digest([setup.seed, size, reading, filling, chosen_options(setup.ds._steps)])
+        return digest([setup.seed, size, reading, filling, *seconds, chosen_options(setup.ds._steps)])
 
     def forget_steps(self) -> None:
         "Read the steps' options again when next needed, since they may have been changed."

@@ -159,7 +159,9 @@ class FolderOptions:
             self._refuse(["decode", "companions"], "pixels or latents")
         else:
             rest.append(self._decode(any(isinstance(b, mk.Bucket) and b.lengths for b in buckets)))
-        rest += [self.augment] if self.augment else []
+        if augment := self.augment:
+            has_sounds = "audio" in (self.media or ()) and not augment._those(for_sound=True)
+            rest.append(replace(augment, only="pictures") if has_sounds else augment)
         if any(isinstance(step, mk.Captions) for step in has):
             self._refuse(["captions"], "captions")
         elif self.captions != mk.Captions() or not any(step.decodes and step.opens for step in has):

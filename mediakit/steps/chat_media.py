@@ -20,7 +20,6 @@ from ..core.errors import MediaError
 from ..core.limits import Limits
 from ..core.notices import notify
 from ..core.samples import Sample
-from ..decode.audio.waves import resample
 from ..decode.image.image import read_image
 from ..io.location import FrameFiles
 from .field_readers.sound import SoundReader
@@ -28,7 +27,7 @@ from .pixels import PixelBudget
 from .sample_media import has_crop_left, image_size, media_in, open_video, span_in
 from .uncut import check_sound_cut
 from ..tokens.messages import MEDIA, Message, MessagePart, bad_chat, checked, media_parts, with_slots
-from ..tokens.pictures import mono, size_of
+from ..tokens.pictures import size_of
 from ..tokens.processor_abilities import ProcessorAbilities
 from ..tokens.turns import FRAME_OPTIONS, SIZE_OPTIONS
 
@@ -104,10 +103,8 @@ class MediaReader:
     def _sound(self, sound: Any, number: int, count: int) -> Audio:
         if (rate := self.abilities.sample_rate) is None:
             raise MediaError("the chat has audio, and this processor takes no sound", reason="unsupported")
-        if not isinstance(sound, Audio):
-            check_sound_cut(self.sample, sound)
-            return SoundReader(Limits(), rate, 1).of_file(sound, span_in(self.sample, number, count))
-        return Audio(samples=resample(mono(sound), sound.sample_rate, rate), sample_rate=rate)
+        check_sound_cut(self.sample, sound)
+        return SoundReader(Limits(), rate, 1).of_file(sound, span_in(self.sample, number, count))
 
     def _read(self, part: MessagePart, number: int, count: int) -> Any:
         if (kind := part["type"]) == "audio":

@@ -14,6 +14,7 @@ import numpy as np
 
 from ..clips.timing import PAUSE, ROUNDING
 from ..core.errors import Filtered, MediaError, check_choice, check_count, check_positive
+from ..core.heard import with_cut_noted
 from ..core.identity import built_in
 from ..core.limits import MAX_PIXELS, Limits
 from ..core.samples import Sample
@@ -98,6 +99,7 @@ class Chunks(Step):
         start, end, times = self._extent(sample, kind, source)
         span = None
         for first, last in self._spans(start, end, times):
-            yield with_span(sample, span := Span(round(first, 9), round(last, 9)))
+            part = with_span(sample, span := Span(round(first, 9), round(last, 9)))
+            yield with_cut_noted(part) if last - first < end - start - ROUNDING else part
         if span is None:
             raise Filtered("too_short", f"its {end - start:.2f} s do not fill one part; see tail='keep'")

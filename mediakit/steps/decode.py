@@ -32,14 +32,15 @@ from .field_readers.cameras import check_cameras_unchanged, read_cameras
 from .field_readers.decoded_clips import choose_decoded_frames, clip_fields
 from .field_readers.decoding import Decoding, FieldReader
 from .field_readers.pictures import check_aligned_arrays, image_as_video, read_pictures
-from .field_readers.sound import read_sound
+from .field_readers.sound import Default, read_sound, with_sound_planned
 from .field_readers.targets import follow_picture, needs_following
 from .field_readers.videos import announce_frames, note_cameras, read_videos, with_frames_counted
 from .field_readers.views import join_views
 from .found_companions import FoundCompanions
+from .sample_media import media_in
 
 # %% ../../nbs/steps/decode.ipynb #6ff95935
-_EIGHT = uniform(8)
+_EIGHT, _RATE, _STEREO = uniform(8), Default(44100), Default(2)
 
 
 @built_in
@@ -47,7 +48,8 @@ _EIGHT = uniform(8)
 class Decode(Step):
     "Decodes `image`, `video` and `audio`, with the options of `Video`, `read_image` and `read_audio`."
 
-    clips: Frames = field(default=_EIGHT)  # Which frames of a video: a sampler from `mk.clips`, a slice, or indices
+    # Which frames of a video, or which part of a sound: a sampler from `mk.clips`, a slice, or indices
+    clips: Frames = field(default=_EIGHT)
     # `(height, width)` or a square's side; None keeps the displayed size, or takes a `Bucket`'s
     size: Size | None = None
     fit: str = "crop"  # How a picture gets to `size`: "crop", "pad", "stretch", "shorter" or "longer"
@@ -64,8 +66,8 @@ class Decode(Step):
     views: Views | None = None  # Several clips and crops of each video, from one decode
     fields: Sequence[str] | None = None  # The fields of several cameras, to read at the same times in place of `video`
     audio: bool | None = None  # True also gives each clip its sound; None decodes only sound files; False, no sound
-    sample_rate: int | None = 44100  # Sound is resampled to this; None keeps the file's
-    channels: int | None = 2  # Of sound: 1 or 2; None keeps the file's
+    sample_rate: int | None = _RATE  # Sound is resampled to this; None keeps the file's
+    channels: int | None = _STEREO  # Of sound: 1 or 2; None keeps the file's
     peak: float | None = None  # Scale the sound so that its loudest sample is this
     keep_pitch: bool = True  # Keep the pitch when a retimed clip's sound is stretched
     max_pixels: int = MAX_PIXELS  # A larger frame fails as `too_large`, before it takes any memory
@@ -77,6 +79,7 @@ class Decode(Step):
         if callable(self.clips) and not is_built_in(self.clips) and type(self).global_rng is False:
             object.__setattr__(self, "global_rng", None)  # a user's sampler may draw from them
         object.__setattr__(self, "_own_clips", self.clips is not _EIGHT)  # which a worker's copy could not tell
+        object.__setattr__(self, "retimes", self.clips is not _EIGHT and self.only != "image")
         # Bad options fail here, not once for each sample in a worker.
         Fit(self.size, self.fit, self.fill, self.filter, self.rendering)
         Limits(self.max_pixels, self.max_bytes)
@@ -147,10 +150,11 @@ class Decode(Step):
     def needs_rng(self, sample: Sample) -> bool:
         notes = Notes.of(sample)
         has_clips = bool(notes.cameras) and not cameras_to_read(sample)
+        has_clips = has_clips or (self.retimes and sample.get("audio") is not None)
         return sample.get("video") is not None or bool(self.fields or has_clips or notes.get(FoundCompanions).slots)
 
     def plan(self, sample: Sample, rng: np.random.Generator | None = None) -> Sample | None:
-        "For `batch_frames` and buckets: count the frames that a call would give, and keep the videos open."
+        "For batches by length and buckets: note the frames and seconds that a call would give, and keep videos open."
         if clip_fields(sample, Notes.of(sample)):
             return None
         if sample.get("video") is not None or self.fields:
@@ -159,6 +163,10 @@ class Decode(Step):
             return Notes.add(sample, frames=next(iter(cameras.values())).rows.size)
         if (images := sample.get("image")) is None and Notes.of(sample).frames:
             return sample  # such as stored latents, which know their length
+        if media_in(sample, "audio") and self.audio is not False:
+            if not self._reads("audio", sample):
+                return None  # a later step reads it
+            sample = with_sound_planned(Decoding(self, sample))
         count = len(images) if isinstance(images, list | tuple) else self.image_frames * (images is not None)
         views = self.views or Views()
         return Notes.add(sample, frames=count * views.clips * views.crops)

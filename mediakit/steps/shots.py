@@ -15,6 +15,7 @@ import numpy as np
 
 from ..clips.timing import ROUNDING
 from ..core.errors import Filtered, MediaError, check_positive
+from ..core.heard import with_cut_noted
 from ..core.identity import built_in
 from ..core.limits import Limits
 from ..core.notes import Notes
@@ -89,4 +90,5 @@ class Shots(Step):
                     continue
                 own: Sample = {name: value for name, value in {"frames": np.nan, "shots": 1}.items() if name in sample}
                 own |= {"duration": round(end - start, 6), "cuts": []}
-                yield with_span(sample | own, Span(round(start, 6), round(end, 6)))
+                shot = with_span(sample | own, Span(round(start, 6), round(end, 6)))
+                yield shot if (start, end) == (edges[0], edges[-1]) else with_cut_noted(shot)

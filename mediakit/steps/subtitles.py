@@ -12,6 +12,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from ..core.errors import Filtered, MediaError, check_positive
+from ..core.heard import with_cut_noted
 from ..core.identity import built_in
 from ..core.limits import Limits
 from ..core.notes import Notes
@@ -49,6 +50,12 @@ def _beside(file: str | None, language: str | None, roots: tuple[str, ...] | Non
     raise MediaError(message, reason="no_subtitles", source=file)
 
 # %% ../../nbs/steps/subtitles.ipynb #f7370028
+def _of_cue(sample: Sample, cue: Cue, start: float, end: float) -> Sample:
+    "The sample of a cue, cut to lie from `start` to `end`."
+    part = with_span(sample, Span(max(cue.start, start), min(cue.end, end))) | {"caption": cue.text}
+    return with_cut_noted(part) if cue.start < start or cue.end > end else part
+
+
 @built_in
 @dataclass(frozen=True)
 class Subtitles(Step):
@@ -58,6 +65,7 @@ class Subtitles(Step):
     _: KW_ONLY
     language: str | None = None  # The tag in the file's name, such as "en", which also finds "en-GB"
     min_seconds: float = 0  # A shorter cue is merged with its neighbours
+    max_seconds: float | None = None  # Merge cues for as long as they fit in this, such as Whisper's 30 s
     max_gap: float = 1  # Cues are not merged over a longer silence than this, in seconds
     encoding: str | None = None  # Such as "cp1251", for files that are not Unicode
 
@@ -67,8 +75,15 @@ class Subtitles(Step):
         check_encoding(self.encoding)
         for name in (name for name in ("min_seconds", "max_gap") if getattr(self, name) != 0):
             check_positive(name, getattr(self, name))
+        if self.max_seconds is not None:
+            check_positive("max_seconds", self.max_seconds)
         if self.column is not None and self.language is not None:
             raise ValueError("language= chooses among the files beside a video, so it cannot go with column=")
+
+    def identity(self) -> dict[str, Any]:
+        "An unused `max_seconds` is left out, so that what was stored without it stays current."
+        options = Step.identity(self) or {}
+        return {name: value for name, value in options.items() if name != "max_seconds" or value}
 
     def _cues(self, sample: Sample) -> list[Cue]:
         source: Any
@@ -87,13 +102,13 @@ class Subtitles(Step):
     def __call__(self, sample: Sample) -> list[Sample]:
         main_media(sample, "Subtitles")
         cues = self._cues(sample)
-        if span := span_in(sample):
-            start, end = bounds(span)
+        start, end = bounds((span := span_in(sample)) or Span())
+        if span:
             inside = (cue for cue in cues if start <= (cue.start + cue.end) / 2 < end)
-            cues = [Cue(max(cue.start, start), min(cue.end, end), cue.text) for cue in inside]
+            cues = list(inside)
         if not cues:
             raise Filtered("no_cues", "its subtitles have no text" + (f" in {span}" if span else ""))
         if sample.get("caption"):
             sample = sample | {"video_caption": sample["caption"]}
-        parts = merged(cues, self.min_seconds, self.max_gap)
-        return [with_span(sample, Span(cue.start, cue.end)) | {"caption": cue.text} for cue in parts]
+        parts = merged(cues, self.min_seconds or self.max_seconds or 0, self.max_gap, self.max_seconds)
+        return [_of_cue(sample, cue, start, end) for cue in parts]

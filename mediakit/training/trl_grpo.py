@@ -64,7 +64,7 @@ class GRPOMixin(RolloutMixin):
                 "group stays on one rank; raise gradient_accumulation_steps or steps_per_generation"
             )
         budget = loader._setup.budget
-        if budget.batch_size != prompts or budget.batch_tokens or budget.batch_frames:
+        if budget.batch_size != prompts or budget.by_length:
             raise ValueError(
                 f"{made}, in groups of num_generations={self.num_generations}, "
                 f"so the loader needs batch_size={prompts} and no other limit"

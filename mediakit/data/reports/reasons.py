@@ -84,6 +84,22 @@ REASONS = {
         ),
         "bad_caption": ("The caption is not text", "Name the field that holds the text"),
         "no_text": ("There is no text to tokenize", "Give it a caption or messages"),
+        "cut_transcript": (
+            "Only a part of the sound is left under the transcript of all of it",
+            "Leave out the crop, or cut the sound by its subtitles with mk.Subtitles",
+        ),
+        "unknown_letters": (
+            "The transcript has letters that the model's vocabulary lacks",
+            "Change its case, spell out numbers or remove punctuation, in a step before mk.Speech",
+        ),
+        "long_transcript": (
+            "The transcript has more letters than the model has outputs for the sound",
+            "Check that it is the transcript of this sound",
+        ),
+        "bad_prompt": (
+            "Whisper does not know the sample's language or task, or its time tokens do not fit the tokenizer",
+            "Mend the cell that the message names",
+        ),
         "no_tokens": ("There are no stored tokens, and no tokenizer", "Pass a tokenizer"),
         "token_mismatch": ("Its stored tokens do not fit the tokenizer", "Tokenize it again"),
         "bad_chat": (
@@ -115,7 +131,7 @@ REASONS = {
         "crashed": ("Its worker died twice on it", "Run it alone, to see whether it runs out of memory"),
         "over_budget": (
             "It is larger than a whole batch may be",
-            "Shorten it, or raise batch_frames= or batch_tokens=",
+            "Shorten it, or raise batch_frames=, batch_seconds= or batch_tokens=",
         ),
         "not_finite": ("An encoder gave NaN or infinity for it", "Run the encoder in float32 or bfloat16"),
         "damaged_cache": ("Its entry in the cache is gone or damaged", "Run mk.cache again"),
@@ -138,7 +154,10 @@ REASONS = {
         ),
         "min_frames": ("It gives fewer frames than the recipe needs", "Lower min_frames="),
         "no_frame_bucket": ("The trainer's file has no frame bucket for videos", "Add one to frame_buckets"),
-        "too_long": ("It has too many tokens, or too long a sound", "Raise max_length=, or truncate"),
+        "too_long": (
+            "It has too many tokens, or too long a sound",
+            "Raise max_length= or truncate; cut a sound by its subtitles",
+        ),
         "undesirable": ("The record marks its answer as a bad one", "Pass undesirable='keep', if you want it"),
         "box_cropped": ("The crop would lose a box or a point of the chat", "Pad in place of cropping"),
         "no_caption": (

@@ -152,7 +152,7 @@ class Track:
             self.lacks_bytes = lacks_bytes(opened, stream)
             self.way, self.tick = way_of(opened, self.codec, limits), float(stream.time_base)
             self.declared = (opened.container.duration or 0) / av.time_base  # Often a guess
-            self.is_exact = opened.format in COUNTS_SAMPLES
+            self.is_exact, self.is_wav = opened.format in COUNTS_SAMPLES, opened.format == "wav"
             self.first: _First | None = None
         if origin is None and has_pictures:
             with suppress(MediaError):  # the sound of a broken picture track can still be read
@@ -234,6 +234,11 @@ class Track:
             last = max((p.pts * self.tick for p, _ in packets if p.pts is not None and not p.is_discard), default=-inf)
         ends = (run.start + run.seconds for run in self._read(float(last), inf))
         return max(ends, default=self.origin) - self.origin
+
+    def length(self) -> float:
+        "As `duration`, but from the header where that counts the samples, which spares reading a long file."
+        is_counted = self.is_exact or (self.is_wav and self.codec.startswith("pcm_") and not self.lacks_bytes)
+        return self.declared if is_counted and self.declared > 0 else self.duration()
 
     def is_cut_off(self, duration: float) -> bool:
         "Whether the file holds less than its header declares, given when the sound was found to end."

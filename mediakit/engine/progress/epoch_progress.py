@@ -79,7 +79,7 @@ def joined_report(ranks: Sequence[EpochProgress]) -> Report:
         epoch=ranks[0].epoch,
         read=counts.total(),
         **counts,  # type: ignore[arg-type]
-        padding_waste={n: 1 - padding[f"real {n}"] / padding[n] for n in ("frames", "tokens") if padding[n]},
+        padding_waste={n: 1 - padding[f"real {n}"] / padding[n] for n in ("frames", "tokens", "sound") if padding[n]},
         _reasons=reasons,
         _by_set=sum((ledger.by_set for ledger in ledgers), Counter[tuple[str, str]]()),
         _drops=tuple(drop for ledger in ledgers for drop in ledger.drops),

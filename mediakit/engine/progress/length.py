@@ -26,7 +26,7 @@ from ..tickets import Tickets
 def has_plans(pipeline: Pipeline) -> bool:
     "Whether the records tell their own shapes."
     records, routes = pipeline.setup.ds._records, pipeline.chain.routes
-    if not isinstance(records, Records) or pipeline.setup.budget.batch_tokens:
+    if not isinstance(records, Records) or pipeline.sizes_come_last:
         return False
     if any(stage.kind == "download" for stage in pipeline.stages):
         return False
@@ -50,9 +50,9 @@ class _CountingEpoch(Epoch):
 
 
 def _count(pipeline: Pipeline, epoch: int, setup: Setup) -> int:
-    twin, whole = pipeline.in_caller(), bool(pipeline.setup.budget.batch_tokens)
+    twin, whole = pipeline.in_caller(), pipeline.sizes_come_last
     twin.setup, twin.warned = replace(setup, skip=True), sys.maxsize  # the epoch itself will say what there is to say
-    if not whole:  # tokens are known only at the end
+    if not whole:
         deciding = [n for n, stage in enumerate(twin.stages) if stage.kind in ("split", "group")]
         twin.stages = twin.stages[: max(deciding, default=-1) + 1]
     watch = FailureWatch(1)

@@ -33,17 +33,23 @@ from .batcher import Entry
 from ..timing import COLLATE, TRANSFER, Activity, Stopwatch
 
 # %% ../../../nbs/engine/run/assembly.ipynb #0165307c
-_MASKS = {"frame_mask": "frames", "segment_ids": "tokens"} | {f"{side}attention_mask": "tokens" for side in SIDES}
+_MASKS = {"frame_mask": "frames", "audio_mask": "sound", "segment_ids": "tokens"}
+_MASKS |= {f"{side}attention_mask": "tokens" for side in SIDES}
 _IDS = [f"{side}input_ids" for side in SIDES]
 
 
 def _padding(batch: Any) -> Counter[str]:
-    "How many frames and tokens a batch holds, and how many of them are real."
+    "How many frames and tokens a batch holds, and how much sound; and how much of each is real."
     counts = Counter[str]()
+    if isinstance(batch, Batch) and (heard := batch._heard) and heard[0].field in batch:
+        counts["sound"] = len(heard) * batch[heard[0].field].shape[1 + heard[0].time_axis]
+        counts["real sound"] = sum(row.length for row in heard)
+        if "input_ids" not in batch:  # its attention_mask is the sound's
+            return counts
     for name, unit in _MASKS.items() if isinstance(batch, Mapping) else ():
         if name in batch and isinstance(mask := batch[name], Tensor):
             counts[unit] += mask.numel()
-            counts[f"real {unit}"] += int((mask + (name == "segment_ids")).count_nonzero())
+            counts[f"real {unit}"] += int((mask + 1 if name == "segment_ids" else mask).count_nonzero())
     return counts
 
 

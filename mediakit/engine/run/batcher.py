@@ -103,7 +103,7 @@ class Batcher:
 
     def _batches(self, items: Iterable[LoaderJob | PlannedBatch | None]) -> Iterator[Entry]:
         budget, group, taken = self.budget, set[SamplePath](), 0
-        by_length = budget.batch_frames or budget.batch_tokens
+        by_length = budget.by_length
         for job in filter(None, items):
             if isinstance(job, PlannedBatch):
                 self.entry.events += [(place, None) for place in job.read]

@@ -21,7 +21,7 @@ from ...core.stopping import PATIENCE, check_stop
 from ...data.running.chain import Chain, RunSettings
 from ..progress.ledger import Ledger
 from .assembly import Assembly
-from .compile import Stage, stages_of
+from .compile import Stage, plans_hold, stages_of
 from .fetching import Clients, Reorder, fetch_ahead
 from .grouping import Window, grouped
 from .prefetch import WorkAhead, add_cost, inline_map, parallel_map
@@ -65,9 +65,11 @@ class Pipeline:
             check_positive("timeout", timeout)
         self.setup, self.assembly, self.chain, self.ordered = setup, assembly, chain, ordered
         self.workers, self.executor, self.timeout, self.prefetch_bytes = workers, executor, timeout, prefetch_bytes
-        plans = bool(setup.budget.batch_frames or setup.budget.buckets)
-        early = bool(setup.budget.spread and not plans and not setup.budget.batch_tokens)
+        budget = setup.budget
+        plans = bool(budget.batch_frames or budget.buckets or (budget.batch_seconds and plans_hold(chain.routes)))
+        early = bool(budget.spread and not plans and not budget.by_length)
         self.stages = stages_of(self.chain.routes, plans=plans, groups=setup.window is not None, early=early)
+        self.sizes_come_last = bool(budget.batch_tokens or (budget.batch_seconds and not plans))
         self.pool: tuple[Threads, Callable[[], Any]] | None = None
         self.notices, self.warned = Notices(), 0  # what its steps have said, and how much of that has been passed on
         self.votes, self.may_lose_prompts = setup.together, True

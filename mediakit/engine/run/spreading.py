@@ -66,8 +66,7 @@ class SpreadWindow(Window):
     def choose(self) -> tuple[object, list[int]]:
         items, files = self.buckets[name := self._bucket()], self.files[name]
         budget = self.budgets[name]
-        by_length = budget.batch_frames or budget.batch_tokens
-        most = min(len(files), 256 if by_length else budget.batch_size or 1)
+        most = min(len(files), 256 if budget.by_length else budget.batch_size or 1)
         # A file with a clip for each batch to come must be in this one, or its last clips would go out alone.
         batches = -(-len(items) // min(most, budget.batch_size or most))
         urgent = {file for file, count in files.items() if count >= batches}

@@ -73,11 +73,12 @@ def _joined(cues: Iterable[Cue], belong: Callable[[Cue, Cue], bool]) -> list[Cue
     return parts
 
 
-def merged(cues: Iterable[Cue], min_seconds: float, max_gap: float) -> list[Cue]:
+def merged(cues: Iterable[Cue], min_seconds: float, max_gap: float, max_seconds: float | None = None) -> list[Cue]:
     "Each cue under `min_seconds` is joined to the next, or else to the one before, unless over `max_gap` parts them."
 
     def is_near(earlier: Cue, later: Cue) -> bool:
-        return later.start - earlier.end <= max_gap + 1e-9
+        fits = max_seconds is None or later.end - earlier.start <= max_seconds + 1e-9
+        return fits and later.start - earlier.end <= max_gap + 1e-9
 
     def is_short(cue: Cue) -> bool:
         return 0 <= cue.end - cue.start < min_seconds - 1e-9

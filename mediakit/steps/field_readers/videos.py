@@ -164,24 +164,31 @@ def read_videos(decoding: Decoding) -> None:
 
 # %% ../../../nbs/steps/field_readers/videos.ipynb #7f4066d4
 def with_frames_counted(decoding: Decoding) -> Sample:
-    "The sample with a note of how many frames it will have. Videos that had to be opened stay open in their fields."
+    "The sample with notes of its frames and seconds to come. Videos that had to be opened stay open in their fields."
     sample, options = decoding.sample, decoding.options
 
     def frames_in(clips: list[Selection]) -> int:
         return decoding.wanted_views.crops * sum(len(clip.indices) for clip in clips)
 
+    def seconds_of(clips: list[Selection]) -> float:
+        return decoding.wanted_views.crops * sum(len(clip.indices) / clip.fps for clip in clips if clip.fps)
+
+    tried: list[list[Selection]] = []
+
     def frames_on(timeline: Timeline) -> int:
-        return frames_in(_selections(decoding, timeline, deepcopy(decoding.rng)))
+        tried.append(_selections(decoding, timeline, deepcopy(decoding.rng)))
+        return frames_in(tried[-1])
 
     # A user's sampler may count by the keyframes, which no table of measurements has.
     is_own_sampler = callable(options.clips) and not is_built_in(options.clips)
     if not options.fields and not is_own_sampler and (frames := measured_count(sample, frames_on)):
-        return Notes.add(sample, frames=frames)
+        return Notes.add(sample, frames=frames, duration=max(map(seconds_of, tried)))
     videos = list(_chosen_videos(decoding))
-    frames = sum(frames_in(chosen.clips) for chosen in (videos[:1] if options.fields else videos))
+    clips = [clip for chosen in (videos[:1] if options.fields else videos) for clip in chosen.clips]
+    sample = Notes.add(sample, frames=frames_in(clips), duration=seconds_of(clips))
     if not options.fields and is_several("video", sample["video"]):
-        return Notes.add(sample | {"video": [chosen.video for chosen in videos]}, frames=frames)
-    return Notes.add(sample | {chosen.field: chosen.video for chosen in videos}, frames=frames)
+        return sample | {"video": [chosen.video for chosen in videos]}
+    return sample | {chosen.field: chosen.video for chosen in videos}
 
 
 def announce_frames(decoding: Decoding) -> None:

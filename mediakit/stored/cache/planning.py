@@ -21,6 +21,7 @@ from ...core.audio import Audio, as_int16
 from ...core.clip import Clip
 from ...core.errors import Filtered, MediaError
 from ...core.global_generators import GlobalState
+from ...core.heard import seconds_in
 from ...core.identity import describe, is_built_in
 from ...core.lazy_tensors import is_array
 from ...core.notes import Notes, stored_notes
@@ -179,6 +180,8 @@ class Planner(Step):
             failure = {"failure": ["failed", error.reason, error.message, error.source]}
             return {"plan": failure | ({"passing": True} if passing else {}), "jobs": {}, "arrays": {}}
         sample = outcome.result()
+        if seconds := seconds_in(sample):
+            sample = Notes.add(sample, duration=seconds)
         rest, windows, frames = (sample, {}, {}) if self.encoders else take_windows(sample)
         plan, arrays = _split(sample, self.keep) if self.encoders else packed_sample(rest, "urls" in self.keep)
         plan |= windows

@@ -75,7 +75,9 @@ class Serve(SourceStep):
 
     def plan(self, record: Sample, origin: Origin) -> Sample:
         notes = Notes.of(self._chosen(record, origin)["fields"])
-        return Notes.add(record, bucket=notes.bucket, frames=notes.frames, batch_size=notes.batch_size)
+        return Notes.add(
+            record, bucket=notes.bucket, frames=notes.frames, batch_size=notes.batch_size, duration=notes.duration
+        )
 
     def _captions(self, later: Mapping[str, Any], sample: Sample, origin: Origin) -> Sample:
         step = self.captions[int(later["step"])]

@@ -1,0 +1,1 @@
+"""Sound and transcripts become the inputs and labels of a speech model."""
