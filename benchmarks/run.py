@@ -24,13 +24,14 @@ from robot import robot
 from scale import scale
 from shards import shards
 from spans import spans
+from speech import speech
 from training import training
 from video import codecs, layouts, video
 from web import web
 
 if __name__ == "__main__":
     # These need both cores. They fork, so they go before decord loads.
-    order = [loader, training, detection, robot, decoded, shards, web, engine, threads, cut_speed]
+    order = [loader, training, detection, robot, speech, decoded, shards, web, engine, threads, cut_speed]
     order += [video, codecs, layouts, prepared, spans, image, frames, archives, colour, chat, qwen]
     order += [cache, table, scale, curation, explorer, beyond_memory]
     usual = [part.__name__ for part in order]

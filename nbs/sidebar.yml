@@ -23,6 +23,7 @@ website:
           - recipes/timed_captions.ipynb
           - recipes/masked.ipynb
           - recipes/robot.ipynb
+          - recipes/speech.ipynb
       - section: Guides
         contents:
           - guides/models.ipynb
@@ -376,6 +377,7 @@ website:
               - decode/stamps.ipynb
               - decode/video/threads.ipynb
               - decode/audio/track.ipynb
+              - decode/audio/plain.ipynb
               - decode/audio/waves.ipynb
           - section: Tokens
             contents:

@@ -63,7 +63,8 @@ class Budget:
         given: dict[str, Any] = {
             name: float(limit) if name == "batch_seconds" else int(limit) for name, limit in limits.items() if limit
         } or {"batch_size": 1}
-        if "batch_seconds" in given and ("batch_frames" in given or getattr(collate, "frame_buckets", ())):
+        has_buckets = isinstance(collate, Collate) and len(collate.frame_buckets) > 0
+        if "batch_seconds" in given and ("batch_frames" in given or has_buckets):
             raise ValueError("batch_seconds= cannot go with batch_frames= or frame_buckets=, which count in frames")
         if isinstance(collate, Collate) and "batch_tokens" in given:
             given |= {"pad_to_multiple_of": int(collate.pad_to_multiple_of), "pack": bool(collate.pack)}

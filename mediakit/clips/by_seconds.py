@@ -69,7 +69,7 @@ class SoundPart(NamedTuple):
     loops: bool = False
 
 
-def sound_parts(crop: seconds, total: int, rate: int, views: int | None, rng: Generator | None) -> list[SoundPart]:
+def sound_parts(crop: seconds, views: int | None, rng: Generator | None, total: int, rate: int) -> list[SoundPart]:
     "The crop of a sound of `total` samples, or so many evenly spaced `views` of it."
     length = max(round(crop.length * rate), 1)
     if total < length and crop.short == "error":

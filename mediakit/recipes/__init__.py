@@ -7,6 +7,7 @@ from mediakit.recipes.image_classes import image_classes
 from mediakit.recipes.masked import masked_video
 from mediakit.recipes.robot import robot
 from mediakit.recipes.segmentation import segmentation
+from mediakit.recipes.speech import speech
 from mediakit.recipes.timed_captions import video_text
 from mediakit.recipes.chats import vlm_chats
 from mediakit.recipes.diffusion import diffusion_folder
@@ -21,6 +22,7 @@ __all__ = [
     "masked_video",
     "robot",
     "segmentation",
+    "speech",
     "video_classes",
     "video_latents",
     "video_text",

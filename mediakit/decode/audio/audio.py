@@ -15,6 +15,7 @@ from ...core.audio import Audio, Wave, real_wave
 from ...core.clip import Clip
 from ...core.errors import MediaError, check_count
 from ...core.limits import MAX_BYTES, Limits
+from .plain import read_plain
 from .track import Track, open_track
 from .waves import downmix, fit_length, resample, stretch
 from ...io.location import Source, locate, reading
@@ -42,6 +43,8 @@ def read_audio(
         raise ValueError(f"start must be at least 0 and end after it, not {start!r} and {end!r}")
     location = locate(source, limits := Limits(max_bytes=max_bytes))
     with reading(location.name):
+        if start == 0 and (whole := read_plain(location, limits, sample_rate, channels, end)):
+            return whole
         track = open_track(location, limits)
         if not (wave := track.read(start, end, sample_rate, channels)).size:
             raise MediaError(f"the sound ends before {start:g} s", reason="too_short")

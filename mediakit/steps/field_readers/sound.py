@@ -8,6 +8,7 @@ __all__ = ['UNHEARD', 'is_unheard', 'Default', 'SoundReader', 'read_sound', 'pla
 # %% ../../../nbs/steps/field_readers/sound.ipynb #212a0161
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from math import inf
 from numbers import Real
 from typing import Any
@@ -106,8 +107,8 @@ class SoundReader:
                 track = open_track(location, self.limits)
                 (start, end), rate = bounds(span or Span(), track.length()), int(self.sample_rate or track.rate)
                 parts = choose(total := round((end - start) * rate), rate)
-                if span is None and track.lacks_bytes:  # a label is of all the sound, wherever the crop falls
-                    track.read(max(end - 1, 0), None, rate, self.channels)
+                if span is None and (track.lacks_bytes or track.is_exact):
+                    track.read(max(end - _MARGIN, 0), None, None, None)  # a cut-off file fails, wherever the crop falls
                 times = [(part.first / rate, min(part.first + part.length, total) / rate) for part in parts]
                 waves = [track.read(start + first, start + last, rate, self.channels) for first, last in times]
         length, loops = parts[0].length, parts[0].loops
@@ -158,7 +159,7 @@ def _read_files(decoding: Decoding, reader: SoundReader) -> None:
         if crop is None:
             sounds.append(reader.of_file(file, span))
             continue
-        parts, has_all = reader.crops(file, span, lambda *size: sound_parts(crop, *size, count, decoding.rng))
+        parts, has_all = reader.crops(file, span, partial(sound_parts, crop, count, decoding.rng))
         sounds, is_whole = sounds + parts, is_whole and has_all
     if count:
         decoding.set_views("audio", sounds)

@@ -7,7 +7,7 @@ __all__ = ['Range', 'SoundTransform', 'Gain', 'Speed', 'AddNoise', 'SpecAugment'
 
 # %% ../../../nbs/steps/transforms/sound.ipynb #a7eb66cf
 from dataclasses import KW_ONLY, dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from math import isfinite
 from numbers import Real
 from typing import Any, ClassVar
@@ -127,7 +127,7 @@ class AddNoise(SoundTransform):
         if (name := lead_field(sample, ("audio", "video"))) is None:
             raise MediaError(f"{sample['key']!r} has no sound", reason="no_audio")
         crop, reader = seconds(shape[1] / rate, short="loop"), SoundReader(Limits(), rate, 2 if shape[0] == 2 else 1)
-        (audio,), _ = reader.crops(sample[name], span_in(sample), lambda *size: sound_parts(crop, *size, None, rng))
+        (audio,), _ = reader.crops(sample[name], span_in(sample), partial(sound_parts, crop, None, rng))
         return np.asarray(vars(audio)["samples"])
 
     def _changed(self, values: Wave, rate: int, rng: Generator) -> Wave:
