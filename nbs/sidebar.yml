@@ -64,6 +64,7 @@ website:
               - sources/folder.ipynb
               - sources/table.ipynb
               - sources/roles/table_cells.ipynb
+              - sources/sounds.ipynb
               - sources/roles/roles.ipynb
               - sources/roles/boxes.ipynb
               - sources/shards.ipynb
@@ -170,6 +171,7 @@ website:
             contents:
               - sources/roles/files.ipynb
               - sources/containers/folder_metadata.ipynb
+              - sources/containers/transcripts.ipynb
               - sources/labels.ipynb
               - sources/roles/cell_values.ipynb
               - sources/roles/chat_rows.ipynb
@@ -191,6 +193,9 @@ website:
               - sources/containers/hub_rows.ipynb
               - sources/containers/parquet_rows.ipynb
               - sources/roles/table_spans.ipynb
+              - sources/roles/manifests.ipynb
+              - sources/roles/sound_tables.ipynb
+              - sources/roles/label_sets.ipynb
           - section: Robot episodes
             contents:
               - sources/episodes/layout.ipynb
@@ -249,6 +254,7 @@ website:
               - io/archives/paths.ipynb
               - io/archives/opening.ipynb
               - io/roots.ipynb
+              - io/nearby_sounds.ipynb
               - io/archives/tree.ipynb
               - io/own_paths.ipynb
               - io/network/retries.ipynb

@@ -56,6 +56,9 @@ def balanced(records: Records, steps: Steps, column: Column) -> Records:
     "A record that a filter drops has no class, and so stays in once, for the report."
     values, passed = column_values(records, steps, column, "balance"), passing(records, steps, "balance")
     values = [value if passes else None for value, passes in zip(values, passed, strict=True)]
+    if column == "label" and any(isinstance(own, tuple) and float in map(type, own) for own in values):
+        problem = "balance: a sample has several classes in 'label', so repeating it cannot make them level"
+        raise ValueError(f"{problem}; pass a function that picks one, such as lambda s: s['label_name'][0]")
     numbers = {value: number for number, value in enumerate(dict.fromkeys([None, *values]))}
     indices = balanced_indices(values, list(map(records.key, range(len(records)))))
     return _Balanced(records, indices, copies=True, classes=np.array([numbers[value] for value in values], np.int64))

@@ -32,6 +32,8 @@ from ..io.location import location_at
 from ..io.own_paths import relative
 from ..io.written_items import WrittenItems, has_items
 from .containers.folder_metadata import TABLES, Metadata, ReadMetadata
+from .containers.opening import refuse_kaldi
+from .containers.transcripts import NoteUnread, Transcripts
 from .labels import SPLIT, Labels, are_numbers, as_in_training, classes_of
 from .roles.cell_values import named_media
 from .roles.files import Identify, IdentifyWritten, file_record
@@ -97,6 +99,7 @@ class _FolderRecords(Records):
     labels: Mapping[str, int] | None = None  # By top folder
     encoding: str | None = None
     metadata: Metadata | None = None
+    transcripts: Transcripts | None = None
 
     @cached_property
     def keys_are_own(self) -> bool:
@@ -113,7 +116,8 @@ class _FolderRecords(Records):
     @property
     def opening(self) -> Steps:
         identify = Identify() if self.keys_are_own else IdentifyWritten()
-        return (identify, ReadMetadata()) if self.metadata else (identify,)
+        has_unread = bool(self.transcripts and (self.transcripts.unread or self.transcripts.listed_in))
+        return (identify, *[ReadMetadata()] * bool(self.metadata), *[NoteUnread()] * has_unread)
 
     def schema(self) -> list[Described]:
         "A line for each extension, and for each column of the metadata."
@@ -158,6 +162,8 @@ class _FolderRecords(Records):
         key, caption = self.files[index]
         record = file_record(key, self.tree.path(key), caption and self.tree.path(caption), self.encoding)
         described_by = self.metadata.fields(key) if self.metadata else {}
+        if self.transcripts and not caption and "_row" not in described_by and named_media(key) == "audio":
+            described_by |= self.transcripts.fields(key)
         record |= {name: value for name, value in described_by.items() if name != "caption"}
         if len(self.tree.roots) > 1:
             record["_roots"] = self.tree.roots
@@ -215,6 +221,22 @@ def _classes(
     return classes_of(True, names, root)
 
 
+def _transcripts(
+    tree: Tree,
+    files: list[tuple[str, str | None]],
+    metadata: Metadata | None,
+    skip: tuple[str, ...],
+    encoding: str | None,
+) -> Transcripts | None:
+    described = metadata.rows if metadata else {}
+    sounds = [key for key, caption in files if not caption and key not in described and named_media(key) == "audio"]
+    if not sounds or has_items(tree.roots[0]):
+        return None
+    taken = {key for pair in files for key in pair}
+    keys = (prefix + name for prefix, names in tree.walk() if not prefix.startswith(skip) for name in names)
+    return Transcripts(tree, sounds, [key for key in keys if key not in taken], encoding)
+
+
 def _refuse_clashes(tree: Tree, files: list[tuple[str, str | None]]) -> None:
     "One key cannot stand for different files."
     keys = (key for pair in files for key in pair if key) if len(tree.roots) > 1 else ()
@@ -261,8 +283,13 @@ def from_folder(
             metadata = Metadata(tree, tables, keys, given_roles, encoding, is_optional) if tables else None
             classes = None if labels is False else _classes(tree, list(keys), labels, kinds, skipped)
             numbers = classes and {name: number for number, name in enumerate(classes)}
-            ds = Dataset._of(_FolderRecords(tree, files, numbers or None, encoding, metadata))
+            transcripts = _transcripts(tree, files, metadata, skipped, encoding) if "audio" in kinds else None
+            ds = Dataset._of(_FolderRecords(tree, files, numbers or None, encoding, metadata, transcripts))
+            notices = list(_passed_over(files, sounds))
+            if transcripts and transcripts.listed_in and not (transcripts.texts or is_optional or metadata):
+                notices.append(str(transcripts.problem(files[0][0])))
             stored = stored_classes(tree.roots[0]) if tables else None
-            return replace(ds, _classes=classes or stored)._with_notices(_passed_over(files, sounds))
+            return replace(ds, _classes=classes or stored)._with_notices(notices)
+    refuse_kaldi(tree.roots[0])
     wanted = " or ".join(f"{kind} files" for kind in media) if media else "images or videos, and no sound files,"
     raise FileNotFoundError(f"{', '.join(given)}: no {wanted} in this folder or under it")

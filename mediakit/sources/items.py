@@ -25,6 +25,7 @@ from ..data.dataset import Dataset
 from ..data.records import Described, Records
 from ..data.running.job import Record
 from ..io.location import locate
+from .containers.hub_rows import with_sounds_as_files
 from .containers.table_rows import rows_in_memory
 from .roles.chat_rows import may_hold_chats
 from .roles.files import Identify, file_record
@@ -115,7 +116,7 @@ def from_items(
         raise TypeError(f"from_items takes a list of samples, not one {type(items).__name__}")
     if (rows := rows_in_memory(items)) is not None:  # iterating over these would give their columns
         items = map(rows.__getitem__, range(len(rows)))
-    samples = [as_sample(index, item) for index, item in enumerate(items)]
+    samples = [as_sample(index, item) for index, item in enumerate(with_sounds_as_files(items))]
     keys = [redact(sample["key"]) for sample in samples]
     for key, count in Counter(keys).most_common(1):
         if count > 1:

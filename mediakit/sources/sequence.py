@@ -23,6 +23,7 @@ from ..core.step import Origin, Steps
 from ..data.dataset import Dataset
 from ..data.records import Described, Records, SourceStep
 from ..data.running.job import Record
+from .containers.hub_rows import with_sounds_as_files
 from .containers.table_rows import rows_in_memory
 from .roles.files import Identify, file_record
 from .roles.object_columns import with_members
@@ -105,7 +106,7 @@ def from_sequence(
         raise TypeError(f"from_sequence takes something with a length and an index, not a {type(items).__name__}")
     if key is not None and not callable(key):
         raise TypeError(f"key is a function from an index to a key, not {key!r}")
-    items = items if (rows := rows_in_memory(items)) is None else rows
+    items = with_sounds_as_files(items) if (rows := rows_in_memory(items)) is None else rows
     source = _Sequence(items, len(items), key or str, with_members(checked_roles(roles), _readable(items)))
     for name, count in Counter(map(source.key, range(min(len(items), 10**6) if key else 0))).most_common(1):
         if count > 1:

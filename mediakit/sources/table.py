@@ -21,6 +21,7 @@ from .containers.row_records import Container, row_source
 from .labels import Labels
 from .roles.roles import Roles, checked_roles
 from .roles.row_files import Root, RowFiles
+from .roles.sound_tables import refuse_lhotse, refuse_overlap, with_sounds_found
 from .roles.table_cells import Cells
 from .roles.table_columns import Columns, ReadRow, field_name
 from .roles.table_options import TableOptions
@@ -48,15 +49,20 @@ class _TableContainer(Container):
         return self.prefix, columns.media, columns.caption, columns.kind, rows, *self.cells.fingerprint()
 
 
-def _table(opened: Opened, prefix: str, options: TableOptions, cells: Cells, files: RowFiles) -> _TableContainer:
+def _table(opened: Opened, prefix: str, options: TableOptions, cells: Cells, rooted: RowFiles) -> _TableContainer:
+    files = opened.files.under(rooted)
     columns = options.table_columns(opened, cells, files)
     if columns.media == "file_name":  # a media folder's names start at its metadata
         roots = tuple(dict.fromkeys((*opened.files.roots, *files.roots))) if not files.base else files.roots
         columns = replace(columns, reader=replace(columns.reader, files=replace(files, roots=roots)))
+    if not options.roles:
+        refuse_lhotse(opened, columns)
+    columns = with_sounds_found(opened, columns, has_root=bool(rooted.roots))
     spans = cells.spans.names if cells.spans else ()
     known: dict[Any, str] = {
         **dict.fromkeys(cells.path_columns.values(), "path"),
         **dict(zip(spans, ("start", "end") if len(spans) > 1 else ("span",), strict=False)),
+        **({"offset": "start"} if columns.has_offsets else {}),
         columns.link: "url",
         columns.media: "media",
         columns.caption or columns.spare_caption: "caption",
@@ -100,7 +106,8 @@ def from_table(
     used = [table for table in opened if table.rows.columns] or opened[:1]  # not the empty parts
     classes, rooted = options.classes(used, opener), RowFiles().with_root(root, trusted(storage_options))
     tables = [
-        _table(own, f"{own.name}:" * (len(opened) > 1), options, options.cells(own, classes), own.files.under(rooted))
-        for own in used
+        _table(own, f"{own.name}:" * (len(opened) > 1), options, options.cells(own, classes), rooted) for own in used
     ]
-    return replace(Dataset._of(row_source(tables, stream)), _classes=classes or stored_classes(source))
+    if not isinstance(source, list | tuple):
+        refuse_overlap([(own, table.columns) for own, table in zip(used, tables, strict=True)])
+    return replace(Dataset._of(row_source(tables, stream)), _classes=classes.names or stored_classes(source))

@@ -148,6 +148,7 @@ REASONS = {
         "no_cues": ("Its subtitles have no text there", "Nothing"),
         "no_samples": ("flat_map made no samples of it", "Nothing"),
         "companion": ("It is another sample's mask or control", "Pass its folder to from_folder's skip="),
+        "skipped": ("Its row of the manifest has a true _skipme", "Nothing"),
         "in_output_folder": ("It lies in the folder that is being written", "Write somewhere else"),
     },
     "Left over": {

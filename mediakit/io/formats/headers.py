@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['DELIMITERS', 'strict_row', 'without_padding', 'cells_of', 'Header', 'is_number', 'is_hash', 'names_a_file',
-           'find_header', 'given_header']
+           'find_header', 'commented_header', 'piped_header', 'given_header']
 
 # %% ../../../nbs/io/formats/headers.ipynb #bd835ba4
 import csv
@@ -13,6 +13,8 @@ import threading
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
+from difflib import SequenceMatcher
+from statistics import mean
 from typing import NamedTuple
 
 from ...core.errors import MediaError
@@ -103,6 +105,51 @@ def find_header(lines: list[str], wanted: Collection[str], delimiters: str = DEL
     if first and len(table[first - 1]) >= widths[delimiter]:
         return Header(used[first - 1] + 1, delimiter, table[first - 1])
     return Header(used[first], delimiter, ["url"] if widths[delimiter] == 1 else _unnamed(table[first:]))
+
+
+def commented_header(lines: list[str]) -> Header | None:
+    "The last of the comments at a file's top, if it has a name for each cell of the row under it, as in AudioSet."
+    used = [(number, line.strip()) for number, line in enumerate(lines) if line.strip(f" \n{DELIMITERS}")]
+    count = next((n for n, (_, line) in enumerate(used) if not line.lstrip('"').startswith("# ")), 0)
+    for mark in DELIMITERS if count else ():
+        (number, comment), row = used[count - 1], cells_of(used[count][1], mark)
+        names = cells_of(comment.replace("# ", "", 1), mark)
+        is_comment = count > 1 or f"{mark} " in comment  # "# of views,title" is an ordinary header
+        if is_comment and len(names) == len(row) > 1 and any(map(is_number, row)):
+            return Header(number + 1, mark, names)
+    return None
+
+
+def _is_prose(cells: Sequence[str]) -> bool:
+    return 2 * sum(" " in cell or not cell.isascii() for cell in cells) >= len(cells)
+
+
+def _likeness(one: str, other: str) -> float:
+    return SequenceMatcher(None, one[:150].casefold(), other[:150].casefold()).ratio()
+
+
+def piped_header(lines: list[str]) -> Header | None:
+    "Names for lines of `id|text` with no header, as LJSpeech and other lists for speech synthesis have them."
+    used = [(number, cells_of(line, "|")) for number, line in enumerate(lines) if line.strip(" |\n")]
+    rows = [cells for _, cells in used]
+    if not rows or any(len(row) < 2 or re.search(r"[\s,;]", row[0]) or any(map(scheme_of, row)) for row in rows):
+        return None
+    ids = [row[0] for row in rows]
+    is_alike = len({re.sub(r"\d+", "0", own) for own in ids[:2]}) == 1
+    is_numbered = all(re.search(r"\d", own) for own in ids) and (is_alike or any(" " in cell for cell in rows[0]))
+    if not (is_numbered or (names_a_file(ids[0]) and ids[0][-3:] == ids[-1][-3:])):
+        return None
+    columns = list(zip(*(map(str.strip, lines[number].split("|")) for number, _ in used), strict=False))
+    texts = [n for n in range(1, len(columns)) if _is_prose(columns[n])]
+    names = ["id", *(f"column_{n + 1}" for n in range(1, len(columns)))]
+    if len(texts) == 2 and mean(map(_likeness, columns[texts[0]], columns[texts[1]])) > 0.75:
+        names[texts.pop(0)] = "raw_text"  # the other has its numbers spelled out
+    if len(texts) != 1:
+        names[texts[0] if texts else 1] = "caption"
+        problem = "the table has no header, and it cannot be told which column is the caption"
+        raise MediaError(f"{problem}; name them in their order, as in columns={names}", reason="no_header")
+    names[texts[0]] = "text"
+    return Header(used[0][0], "|", names)
 
 
 def given_header(lines: list[str], columns: Sequence[str], delimiter: str | None) -> Header:

@@ -21,10 +21,12 @@ from ...core.notices import listening
 from mediakit.io.formats.headers import (
     DELIMITERS,
     cells_of,
+    commented_header,
     find_header,
     given_header,
     is_number,
     names_a_file,
+    piped_header,
     strict_row,
     without_padding,
 )
@@ -118,6 +120,11 @@ def _opening_fence(lines: Sequence[str]) -> int | None:
     return None
 
 
+def _unescaped(cell: str) -> str:
+    "No sentence has doubled quotes of its own."
+    return cell[1:-1].replace('""', '"') if '""' in cell and re.fullmatch(r'"(?:[^"]|"")+"', cell) else cell
+
+
 class DelimitedRows:
     "CSV and its kin."
 
@@ -135,17 +142,22 @@ class DelimitedRows:
         if (fence := _opening_fence(lines)) is not None:
             end = next((n for n in range(fence + 1, len(lines)) if _FENCE.fullmatch(lines[n])), len(lines))
             lines = [""] * (fence + 1) + lines[fence + 1 : end]
+        piped = piped_header(lines) if columns is None and delimiter in (None, "|") else None
         if columns is None:
-            skip, self.delimiter, header = find_header(lines, wanted, delimiter or DELIMITERS)
+            found = piped or commented_header(lines) or find_header(lines, wanted, delimiter or DELIMITERS)
         else:
-            skip, self.delimiter, header = given_header(lines, columns, delimiter)
+            found = given_header(lines, columns, delimiter)
+        skip, self.delimiter, header = found
+        has_sentences = self.delimiter == "\t" and {"path", "sentence"} <= set(header)
+        self.is_unquoted = bool(piped or has_sentences) and not "".join(lines[skip - has_sentences :]).startswith('"')
         # Spaces do not quote, so those that are left over belong to the path.
         self.roomy = next((at for at, name in enumerate(header) if name.casefold() in wanted), len(header) - 1)
         self.names = _numbered_apart(header)
         self.columns = [name for name, written in zip(self.names, header, strict=True) if written]
-        blank, row_end = BLANK + f'{self.delimiter}"'.encode(), None if self.delimiter == " " else self._row_end
+        blank = BLANK + f'{self.delimiter}"'.encode()
+        row_end = None if self.delimiter == " " or self.is_unquoted else self._row_end
         start = sum(map(len, head[:skip]))
-        how = start, self.delimiter, len(header), _QUOTING
+        how = start, self.delimiter, len(header), _QUOTING + self.is_unquoted
         self.index = kept_index(path, how, lambda: LineIndex.scan(path, start, blank, row_end))
         self.count = len(self.index)
         if fence is not None:
@@ -183,6 +195,8 @@ class DelimitedRows:
             raise IndexError(index)
         with reading(f"{self.name}, row {index + 1}"):
             cells = cells_of(text := decode_line(self.index[index].read()), self.delimiter)
+            if self.is_unquoted:
+                cells = [_unescaped(cell.strip()) for cell in text.split(self.delimiter)]
             if len(lines := text.strip("\n").split("\n")) > 1 and are_rows(lines, self.delimiter, len(self.names)):
                 problem = (
                     f"a quoted cell takes in {len(lines) - 1:,} lines that look like rows, after {lines[0][:80]!r}"

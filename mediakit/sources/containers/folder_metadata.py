@@ -24,6 +24,7 @@ from ...io.storage import pieces_of, temporary_file
 from .opening import Opened, Opener
 from ..roles.roles import Roles
 from ..roles.row_files import RowFiles
+from ..roles.sound_tables import with_sounds_found
 from ..roles.table_cells import Cells
 from ..roles.table_columns import Columns, names_other_files
 from ..roles.table_options import TableOptions
@@ -72,7 +73,9 @@ class Metadata:
         self.rows: dict[str, tuple[Any, int, Columns]] = {}
         self.problems: dict[str, str] = {}  # By folder
         by_folder = {posixpath.dirname(key): key for name in TABLES[::-1] for key in tables if key.endswith(name)}
-        by_stem = {os.path.splitext(key)[0]: key for key in files}
+        by_stem: dict[str, list[str]] = {}
+        for key in files:
+            by_stem.setdefault(os.path.splitext(key)[0], []).append(key)
         for folder, table in sorted(by_folder.items()):
             try:
                 self._add(table, files, by_stem)
@@ -97,17 +100,21 @@ class Metadata:
                 raise ValueError(f"{error}, so one file would lose its row") from error
             yield index, str(name).strip().replace("\\", "/")
 
-    def _add(self, table: str, files: Collection[str], by_stem: dict[str, str]) -> None:
+    def _add(self, table: str, files: Collection[str], by_stem: dict[str, list[str]]) -> None:
         opened, folder = self._open(table), posixpath.dirname(table)
-        home = RowFiles((os.path.dirname(self.tree.path(table)),))
-        columns = self.options.table_columns(opened, Cells(), home, prefers="file_name")
+        beside = RowFiles((os.path.dirname(self.tree.path(table)),))
+        columns = self.options.table_columns(opened, Cells(), beside, prefers="file_name")
+        columns = with_sounds_found(opened._replace(file=self.tree.path(table)), columns)
+        if (home := columns.reader.files.roots[0]) != (start := os.path.dirname(self.tree.path(table))):
+            folder = posixpath.join(folder, os.path.relpath(home, start).replace(os.sep, "/"))
         if columns.media is None:
             raise ValueError("it has no column of file names; name that, as in roles={'id': 'image'}")
         found: dict[str, int] = {}
         for index, name in self._named(opened, columns.media):
-            key = posixpath.normpath(posixpath.join(folder, name))
-            if (key := key if key in files else by_stem.get(key, "")) and found.setdefault(key, index) != index:
-                raise ValueError(f"it has several rows for {key}; mk.from_table gives a sample for each row")
+            path = posixpath.normpath(posixpath.join(folder, name))
+            for key in [path] if path in files else by_stem.get(path, []):
+                if found.setdefault(key, index) != index:
+                    raise ValueError(f"it has several rows for {key}; mk.from_table gives a sample for each row")
         if not found and len(opened.rows):  # type: ignore[arg-type]
             raise ValueError(f"its {columns.media!r} names none of the files here; see mk.from_table(path=)")
         self.rows |= {key: (opened.rows, index, columns) for key, index in found.items()}

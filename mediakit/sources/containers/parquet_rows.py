@@ -116,6 +116,10 @@ class ParquetRows:
             raise MediaError(table, reason="corrupt", source=self.locate().name)
         return with_json_parsed(table.slice(index - self.starts[group], 1).to_pylist()[0], self.json)
 
+    def column(self, name: str) -> Any:
+        "Its cells, read without the other columns."
+        return self._use(lambda opened: opened.read([name])[name].to_pylist())
+
     def numbers(self) -> Any:
         return numbers_frame(self._use(lambda opened: opened.read(numeric_columns(opened.schema_arrow))))
 

@@ -160,6 +160,9 @@ class TableRows:
     def __getitem__(self, index: int) -> dict[str, Any]:
         return with_json_parsed(self.table.slice(index, 1).to_pylist()[0], self.json)
 
+    def column(self, name: str) -> Any:
+        return self.table[name].to_pylist()
+
     def numbers(self) -> Any:
         return numbers_frame(self.table.select(numeric_columns(self.table.schema)))
 

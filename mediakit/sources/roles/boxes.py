@@ -17,6 +17,7 @@ from ...core.samples import Sample
 from ...core.targets.kinds import UNKNOWN_SIZE, kind_of, make_boxes
 from ...core.targets.outlines import bad_annotation
 from ...core.targets.unplaced import unplaced_in
+from .label_sets import label_name
 from .object_columns import ObjectColumns, box_columns, object_columns, spread
 from mediakit.sources.roles.object_fields import (
     are_shares,
@@ -28,7 +29,6 @@ from mediakit.sources.roles.object_fields import (
     stated_size,
     upright_size,
 )
-from .table_cells import label_name
 
 # %% ../../../nbs/sources/roles/boxes.ipynb #1fcdda81
 def take_objects(row: Sample, roles: Mapping[str, str]) -> tuple[Sample, ObjectColumns | None]:

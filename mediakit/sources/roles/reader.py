@@ -10,6 +10,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from ...core.errors import MediaError
 from ...core.identity import built_in
 from ...core.item import Item
@@ -19,6 +21,7 @@ from ...core.targets.stored import TARGETS, with_stored_targets
 from ...core.unused_fields import STORED, UnusedField, with_stored_unread, with_unread
 from ...data.records import SourceStep
 from ...decode.item_names import item_in
+from ...io.classes import MULTI_HOT
 from .boxes import take_objects, with_objects
 from .cell_values import media_kind_of
 from .chat_formats import chat_sample, modality_of
@@ -139,7 +142,9 @@ class RowReader:
 
     def sample(self, row: Sample, *, has_captions: bool, needs_media: bool = False, is_chat: bool = False) -> Sample:
         "The sample of a row that may be anything."
-        if (stored := row.pop(f"table_{TARGETS}", None)) is not None:  # these two are from a folder that mediakit wrote
+        if row.pop(f"table_{MULTI_HOT}", None) and isinstance(row.get("label"), list | np.ndarray):
+            row["label"] = np.array(row["label"], np.float32)
+        if (stored := row.pop(f"table_{TARGETS}", None)) is not None:  # all three are from a folder that mediakit wrote
             sample = self.sample(row, has_captions=has_captions, needs_media=needs_media, is_chat=is_chat)
             return with_written_maps(with_stored_targets(sample, stored), stored)
         if (stored := row.pop(f"table_{STORED}", None)) is not None:

@@ -10,6 +10,7 @@ import base64
 import os
 import posixpath
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 from urllib.parse import quote
@@ -17,6 +18,7 @@ from urllib.parse import quote
 from ...core.errors import MediaError, redact
 from ...decode.video.frame_lists import FrameList
 from ...io.archives.opening import is_archive, roots_of
+from ...io.archives.paths import exists
 from ...io.hub import HubFile, in_repository, split_member
 from ...io.location import Location, local_path
 from ...io.network.guard import Untrusted, scheme_of
@@ -59,6 +61,7 @@ class RowFiles:
     base: Base | None = None
     confined: bool = True  # A path must stay under one of `roots`
     trusted: bool = False  # The rows are the user's own, and their paths and URLs stay as they are
+    endings: tuple[str, ...] = ()  # The extensions that a name may lack, best first
 
     def with_root(self, root: Root | None, options: FetchOptions) -> "RowFiles":
         "A copy that looks for files under the user's `root=`."
@@ -71,6 +74,12 @@ class RowFiles:
     def under(self, rooted: "RowFiles") -> "RowFiles":
         "A table's own, with the user's `root=` in place of its folder."
         return replace(rooted, repositories=self.repositories) if rooted.roots or rooted.base else self
+
+    def has(self, name: str) -> bool:
+        "Whether a file or a folder of this name lies under the roots."
+        with suppress(MediaError):
+            return not isinstance(found := under_root(name, self.roots), str) or exists(found)
+        return False
 
     def _link(self, url: str) -> Any:
         path, member = split_member(url)
@@ -96,4 +105,6 @@ class RowFiles:
         if self.base and not self.roots:
             return self.base.locate(name)
         name = local_path(name[:])  # a slice is plain text, and no longer `Untrusted`
+        if self.endings and not name.endswith(self.endings) and not self.has(name):
+            name += next((end for end in self.endings if self.has(name + end)), self.endings[0])
         return under_root(name, self.roots) if self.confined else os.path.join(self.roots[0], name)

@@ -32,6 +32,7 @@ from ...io.roots import SourceFolders
 from ..containers.row_records import raise_problem
 from .cell_values import is_missing, is_sound, listed, media_kind_of, named_media
 from .chat_rows import MEDIA_FIELDS, holds_chat, may_hold_chats, tidied
+from .manifests import check_wanted, offset_span, other_text
 from .reader import PATH_NAMES, URL_NAMES, RowReader
 from ...tokens.messages import MEDIA
 
@@ -124,6 +125,8 @@ class Columns:
     any_caption: bool = False  # No column was asked for, so each JSON row may have its own
     folders: tuple[str, ...] = ()  # Those that some of its paths lie in, if they are several
     has_captions: bool = True  # Some are not empty, or the user has said that there are none
+    is_manifest: bool = False  # Of NeMo
+    has_offsets: bool = False  # A row's `offset` and `duration` are its span
 
     def record(self, key: str, row: Sample) -> Sample:
         value, link, text = (
@@ -143,6 +146,7 @@ class Columns:
         link = value if isinstance(value, str) else link if isinstance(link, str) else ""
         caption = text if isinstance(text, list) else "" if text is None or text != text else str(text).strip()
         url = {"url": Untrusted(link)} if self.media else {}
+        record |= offset_span(row) if self.has_offsets else {}
         return {"key": key, **url, "caption": caption, **record, "_cell": (value, self)}
 
 # %% ../../../nbs/sources/roles/table_columns.ipynb #c243afd2
@@ -229,6 +233,10 @@ class ReadRow(SourceStep):
         is_in_subfolder = isinstance(value, str) and "/" in value.replace("\\", "/") and not scheme_of(value)
         if is_in_subfolder or names_other_files(sample):
             sample = Notes.add(sample, SourceFolders(roots=reader.files.roots, namesake_folders=columns.folders))
+        if columns.is_manifest:
+            check_wanted(sample)
+            if columns.any_caption and not sample["caption"]:
+                sample["caption"] = other_text(sample, reader.files)
         if is_chat:
             sample = self._chat(sample, value, columns)
         elif columns.media:

@@ -14,6 +14,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ...core.errors import Filtered, MediaError, check_share
 from ...core.media import media_of
 from ...core.mp4_writer import Encode
@@ -27,7 +29,7 @@ from ...data.dataset import Dataset
 from ...data.reports.report import Report
 from ...data.running.job import ancestors
 from ...decode.formats import kind_by_name
-from ...io.classes import store_classes
+from ...io.classes import MULTI_HOT, store_classes
 from ...io.storage import replacing
 from ...io.written_items import store_items
 from ...steps.field_readers.sound import UNHEARD
@@ -68,7 +70,12 @@ class _Files(Step):
         named = {"name": origin.key, "stored_key": key, "token": (now := stamp([sample], then))}
         if then and _is_current(sample, then, now):
             return named
-        return self.members(Notes.add(sample, Stamped(origin.key, key, now))) | named
+        label = sample.get("label")
+        # Other arrays become files of their own, which no reader of the folder would take for the label.
+        is_multi_hot = isinstance(label, np.ndarray) and label.ndim == 1 and label.dtype == np.float32
+        sample |= {"label": sample["label"].tolist()} if is_multi_hot else {}
+        stored = self.members(Notes.add(sample, Stamped(origin.key, key, now)))
+        return stored | named | ({"marks": {MULTI_HOT: True}} if is_multi_hot else {})
 
 
 def _move_companions(files: dict[str, bytes], columns: Sample, cameras: Mapping[str, str]) -> dict[str, str | None]:
@@ -139,6 +146,7 @@ def write_folder(
             keys.append(done["name"])
             if files := done.get("members"):
                 about = {"columns": json.loads(files.pop("json")), "encoded": done["row"].get("encoded", [])}
+                about["columns"] |= done.get("marks", {})
                 about["companions"] = _move_companions(files, about["columns"], done.get("cameras", {}))
                 lead = min(files, key=lambda end: "/" in end or kind_by_name(f"a.{end}") != "video")
                 names.write(done["name"], done["token"], files, about | {"lead": lead}, done["stored_key"])
