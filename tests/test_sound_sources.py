@@ -72,18 +72,18 @@ def test_an_id_belongs_to_the_list_of_its_own_folder(home):
 @pytest.mark.parametrize(
     ("name", "text"),
     [
-        ("train.tsv", "path\tsentence\nu_0.wav\thello there\n"),
-        ("text", "u_0 hello there\n"),
-        ("etc/txt.done.data", '( u_0 "hello there" )\n'),
-        ("trans.txt", "u_0 0.0 1.5 hello there\n"),
-        ("trans.txt", "u_0 hello\nu_0 there\n"),
-        ("clips/u_0.lab", "hello there"),
-        ("clips/u_0.normalized.txt", "hello there"),
-        ("txt/u.txt", "hello there"),
+        ("train.tsv", "path\tsentence\nu1_0.wav\thello there\n"),
+        ("text", "u1_0 hello there\n"),
+        ("etc/txt.done.data", '( u1_0 "hello there" )\n'),
+        ("trans.txt", "u1_0 0.0 1.5 hello there\n"),
+        ("trans.txt", "u1_0 hello\nu1_0 there\n"),
+        ("clips/u1_0.lab", "hello there"),
+        ("clips/u1_0.normalized.txt", "hello there"),
+        ("txt/u1.txt", "hello there"),
     ],
 )
 def test_transcripts_that_are_not_read_are_refused(home, name, text):
-    write_files(home, {"clips/u_0.wav": wav(0), name: text})
+    write_files(home, {"clips/u1_0.wav": wav(0), name: text})
     for folder in [home, home / "clips"][: 1 + ("/" not in name)]:
         with pytest.raises(mk.MediaError, match=Path(name).name):
             mk.from_folder(folder).map(mk.Captions(trigger="a"))[0]
@@ -131,9 +131,10 @@ def test_ljspeech(home):
     assert mk.from_table(home, caption="raw_text")[1]["caption"] == f"{TEXTS[1]} 1"
     write_files(home, {"a.txt": lines(f"wavs/LJ001-{n}.wav|7|{text}" for n, text in enumerate(TEXTS))})
     assert heard(mk.from_table("a.txt")) == list(enumerate(TEXTS))
-    write_files(home, {"a.txt": "LJ001-0|good morning|buenos días\n"})
-    with pytest.raises(mk.MediaError, match="columns="):
-        mk.from_table("a.txt")
+    for text in ("LJ001-0|good morning|buenos días\n", "LJ001-0,good morning\nLJ001-1,good night\n"):
+        with pytest.raises(mk.MediaError, match="columns="):
+            mk.from_table(write_files(home, {"a.txt": text}) / "a.txt")
+    assert heard(mk.from_table("a.txt", columns=["id", "caption"])) == [(0, "good morning"), (1, "good night")]
 
 
 def test_nemo(home):

@@ -25,8 +25,11 @@ def _names(folder: str, most: int | None = None) -> list[str]:
 
 
 def _subfolders(folder: str) -> list[str]:
-    with suppress(OSError):
+    "A link is none, since it could lead a table out of its folder."
+    if split_path(folder):
         return [os.path.join(folder, name) for name, is_folder in names_in(folder).items() if is_folder]
+    with suppress(OSError), os.scandir(folder) as entries:
+        return sorted(e.path for e in entries if e.is_dir(follow_symlinks=False) and not e.name.startswith("."))
     return []
 
 

@@ -14,6 +14,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from difflib import SequenceMatcher
+from itertools import takewhile
 from statistics import mean
 from typing import NamedTuple
 
@@ -116,7 +117,8 @@ def commented_header(lines: list[str]) -> Header | None:
         names = cells_of(comment.replace("# ", "", 1), mark)
         is_comment = count > 1 or f"{mark} " in comment  # "# of views,title" is an ordinary header
         if is_comment and len(names) == len(row) > 1 and any(map(is_number, row)):
-            return Header(number + 1, mark, names)
+            # Cells under a spreadsheet's padding are the rest of a list that it has split, and must fail their row.
+            return Header(number + 1, mark, [*takewhile(bool, names)])
     return None
 
 

@@ -155,9 +155,9 @@ class DelimitedRows:
         self.names = _numbered_apart(header)
         self.columns = [name for name, written in zip(self.names, header, strict=True) if written]
         blank = BLANK + f'{self.delimiter}"'.encode()
-        row_end = None if self.delimiter == " " or self.is_unquoted else self._row_end
+        row_end = None if self.delimiter == " " or (piped and self.is_unquoted) else self._row_end
         start = sum(map(len, head[:skip]))
-        how = start, self.delimiter, len(header), _QUOTING + self.is_unquoted
+        how = start, self.delimiter, len(header), _QUOTING + (piped is not None)
         self.index = kept_index(path, how, lambda: LineIndex.scan(path, start, blank, row_end))
         self.count = len(self.index)
         if fence is not None:
@@ -195,7 +195,8 @@ class DelimitedRows:
             raise IndexError(index)
         with reading(f"{self.name}, row {index + 1}"):
             cells = cells_of(text := decode_line(self.index[index].read()), self.delimiter)
-            if self.is_unquoted:
+            # A writer of CSV had to quote a cell with a line break or the delimiter in it.
+            if self.is_unquoted and "\n" not in text.strip() and text.count(self.delimiter) < len(self.names):
                 cells = [_unescaped(cell.strip()) for cell in text.split(self.delimiter)]
             if len(lines := text.strip("\n").split("\n")) > 1 and are_rows(lines, self.delimiter, len(self.names)):
                 problem = (

@@ -76,7 +76,8 @@ class Transcripts:
         if len(self.texts) == len(sounds):
             return
         # VCTK's p225_001.txt is for p225_001_mic1.flac.
-        lists, untagged = [], {*by_stem, *(stem.rpartition("_")[0] for stem in by_stem)} - {""}
+        tagless = (stem.rpartition("_")[0] for stem in by_stem)
+        lists, untagged = [], {*by_stem, *(stem for stem in tagless if re.search(r"\d", stem))}
         for key in others:
             name = posixpath.basename(key)
             if stem := next((own for own in (_stem(name), name.partition(".")[0]) if own in untagged), None):

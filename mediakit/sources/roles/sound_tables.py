@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import permutations
 
+from ...core.errors import MediaError
 from ...core.notices import listening
 from ...decode.formats import AUDIO_SUFFIXES
 from ...io.formats.rows import DelimitedRows
@@ -60,7 +61,11 @@ def with_sounds_found(table: Opened, columns: Columns, has_root: bool = False) -
     folders = [own for own in nearby if own in files.roots or not (splits and _splits(own) - splits)]
     with listening({}):
         names = {str(cell).strip() for cell in cells_in(rows, column, 30_000)} if folders else set()
-    found = {own: ends for own in folders if (ends := _endings(names, sounds_in(own, AUDIO_SUFFIXES)))}
+    stems = {own: sounds_in(own, AUDIO_SUFFIXES) for own in folders}
+    found = {own: ends for own in folders if (ends := _endings(names, stems[own]))}
+    if any(_endings({column}, stems[own]) for own in found):
+        problem = f"{table.file} has no header, since {column!r} is a sound's name"
+        raise MediaError(f"{problem}; name its columns, as in columns=['id', 'caption']", reason="no_header")
     if not found:
         return columns
     if not (homes := found.keys() & files.roots):

@@ -98,7 +98,7 @@ def _label_cells(tables: Sequence[Opened], label: str, most: int | None = None) 
             raise ValueError("a stream cannot be read ahead for its classes; list them as labels=")
         if (column := find_column(columns := table.rows.columns, [label.strip()])) is None:
             problem = f"{table.name or 'the table'} has no column {label!r} for labels=; its columns are"
-            raise ValueError(f"{problem} {', '.join(columns)}; name one, as in roles={{{columns[-1]!r}: 'label'}}")
+            raise ValueError(f"{problem} {', '.join(columns)}; name one, as in roles={{'<column>': 'label'}}")
         cells += cells_in(table.rows, column, most)
     return cells
 
