@@ -345,6 +345,7 @@ website:
               - decode/item_names.ipynb
               - decode/image/jpeg.ipynb
               - decode/video/mp4.ipynb
+              - decode/video/only_sound.ipynb
               - decode/video/matroska.ipynb
               - decode/image/opening.ipynb
               - decode/video/packets.ipynb
@@ -371,6 +372,7 @@ website:
               - decode/video/threads.ipynb
               - decode/audio/track.ipynb
               - decode/audio/waves.ipynb
+              - decode/audio/blocks.ipynb
           - section: Tokens
             contents:
               - tokens/calls.ipynb
@@ -474,6 +476,7 @@ website:
               - stored/measures/results.ipynb
               - stored/measures/rounds.ipynb
               - stored/measures/scanning.ipynb
+              - stored/measures/hearing.ipynb
               - stored/measures/store.ipynb
               - stored/measures/subjects.ipynb
               - stored/measures/objects.ipynb
@@ -486,7 +489,9 @@ website:
               - stored/measures/cuts.ipynb
               - data/duplicates/fingerprints.ipynb
               - data/duplicates/details.ipynb
+              - data/duplicates/sound_prints.ipynb
               - stored/measures/focus.ipynb
+              - stored/measures/levels.ipynb
               - data/duplicates/neighbours.ipynb
               - stored/measures/transitions.ipynb
           - section: Encoders
@@ -555,6 +560,7 @@ website:
               - viz/detail.ipynb
               - viz/episode_player.ipynb
               - viz/media.ipynb
+              - viz/sounds.ipynb
               - viz/pager.ipynb
               - viz/parts.ipynb
               - viz/players.ipynb

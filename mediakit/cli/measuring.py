@@ -15,7 +15,7 @@ from .checking import add_source_options, kind_of, name_passed_over, source_of
 from .messages import say
 
 # %% ../../nbs/cli/measuring.ipynb #8248b5ef
-_EVERY = "cuts,motion,sharpness,brightness,bars,fingerprint"
+_EVERY = "cuts,motion,sharpness,brightness,bars,fingerprint,loudness,clipping,silence"
 
 
 def add_measure_options(command: argparse.ArgumentParser) -> None:

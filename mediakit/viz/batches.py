@@ -17,9 +17,10 @@ from ..core.batch import Batch
 from ..core.encoded import ReadableChat
 from ..core.samples import SIDES
 from ..core.span import Span
-from .media import MOST_VIEWS, as_image, audio_view, thinned, under_mask
+from .media import MOST_VIEWS, as_image, thinned, under_mask
 from .parts import Group, Key, Part, Picture, Text, column, tile
 from .samples import class_names, companion_views
+from .sounds import audio_view
 from .targets import Painter, part_of, target_fields
 from .texts import caption_of
 from .transcript import SideBySide, TokenView
@@ -132,6 +133,7 @@ def batch_view(batch: Batch, classes: Sequence[str] = ()) -> Part:
                 media.append(audio_view(Audio(samples=samples, sample_rate=rate, padding=max(padding, 0)), 300))
         tokens = [view.part for view in _tokens(batch, number)]
         width = 760 if len(media) > 1 or tokens else max(min(main.shape[-1], 200) if main is not None else 0, 150)
+        width = 300 if main is None and len(media) == 1 and not tokens else width
         width = 760 if batch._views or batch._cameras else width
         if len(media) > 1 and not tokens and "video" not in own and _targets(batch, (number,)):
             width = 300  # so that two such rows fit side by side

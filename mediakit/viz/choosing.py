@@ -17,6 +17,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from ..data.added_columns import PACE
 from ..data.columns import Query, table_of
 from ..data.dataset import Dataset
 from ..data.duplicates.deduping import spare_copies
@@ -24,7 +25,7 @@ from ..data.duplicates.finding import group_numbers
 from ..data.opened import source_steps
 from ..data.records import Chosen, Records
 from ..data.text_numbers import mostly_numbers
-from .marks import Fitted, Marks, by_items
+from .marks import Fitted, Marks, by_items, caption_columns
 from .spreads import Numbers, numbers_in, shown_columns
 
 # %% ../../nbs/viz/choosing.ipynb #7d397785
@@ -83,7 +84,8 @@ class Choice:
         self._compared: tuple[str | None, RowFlags, RowFlags] | None = (
             None  # `best`, the candidates and the copies among them
         )
-        self._lengths: tuple[Any, dict[int, int]] = None, {}  # As measured, and of the corrected captions
+        self._lengths: dict[int, int] = {}  # Of the corrected captions
+        self._measured = {name: self.table[name] for name in ("caption_length", PACE) if name in self.table}
         self._find_numbers(shown_columns(self.table))
         self.count()
 
@@ -170,16 +172,16 @@ class Choice:
         return copies
 
     def _follow_captions(self) -> None:
-        "A corrected caption has a new length."
-        name, rows = "caption_length", self.fitted.rows.items()
-        lengths = {row: len(each.caption) for row, each in rows if each.caption is not None}
-        if name not in self._joined or lengths == self._lengths[1]:
+        "A corrected caption has a new length, and a sound's has a new pace."
+        lengths = {row: len(each.caption) for row, each in self.fitted.rows.items() if each.caption is not None}
+        if lengths == self._lengths:
             return
-        measured = self.table[name] if self._lengths[0] is None else self._lengths[0]
-        self.table[name], self._lengths = pd.Series(lengths, dtype=float).combine_first(measured), (measured, lengths)
-        self._find_numbers([name])
-        if name in self.ranges:
-            self.inside[name] = Query.of(self._condition(name, *self.ranges[name]), {}).passed(self.table)
+        self._lengths, new = lengths, pd.Series(lengths, dtype=float)
+        for name, cells in caption_columns(self.table[list(self._joined)], new).items():
+            self.table[name] = cells.combine_first(self._measured[name])
+            self._find_numbers([name])
+            if name in self.ranges:
+                self.inside[name] = Query.of(self._condition(name, *self.ranges[name]), {}).passed(self.table)
 
     def count(self) -> None:
         "Work out what is kept."

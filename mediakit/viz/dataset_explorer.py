@@ -27,7 +27,7 @@ from .widgets import control, copyable, markup, reveal, row
 
 # %% ../../nbs/viz/dataset_explorer.ipynb #c99a08c3
 _BESIDE = 3  # Tiles on each side of a limit
-_HINT = "Click a tile to open it, and its × to mark it. Keys: arrows, x marks, Enter opens, n and p turn the page."
+_HINT = "Click a tile to open it, its × to mark it. Keys: arrows, x marks, Enter opens, l listens, n and p turn pages."
 
 
 def summary_of(choice: Choice) -> Part:
@@ -54,7 +54,9 @@ class DatasetExplorer(Pager):
         self._described: Tile | None = None  # Under the page
         self._viewed: Tile | None = None  # In the viewer
         self.dedupe = control(widgets.Checkbox, 140, description="one of each group", indent=False)
-        self.best = control(widgets.Dropdown, 230, description="with the highest", options=[("pixel count", "")])
+        has_pixels = "sample_rate" not in choice.table or "height" in choice.numbers
+        options = [("pixel count" if has_pixels else "file size", "")]
+        self.best = control(widgets.Dropdown, 230, description="with the highest", options=options)
         self.chart_all = self._button("Chart all numbers", self._chart_all, 140)
         self.reroll = self._button("Re-roll", self._reroll)
         self.mark_page = self._button("Mark page", self._mark_page, 110)

@@ -20,16 +20,18 @@ from ..core.limits import Limits
 from ..core.media import media_of
 from ..core.notes import Notes
 from ..core.samples import SIDES, Sample
+from ..core.span import Span, bounds
 from ..core.step import Branch, StepFunction, Steps
 from ..data.dataset import Dataset
 from ..data.reports.report import Report
 from ..data.streams import Laps
+from ..decode.audio.blocks import blocks_of
 from ..decode.probing import probe, video_facts
 from ..engine.survey import OneByOne, survey
 from ..profiling.result import AdviceList, Profile
 from ..profiling.stage_advice import input_advice, slow_stages
 from ..steps.decode import Decode
-from ..steps.sample_media import is_decoded, media_in, open_videos
+from ..steps.sample_media import is_decoded, media_in, open_videos, span_in
 from ..stored.measures.by_episode import EpisodeRecords, episodes_of
 from ..stored.measures.objects import listed, named, object_counts, object_summary
 from .previews import carrying_the_rest
@@ -46,6 +48,9 @@ def _facts(sample: Sample, kind: str, source: Any, limits: Limits) -> dict[str, 
         facts = video_facts(next(open_videos(sample, limits)))
     else:
         facts = probe(source, kind=kind, max_pixels=limits.max_pixels)
+        if kind == "audio" and (span := span_in(sample, 0, len(media_in(sample, kind)))):
+            start, end = bounds(span, facts.duration or 0)
+            facts = replace(facts, duration=end - start)
     columns = "codec", "width", "height", "frames", "fps", "duration", "sample_rate", "channels", "cut_off"
     return {name: value for name in columns if (value := getattr(facts, name)) is not None}
 
@@ -71,12 +76,25 @@ def read_headers(sample: Sample) -> Sample:
     return sample
 
 
+def _read_long_sound(sample: Sample) -> None:
+    "A recording that does not fit in memory is good for crops, so it is read in blocks."
+    for number, source in enumerate(sources := media_in(sample, "audio")):
+        facts, span = probe(source, kind="audio"), span_in(sample, number, len(sources))
+        for _ in blocks_of(source, *bounds(span or Span(), facts.duration or 0)):
+            pass
+
+
 def decode(sample: Sample) -> Sample:
     if cameras_to_read(sample):
         sample = Decode(size=None if Notes.of(sample).crop else 64)(carrying_the_rest(sample))
     for kind in _undecoded(sample):
         size = None if Notes.of(sample).crop else 64
-        sample = Decode(only=kind, size=size, sample_rate=None, channels=None)(carrying_the_rest(sample))
+        try:
+            sample = Decode(only=kind, size=size, sample_rate=None, channels=None)(carrying_the_rest(sample))
+        except MediaError as error:
+            if (kind, error.reason) != ("audio", "too_large"):
+                raise
+            _read_long_sound(sample)
     return sample
 
 

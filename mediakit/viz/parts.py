@@ -73,6 +73,7 @@ class Player(Part):
     kind: str  # A media type
     data: bytes
     still: Part = Text("")  # What stands for it in a picture
+    width: int = 300  # Of a sound's controls
 
     @property
     def url(self) -> str:

@@ -31,9 +31,10 @@ from ..decode.image.image import read_image
 from ..steps.field_readers.boxes import objects_of
 from ..steps.field_readers.views import each_view
 from ..steps.sample_media import is_decoded, is_video_array, local_file, media_in, span_in, video_as_it_is
-from .media import MOST_VIEWS, as_image, audio_view, filmstrip, playing, thinned, under_mask
+from .media import MOST_VIEWS, as_image, filmstrip, playing, thinned, under_mask
 from .parts import ACCENT, Group, Part, Text, column, tile
 from .previews import has_unread_targets, previewed
+from .sounds import MOST_SECONDS, audio_view
 from .targets import Painter, target_fields, with_chat_objects
 from .texts import brief
 from .transcript import token_view
@@ -51,6 +52,13 @@ def sound_of(sample: Sample, value: Any, seconds: float) -> Audio:
     span = sample["span"] if isinstance(sample.get("span"), Span) else Span()
     start, end = bounds(span)
     return read_audio(value, start=start, end=min(end, start + seconds))
+
+
+def _sound_view(sample: Sample, value: Any, width: int) -> Part:
+    "Of a file, only the start is read."
+    audio = sound_of(sample, value, MOST_SECONDS)
+    is_start = audio is not value and audio.duration > MOST_SECONDS - 1e-3
+    return audio_view(audio, width, f", the first {MOST_SECONDS} s of the sound" if is_start else "")
 
 
 def still_of(sample: Sample, kind: str, value: Any, side: int) -> Image.Image:
@@ -164,7 +172,8 @@ def _picture_views(sample: Sample, animate: bool, painter: Painter) -> list[Part
                 parts.append(tile(crop_box(still_of(sample, kind, source, 200), notes.crop), "original", 200))
         for number, item in enumerate(items := media_in(sample, kind)):
             if kind == "audio":
-                parts.append(audio_view(sound_of(sample, item, 60), 380))
+                own = sample | {"span": span_in(sample, number, len(items))} if len(items) > 1 else sample
+                parts.append(_sound_view(own, item, 760 if len(drawable_media(sample)) == len(items) == 1 else 380))
             elif unread:
                 parts += unread
             elif kind == lead and len(items) == 1 and is_decoded(item) and not _is_unread(sample, kind, item):

@@ -21,10 +21,11 @@ from ..data.running.chain import RunSettings
 from ..steps.field_readers.views import each_view
 from ..steps.sample_media import is_decoded
 from ..tokens.messages import ReadableTokens
-from .media import as_image, waveform
+from .media import as_image
 from .parts import Card, Group, Key, Part, Photo, Table, Text, column
 from .previews import has_unread_targets, previewed
 from .samples import class_names, drawable_media, sound_of, still_of
+from .sounds import TILE_SECONDS, sound_tile
 from .targets import Painter, target_fields
 from .texts import caption_of, turns_of
 from .tracing import Trace, Traced, traces
@@ -46,7 +47,7 @@ def _picture(sample: Sample, painter: Painter, is_good: bool) -> Part | None:
     sample = previewed(sample, SIDE - 2, 1) if is_good and has_unread_targets(sample) else each_view(sample)[0]
     for kind, value in drawable_media(sample).items():
         if kind == "audio":
-            return waveform(sound_of(sample, as_list(value)[0], 10).samples[:2], SIDE - 4)
+            return sound_tile(sound_of(sample, as_list(value)[0], TILE_SECONDS), SIDE)
         image = still_of(sample, kind, value, SIDE)
         if is_decoded(value) and (targets := target_fields(sample)):
             frames, own = getattr(value, "frames", value), replace(painter, names=class_names(sample, painter.names))

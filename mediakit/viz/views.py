@@ -27,11 +27,12 @@ from ..decode.video.video import Video
 from ..engine.plan import Plan
 from ..profiling.result import Profile
 from .batches import batch_text, batch_view
-from .media import as_image, audio_view, filmstrip, thinned, timeline_view, video_view
+from .media import as_image, filmstrip, thinned, timeline_view, video_view
 from .parts import Group, Part, Picture, Text, column, tile
 from .profiles import profile_view
 from .reports import plan_view, report_view
 from .samples import sample_view
+from .sounds import audio_view
 from .targets import map_view
 from .texts import brief
 from .thumbnails import dataset_view

@@ -41,7 +41,8 @@ def _merit(table: pd.DataFrame, keep: str | None) -> NDArray[np.float64]:
         sides = size[_SIZE[:2]].apply(pd.to_numeric, errors="coerce").to_numpy(float)
         weight = pd.to_numeric(size["file_bytes"], errors="coerce").to_numpy(float)
         # Of equals, the one that was compressed least. This adds less than one pixel.
-        return np.asarray((sides - bars[:, :2] - bars[:, 2:]).prod(1) + np.nan_to_num(np.log1p(weight)) / 64)
+        pixels = (sides - bars[:, :2] - bars[:, 2:]).prod(1)
+        return np.asarray(np.nan_to_num(pixels) + np.nan_to_num(np.log1p(weight)) / 64)  # a sound has no pixels
     for name in (name for name in columns_in(keep) if name not in table.columns):
         raise ValueError(f"dedupe: keep={keep!r} needs a column {name!r}, and there is none")
     try:

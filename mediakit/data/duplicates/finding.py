@@ -7,6 +7,7 @@ __all__ = ['group_numbers', 'column_of', 'duplicates']
 
 # %% ../../../nbs/data/duplicates/finding.ipynb #5f26b341
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,6 +26,7 @@ from mediakit.data.duplicates.fingerprints import (
     search_vectors,
 )
 from .neighbours import Pairs, candidates, cosines, groups, nearest_earlier
+from .sound_prints import as_sound_prints, is_sound_print, least_cosine, sound_likeness
 from ..joining import keyed
 
 # %% ../../../nbs/data/duplicates/finding.ipynb #595cbfa1
@@ -36,6 +38,10 @@ class _Space(NamedTuple):
     score: Callable[[Indices, Indices], NDArray[np.float32]]
     threshold: float
     prints: list[bytes] | None = None  # If they are fingerprints, whose matches must be confirmed
+    least: float | None = None  # The cosine that the vectors of copies reach, if that is not the threshold
+
+    def pairs(self, split: int | None = None) -> Iterator[Pairs]:
+        return candidates(self.search, self.threshold if self.least is None else self.least, split)
 
     def are_copies(self, first: Indices, second: Indices) -> NDArray[np.bool_]:
         found = self.score(first, second) >= self.threshold
@@ -65,6 +71,9 @@ def _space(column: "pd.Series[Any]", threshold: float | None) -> _Space:
         vectors, places = _vectors(column[filled]), np.where(filled, filled.cumsum() - 1, -1)
         return _Space(places, vectors, lambda a, b: cosines(vectors[a], vectors[b]), min(threshold or 0.95, 1 - 1e-6))
     places, values = pd.factorize(column.where(filled))
+    if is_sound_print(first):
+        sounds, least = as_sound_prints(values.tolist()), threshold or THRESHOLD
+        return _Space(places, sounds["spectrum"], partial(sound_likeness, sounds), least, least=least_cosine(least))
     if isinstance(first, bytes):
         prints, least = as_prints(stored := values.tolist()), threshold or THRESHOLD
         return _Space(places, search_vectors(prints), lambda a, b: likeness(prints[a], prints[b]), least, stored)
@@ -82,8 +91,7 @@ def _outlines(prints: list[bytes], places: Indices) -> NDArray[np.float32]:
 
 def _lookalikes(space: _Space) -> Indices:
     "For each value, the first that it is linked to, with no finer check."
-    pairs = candidates(space.search, space.threshold)
-    return groups(len(space.search), pairs, lambda a, b: space.score(a, b) >= space.threshold)
+    return groups(len(space.search), space.pairs(), lambda a, b: space.score(a, b) >= space.threshold)
 
 
 def _worth_confirming(prints: list[bytes], roots: Indices) -> Iterator[Pairs]:
@@ -99,20 +107,30 @@ def _worth_confirming(prints: list[bytes], roots: Indices) -> Iterator[Pairs]:
                 yield from ((own[::step][first], own[::step][second]) for first, second in pairs)
 
 
+def _by_kind(column: "pd.Series[Any]") -> list["pd.Series[Any]"]:
+    "The column without its fingerprints of sounds, and then with those alone, since a sound is no copy of a picture."
+    if column.dtype != object:
+        return [column, pd.Series(None, column.index, object)]
+    is_sound = np.fromiter(map(is_sound_print, column), bool, len(column))
+    return [column.mask(is_sound), column.where(is_sound)]
+
+
 def group_numbers(column: "pd.Series[Any]", threshold: float | None) -> Indices:
     "For each row, counted in the order in which the groups first appear."
-    space = _space(column, threshold)
-    places, roots = space.places, _lookalikes(space)
-    if space.prints:
-        roots = groups(len(roots), _worth_confirming(space.prints, roots), space.are_copies)
-    alone = -1 - np.arange(len(places))
-    return np.asarray(pd.factorize(np.where(places < 0, alone, np.append(roots, 0)[places]))[0])
+    numbers = -1 - np.arange(len(column))
+    for kind, own in enumerate(_by_kind(column)):
+        space = _space(own, threshold)
+        places, roots = space.places, _lookalikes(space)
+        if space.prints:
+            roots = groups(len(roots), _worth_confirming(space.prints, roots), space.are_copies)
+        numbers = np.where(places < 0, numbers, 2 * np.append(roots, 0)[places] + kind)
+    return np.asarray(pd.factorize(numbers)[0])
 
 
 def _likest(space: _Space, split: int) -> Indices:
     "For each value from `split` on, the likest of those before it; or -1."
     best, scores = np.full(len(space.search), -1), np.zeros(len(space.search))
-    for first, second in candidates(space.search, space.threshold, split):
+    for first, second in space.pairs(split):
         np.maximum.at(scores, second, found := space.score(first, second))
         better = (found >= space.threshold) & (found >= scores[second])
         best[second[better]] = first[better]
@@ -165,5 +183,7 @@ def duplicates(
     "A group number for each key. With `against`: for each key that has a copy there, that copy's key."
     column = column_of(keyed(facts), by)
     if against is not None:
-        return _matches(column, column_of(keyed(against), by), threshold)
+        kinds = zip(_by_kind(column), _by_kind(column_of(keyed(against), by)), strict=True)
+        found = pd.concat([_matches(own, other, threshold) for own, other in kinds])
+        return found.reindex(column.index[column.index.isin(found.index)])
     return pd.Series(group_numbers(column, threshold), column.index, name="group")

@@ -22,6 +22,7 @@ from ...core.timeline import Timeline
 from ..formats import IMAGE_SUFFIXES, image_format, looks_like_video
 from ..image.jpeg import plain_jpeg
 from ..image.pillow import displayed_size, open_picture, render
+from .only_sound import has_only_sound
 from .reader import Reader
 from ...io.files_read import files_in
 from ...io.listing import natural_key
@@ -34,7 +35,7 @@ def is_animated(image: Image.Image) -> bool:
 
 
 def media_kind(location: Location) -> str:
-    "Whether a file is an `image` or a `video`."
+    "Whether a file is an `image` or a `video`; or `audio`, for a video's container with nothing but sound."
     if isinstance(location.content, Still):
         return "image"
     # A file that cannot be read goes by its name; decoding it gives the error.
@@ -44,7 +45,7 @@ def media_kind(location: Location) -> str:
             with open_picture(location, Limits(max_pixels=2**62)) as image:  # only the header is read
                 return "video" if is_animated(image) else "image"
         if name or looks_like_video(head):
-            return "image" if name else "video"
+            return "image" if name else "audio" if has_only_sound(location, head) else "video"
     return "image" if os.path.splitext(location.name)[1].lower() in IMAGE_SUFFIXES else "video"
 
 

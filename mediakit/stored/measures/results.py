@@ -14,7 +14,8 @@ import pyarrow as pa
 
 from ...data.reports.report import Drop, Report
 from ...io.formats.text import storable
-from .asked import BUILT_IN, FACTS
+from .asked import FACTS, RESERVED
+from .hearing import OF_SOUNDS, SOUND_COLUMNS
 from .objects import OBJECT_COLUMNS, named, object_summary
 from .rounds import Rounds, lineage
 from .store import holds
@@ -23,7 +24,18 @@ from .taking import ALWAYS
 from ..update.passes import Passes
 
 # %% ../../../nbs/stored/measures/results.ipynb #acd5c372
-_NUMBERS = ("height", "width", "frames", "fps", "duration", "file_bytes", "motion", "sharpness", "brightness")
+_NUMBERS: tuple[str, ...] = (
+    "height",
+    "width",
+    "frames",
+    "fps",
+    "duration",
+    "file_bytes",
+    "motion",
+    "sharpness",
+    "brightness",
+)
+_NUMBERS += OF_SOUNDS
 
 
 class Measured(pd.DataFrame):
@@ -34,7 +46,7 @@ class Measured(pd.DataFrame):
 
 
 def _columns(rounds: Rounds, keys: list[str]) -> dict[str, pa.ChunkedArray]:
-    columns = {}
+    columns, spare = {}, set[str]()  # a user's own column takes the place of a spare one
     for place, measure in enumerate(rounds.measures):
         rows = rounds.store.rows(measure.folder, [rounds.tokens[key][place] for key in keys])
         # A column that only other runs' samples had is not this table's.
@@ -42,9 +54,12 @@ def _columns(rounds: Rounds, keys: list[str]) -> dict[str, pa.ChunkedArray]:
         if measure.inputs and keys and not names:
             raise ValueError(f"no sample has the inputs of the encoder {measure.name!r}: {', '.join(measure.inputs)}")
         of_objects = OBJECT_COLUMNS if "object_count" in names else ()
-        for name in [*ALWAYS, *of_objects, "stamp"] if measure == FACTS else names or [measure.name]:
-            if measure.is_own and (name in columns or name in ("key", *BUILT_IN) or name.startswith("_")):
+        of_sounds = SOUND_COLUMNS if "sample_rate" in names else ()
+        for name in [*ALWAYS, *of_sounds, *of_objects, "stamp"] if measure == FACTS else names or [measure.name]:
+            is_taken = name in columns.keys() - spare
+            if is_taken or (measure.is_own and name in ("key", *RESERVED)) or name.startswith("_"):
                 raise ValueError(f"the measure {measure.name!r} cannot give a column {name!r}; rename it")
+            spare = spare | {name} if measure == FACTS and name in of_sounds else spare - {name}
             column = rows[name] if name in rows.column_names else pa.nulls(len(keys))
             columns[name] = column.cast(pa.float64()) if name in _NUMBERS and column.type == pa.null() else column
     return {name: columns[name] for name in sorted(columns, key=lambda name: name == "stamp")}

@@ -59,6 +59,8 @@ class Scan:
 
     def columns(self, measure: str) -> dict[str, Any]:
         "A list comes with a number, which a query and a histogram can use."
+        if measure not in (*OVER_TIME, *OF_STILLS):
+            return {}
         columns = {measure: (value := getattr(self, measure)())}
         if measure == "bars":
             columns["bar_share"] = 1 - prod(inside_size(self.size, value)) / prod(self.size)

@@ -23,6 +23,7 @@ from ...core.notes import Notes
 from ...core.samples import Sample
 from ...core.span import Span, bounds
 from ...core.step import Origin, Step
+from ...data.added_columns import PACE, caption_length, pace
 from ...data.reports.report import Drop
 from ...decode.probing import probe
 from ...decode.stamps import lead_media
@@ -37,11 +38,12 @@ from ...steps.field_readers.videos import choose_frames
 from ...steps.measured import JITTER
 from ...steps.sample_media import is_decoded, is_several, span_in, video_as_it_is, with_span
 from ..earlier.pixels import is_revised
-from .asked import BUILT_IN, FACTS, Measure
+from .asked import FACTS, Measure
+from .hearing import Hearing, hear, sound_facts
 from .objects import object_counts
 from .scanning import Scan, scan_image, scan_video
 from .store import SubjectIds, holds
-from .subjects import PICTURES, Subject, caption_length, subject_of, token_of
+from .subjects import PICTURES, Subject, subject_of, token_of
 from ..signature.watching import Watcher
 
 # %% ../../../nbs/stored/measures/taking.ipynb #7e8f2366
@@ -165,9 +167,9 @@ class Take(Step):
 
     def _read(
         self, sample: Sample, names: list[str], decode: bool, rng: Any
-    ) -> tuple[Measurements, Scan | None, Sample]:
+    ) -> tuple[Measurements, Scan | Hearing | None, Sample]:
         "The file's facts, its scan, and the sample for the user's measures."
-        (kind, source), limits, scan = _kind_and_source(sample), self.reader._limits, None
+        (kind, source), limits, scan, heard = _kind_and_source(sample), self.reader._limits, None, None
         facts: Measurements = dict.fromkeys(ALWAYS) | {
             "kind": kind,
             "constant_rate": False,
@@ -187,24 +189,25 @@ class Take(Step):
             scan = scan_image(source, size, names, self._fit(sample, size) if decode else None, limits)
             facts |= {"height": size[0], "width": size[1], "frames": 1}
         elif kind == "audio":
-            sound = probe(source, kind="audio")
+            sound = sound_facts(source)
             duration, facts["cut_off"] = sound.duration or 0, bool(sound.cut_off)
             start, end = bounds(span, duration) if (span := span_in(sample)) else (0, duration)
-            facts["duration"] = end - start
+            facts |= {"duration": end - start, "sample_rate": sound.sample_rate, "channels": sound.channels}
+            facts[PACE], heard = pace(caption_length(sample), end - start), hear(source, start, end, names)
             if decode:  # of a cut-off file, what is there
                 part = with_span(sample, Span(start, end)) if sound.cut_off else sample
                 sample = sample | {"audio": Decode(only="audio")(part)["audio"]}
         if scan and decode:
             sample = sample | {kind: scan.decoded if kind == "video" else from_numpy(np.asarray(scan.decoded))}
         facts |= object_counts(sample, (facts["height"], facts["width"]))
-        return facts | {"caption_length": caption_length(sample)}, scan, sample
+        return facts | {"caption_length": caption_length(sample)}, scan or heard, sample
 
     def _taken(self, sample: Sample, key: str, subject: Subject, rng: Any) -> Taken:
         wanted = {place: self.measures[place] for place in self.lacking(subject)}
         if not wanted:
             return Taken(key, subject.tokens, {})
         decode = any(m.function or {*PICTURES, "audio"} & {*m.inputs} for m in wanted.values())
-        facts, scan, sample = self._read(sample, [m.name for m in wanted.values() if m.name in BUILT_IN], decode, rng)
+        facts, scan, sample = self._read(sample, [m.name for m in wanted.values() if not m.is_own], decode, rng)
         results, encoders = dict[int, Measurements](), tuple(place for place, m in wanted.items() if m.inputs)
         files_read = dict[int, list[Note]]()
         for place, measure in wanted.items():

@@ -40,21 +40,31 @@ function render({ model, el }) {
     if (focused) (el.querySelector(`[data-row="${focused}"]`) ?? tiles()[0])?.focus();
   };
 
+  // One sound plays at a time, and none under the viewer.
+  const hush = (but) => el.querySelectorAll("audio").forEach((sound) => sound !== but && sound.pause());
+  const play = (sound) => sound && (sound.paused ? sound.play() : sound.pause());
+  const open = (tile) => {
+    hush();
+    send("open", [tile]);
+  };
+  el.addEventListener("play", (event) => hush(event.target), true);
   el.addEventListener("mousedown", (event) => {
     const tile = event.target.closest(".mk-tile");
-    if (!tile) return;
+    if (!tile || event.target.matches("audio")) return;
     event.preventDefault(); // with Shift, the notebook would select cells
     tile.focus({ preventScroll: true });
   });
   el.addEventListener("click", (event) => {
     const all = tiles();
     const tile = event.target.closest(".mk-tile");
-    if (!tile) return;
+    if (!tile || event.target.matches("audio")) return;
     if (event.shiftKey) {
       const ends = [all.indexOf(all.includes(anchor) ? anchor : tile), all.indexOf(tile)];
       send("mark", all.slice(Math.min(...ends), Math.max(...ends) + 1));
+    } else if (event.target.closest(".mk-mark")) {
+      send("toggle", [tile]);
     } else {
-      send(event.target.closest(".mk-mark") ? "toggle" : "open", [tile]);
+      open(tile);
     }
     anchor = tile;
   });
@@ -69,7 +79,8 @@ function render({ model, el }) {
       ArrowDown: () => inNextLine(all, tile, 1)?.focus(),
       x: () => send("toggle", [tile]),
       " ": () => send("toggle", [tile]),
-      Enter: () => send("open", [tile]),
+      Enter: () => open(tile),
+      l: () => play(tile.querySelector("audio")),
       n: () => turn("next"),
       p: () => turn("back"),
     }[event.key];

@@ -41,7 +41,7 @@ function render({ model, el }) {
   const fill = ({ body }) => {
     if (!dialog.open) return;
     dialog.querySelector(".mk-body").innerHTML = body;
-    dialog.querySelector("video")?.play().catch(() => {}); // a browser may wait for a press of Play
+    (dialog.querySelector("video") ?? dialog.querySelector("audio"))?.play().catch(() => {}); // a browser may wait for a press of Play
   };
   model.on("msg:custom", (message) => ("html" in message ? begin : fill)(message));
   dialog.addEventListener("close", () => {
