@@ -398,6 +398,30 @@ def test_sound(lab):
     assert player.evaluate("e => e.duration") == pytest.approx(4, abs=0.2)
 
 
+def test_sounds_are_played_chosen_marked_and_transcribed(lab):
+    before = """from mediakit.testing.speech import speech_folder
+spoken = mk.from_folder(speech_folder() / "sentences/john").take(6)
+facts = mk.measure(spoken, None, measures=["loudness", "silence", "fingerprint"], workers=0, progress=False)"""
+    cell, keyboard = explore(lab, "spoken.join(facts)", before), lab.page.keyboard
+    first, second = (tile(cell, key).locator("audio") for key in ("01.flac", "03.flac"))
+    expect(first).to_have_js_property("readyState", 4)
+    first.click(position={"x": 22, "y": 15})
+    expect(first).to_have_js_property("paused", False)
+    tile(cell, "03.flac").get_by_role("checkbox").click()
+    keyboard.press("l")
+    expect(second).to_have_js_property("paused", False)
+    expect(first).to_have_js_property("paused", True)
+    expect(cell.get_by_role("dialog")).to_be_hidden()
+
+    enter(cell.get_by_label("characters_per_second from"), "3")
+    tile(cell, "05.flac").get_by_role("img").click()
+    expect(cell.get_by_role("dialog").locator("audio")).not_to_have_js_property("currentTime", 0)
+    enter(cell.get_by_label("Caption", exact=True), "No.")
+    keyboard.press("Escape")
+    expect(cell).to_contain_text("4 of 6 kept · 1 out of range · 1 marked · 1 corrected")
+    assert kept(lab) == ["01.flac", "07.flac", "09.flac", "11.flac"]
+
+
 def test_marks_by_mouse_and_keyboard_and_captions_survive_a_restart(lab):
     sources = {path: path.read_bytes() for path in (lab.home / "greys").iterdir()}
     cell, keyboard = explore(lab, "greys.take(16)"), lab.page.keyboard

@@ -15,12 +15,13 @@ from torch import Tensor
 from ..core.audio import Audio
 from ..core.batch import Batch
 from ..core.encoded import ReadableChat
+from ..core.heard import Heard, transcript_of
 from ..core.samples import SIDES
 from ..core.span import Span
 from .media import MOST_VIEWS, as_image, thinned, under_mask
 from .parts import Group, Key, Part, Picture, Text, column, tile
 from .samples import class_names, companion_views
-from .sounds import audio_view
+from .sounds import audio_view, heard_in, heard_view
 from .targets import Painter, part_of, target_fields
 from .texts import caption_of
 from .transcript import SideBySide, TokenView
@@ -105,6 +106,21 @@ def _tokens(batch: Batch, row: int) -> list[Picture]:
     return [SideBySide(views)] if views.keys() - {""} else [*views.values()]
 
 
+def _sound(batch: Batch, row: dict[str, Any], number: int) -> list[Part]:
+    "One row's sound, or what `Speech` has made of it."
+    heard = batch._heard[number] if number < len(batch._heard) else Heard()
+    if heard.field in batch and (inputs := heard_in({heard.field: batch[heard.field][number]}, heard)) is not None:
+        return [heard_view(inputs, heard, 300)]
+    if not isinstance(row.get("audio"), Tensor) or "audio_sample_rate" not in batch:
+        return []
+    at = (number, 0) if "audio" in batch._views else (number,)
+    if not (rate := int(batch["audio_sample_rate"][at])):
+        return []
+    samples = batch["audio"][at][: None if len(at) > 1 else len(row["audio"])]
+    padding = samples.shape[1] - int(batch["audio_mask"][at].sum()) if "audio_mask" in batch else 0
+    return [audio_view(Audio(samples=samples, sample_rate=rate, padding=max(padding, 0)), 300)]
+
+
 def batch_text(batch: Batch) -> str:
     "For a terminal: the shapes, and each sample's tokens."
     count = len(batch["cu_seqlens"]) - 1 if "cu_seqlens" in batch else len(batch.rows())
@@ -124,22 +140,21 @@ def batch_view(batch: Batch, classes: Sequence[str] = ()) -> Part:
         names = {name: None for name in names if name not in batch._cameras}
         side = 104 if "video" in own else 200
         media = _pictures(batch, number, painter) + companion_views(row, main, names, batch._aligned, side)
-        media += window_views(row)
-        if isinstance(row.get("audio"), Tensor) and "audio_sample_rate" in batch:
-            at = (number, 0) if "audio" in batch._views else (number,)
-            if rate := int(batch["audio_sample_rate"][at]):
-                samples = batch["audio"][at] if len(at) > 1 else row["audio"]
-                padding = samples.shape[1] - int(batch["audio_mask"][at].sum()) if "audio_mask" in batch else 0
-                media.append(audio_view(Audio(samples=samples, sample_rate=rate, padding=max(padding, 0)), 300))
+        media += window_views(row) + (sound := _sound(batch, row, number))
         tokens = [view.part for view in _tokens(batch, number)]
         width = 760 if len(media) > 1 or tokens else max(min(main.shape[-1], 200) if main is not None else 0, 150)
-        width = 300 if main is None and len(media) == 1 and not tokens else width
+        width = 300 if sound and len(media) == 1 and not tokens else width
         width = 760 if batch._views or batch._cameras else width
         if len(media) > 1 and not tokens and "video" not in own and _targets(batch, (number,)):
             width = 300  # so that two such rows fit side by side
         key = f"{row.get('key', '')}{' (repeat)' * bool(row.get('is_repeat'))}"
         key += f"  {row['span']}" if isinstance(row.get("span"), Span) else ""
         texts = [Key(key, width), Text(caption_of(row), width=width, lines=2)]
+        if sound and len(media) == 1:  # a transcript is read whole, while its sound plays
+            parts.append(
+                column(texts[0], *sound, Text(caption_of(row) or transcript_of(row), width=width, lines=12), *tokens)
+            )
+            continue
         parts.append(column(*[Group(texts, gap=10)] if width == 760 else texts, Group(media), *tokens))
     rest = [Text(f"and {len(rows) - _MOST_ROWS} more", "quiet")] if len(rows) > _MOST_ROWS else []
     return column(Text(repr(batch), "quiet", lines=None), Group(parts, gap=12), *rest, *painter.legend(), gap=6)

@@ -16,6 +16,7 @@ import numpy as np
 
 from ..core.cameras import cameras_to_read
 from ..core.errors import MediaError
+from ..core.heard import Heard
 from ..core.limits import Limits
 from ..core.media import media_of
 from ..core.notes import Notes
@@ -101,6 +102,8 @@ def decode(sample: Sample) -> Sample:
 def summarise(sample: Sample) -> Sample:
     notes = Notes.of(sample)
     row = {"key": sample["key"], **notes.get(_HeaderFacts).columns, **notes.get(_ObjectCounts).columns}
+    if notes.get(Heard).field:  # `Speech` has read the sound
+        row |= {"kind": "audio", "duration": notes.duration}
     if sides := [side for side in SIDES if f"{side}input_ids" in sample]:
         row["tokens"] = sum(len(sample[f"{side}input_ids"]) for side in sides)
         labels = [np.asarray(sample[f"{side}labels"]) != -100 for side in sides if f"{side}labels" in sample]

@@ -20,6 +20,7 @@ from ..core.audio import Audio
 from ..core.clip import Clip
 from ..core.errors import MediaError
 from ..core.geometry import Placement
+from ..core.heard import Heard
 from ..core.lazy_tensors import is_array
 from ..core.limits import Limits
 from ..core.media import MEDIA_KINDS, lead_field, media_of, picture_fields
@@ -34,7 +35,7 @@ from ..steps.sample_media import is_decoded, is_video_array, local_file, media_i
 from .media import MOST_VIEWS, as_image, filmstrip, playing, thinned, under_mask
 from .parts import ACCENT, Group, Part, Text, column, tile
 from .previews import has_unread_targets, previewed
-from .sounds import MOST_SECONDS, audio_view
+from .sounds import MOST_SECONDS, audio_view, heard_in, heard_view
 from .targets import Painter, target_fields, with_chat_objects
 from .texts import brief
 from .transcript import token_view
@@ -214,6 +215,10 @@ def sample_view(
     if only is None or {*drawn, *target_fields(sample), "span", "bool_masked_pos"}.intersection(only):
         painter = Painter(class_names(sample, classes))
         parts += [Group(_picture_views(sample, animate, painter), gap=10), *painter.legend()]
+    heard = notes.get(Heard)
+    if (only is None or heard.field in only) and (inputs := heard_in(sample, heard)) is not None:
+        parts.append(heard_view(inputs, heard, 760))
+        drawn.add(heard.field)
     if (only is None or any(name.endswith("input_ids") for name in only)) and (tokens := token_view(sample)):
         parts.append(tokens.part)
     fields = [

@@ -11,7 +11,10 @@ from contextlib import closing
 from dataclasses import replace
 from time import monotonic
 
+from PIL import Image
+
 from ..core.errors import Filtered, MediaError
+from ..core.heard import Heard
 from ..core.notes import Notes
 from ..core.samples import Sample, as_list
 from ..data.dataset import Dataset
@@ -25,7 +28,7 @@ from .media import as_image
 from .parts import Card, Group, Key, Part, Photo, Table, Text, column
 from .previews import has_unread_targets, previewed
 from .samples import class_names, drawable_media, sound_of, still_of
-from .sounds import TILE_SECONDS, sound_tile
+from .sounds import TILE_SECONDS, heard_in, heard_picture, sound_tile
 from .targets import Painter, target_fields
 from .texts import caption_of, turns_of
 from .tracing import Trace, Traced, traces
@@ -41,13 +44,19 @@ def problem(error: Exception, stage: str) -> tuple[str, str]:
     return f"{kind} in {stage}: {getattr(error, 'reason', type(error).__name__)}", getattr(error, "message", str(error))
 
 
-def _picture(sample: Sample, painter: Painter, is_good: bool) -> Part | None:
+def _features(sample: Sample) -> Image.Image | None:
+    inputs = heard_in(sample, heard := Notes.of(sample).get(Heard))
+    return None if inputs is None else heard_picture(inputs, heard, SIDE - 2, SIDE - 34)
+
+
+def _picture(sample: Sample, painter: Painter, is_good: bool, features: Image.Image | None) -> Part | None:
+    "A sound that has become a model's `features` is drawn as those, and plays as it was before."
     if is_of_episode(sample):
         sample = without_depth(with_cameras_read(sample, SIDE - 2))
     sample = previewed(sample, SIDE - 2, 1) if is_good and has_unread_targets(sample) else each_view(sample)[0]
     for kind, value in drawable_media(sample).items():
         if kind == "audio":
-            return sound_tile(sound_of(sample, as_list(value)[0], TILE_SECONDS), SIDE)
+            return sound_tile(sound_of(sample, as_list(value)[0], TILE_SECONDS), SIDE, features)
         image = still_of(sample, kind, value, SIDE)
         if is_decoded(value) and (targets := target_fields(sample)):
             frames, own = getattr(value, "frames", value), replace(painter, names=class_names(sample, painter.names))
@@ -63,7 +72,8 @@ def face(trace: Trace, painter: Painter) -> Part:
     sample, error, stage, picture = trace.job.sample or {}, trace.job.error, trace.job.stage, None
     try:
         if error is None or isinstance(error, Filtered):
-            picture = _picture(sample if drawable_media(sample) else trace.pictured or sample, painter, error is None)
+            shown = sample if drawable_media(sample) else trace.pictured or sample
+            picture = _picture(shown, painter, error is None, _features(sample))
     except MediaError as found:
         error, stage = (found, "decoding") if error is None else (error, stage)
     except TypeError:  # a step has made it something that is no picture
