@@ -358,6 +358,7 @@ website:
               - decode/item_names.ipynb
               - decode/image/jpeg.ipynb
               - decode/video/mp4.ipynb
+              - decode/video/only_sound.ipynb
               - decode/video/matroska.ipynb
               - decode/image/opening.ipynb
               - decode/video/packets.ipynb
@@ -385,6 +386,7 @@ website:
               - decode/audio/track.ipynb
               - decode/audio/plain.ipynb
               - decode/audio/waves.ipynb
+              - decode/audio/blocks.ipynb
           - section: Tokens
             contents:
               - tokens/calls.ipynb
@@ -488,6 +490,7 @@ website:
               - stored/measures/results.ipynb
               - stored/measures/rounds.ipynb
               - stored/measures/scanning.ipynb
+              - stored/measures/hearing.ipynb
               - stored/measures/store.ipynb
               - stored/measures/subjects.ipynb
               - stored/measures/objects.ipynb
@@ -500,7 +503,9 @@ website:
               - stored/measures/cuts.ipynb
               - data/duplicates/fingerprints.ipynb
               - data/duplicates/details.ipynb
+              - data/duplicates/sound_prints.ipynb
               - stored/measures/focus.ipynb
+              - stored/measures/levels.ipynb
               - data/duplicates/neighbours.ipynb
               - stored/measures/transitions.ipynb
           - section: Encoders
@@ -569,6 +574,7 @@ website:
               - viz/detail.ipynb
               - viz/episode_player.ipynb
               - viz/media.ipynb
+              - viz/sounds.ipynb
               - viz/pager.ipynb
               - viz/parts.ipynb
               - viz/players.ipynb
