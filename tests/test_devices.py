@@ -336,6 +336,16 @@ def robot(options):
     return mk.recipes.robot(robot_folder(), chunk=4, size=16, batch_size=2, **options), torch.nn.Linear(2, 2), loss
 
 
+def speech(options):
+    from transformers import Wav2Vec2FeatureExtractor, Wav2Vec2ForSequenceClassification
+
+    from mediakit.testing.speech import speech_folder
+
+    voices, extractor = speech_folder() / "sentences", Wav2Vec2FeatureExtractor()
+    loader = mk.recipes.speech(voices, extractor, seconds=0.5, augment=[mk.Gain()], batch_size=4, **options)
+    return loader, Wav2Vec2ForSequenceClassification(models.tiny_wav2vec2().config), own_loss
+
+
 def links(server, pattern):
     paths = sorted(sample_folder().glob(pattern))
     return pd.DataFrame({"url": f"{server.url}/{path.parent.name}/{path.name}", "caption": path.stem} for path in paths)
