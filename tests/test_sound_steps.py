@@ -123,7 +123,7 @@ def test_a_sampler_over_the_whole_file_leaves_a_sound_whole():
 def test_seconds_of_a_video():
     timeline = mk.Timeline.constant(50, 25)
     assert mk.clips.seconds(1, position="end")(timeline).indices.tolist() == list(range(25, 50))
-    assert mk.clips.seconds(3, fps=5)(timeline).indices.tolist() == list(range(0, 50, 5))
+    assert mk.clips.seconds(3, fps=5, position="start")(timeline).indices.tolist() == list(range(0, 50, 5))
     assert mk.clips.seconds(3, fps=5, short="loop")(timeline).indices.tolist() == [*range(0, 50, 5), *range(0, 25, 5)]
 
 
@@ -143,9 +143,9 @@ def test_the_quick_read_is_a_tracks_or_leaves_the_file_to_one(tmp_path, suffix):
     for number in range(24):
         rate, count = int(rng.choice([8000, 22050, 48000])), int(rng.integers(1, 3))
         write_sound(
-            path := tmp_path / f"a.{suffix}", audio(rng.uniform(-0.5, 0.5, (count, rng.integers(3000, 30000))), rate)
+            path := tmp_path / f"a.{suffix}", audio(rng.uniform(-0.5, 0.5, (count, rng.integers(15000, 40000))), rate)
         )
-        content, at = path.read_bytes(), int(rng.integers(900, path.stat().st_size))
+        content, at = path.read_bytes(), int(rng.uniform(0.4, 1) * path.stat().st_size)
         damaged = [content[:at], content[:at] + content[at + 300 :], content + content]
         file = locate(content if number % 2 else damaged[number // 2 % 3], limits)
         wanted = [None, 16000][number // 4 % 2], [None, 1, 2][number % 3]

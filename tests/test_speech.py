@@ -245,7 +245,10 @@ def test_the_real_wav2vec2_reads_a_batch_and_agrees_with_its_labels(wav2vec2):
     (batch,) = mk.recipes.speech(ds.map(capitals), wav2vec2, train=False, workers=0)
     with torch.no_grad():
         outputs = model(**batch.inputs)
-    assert wav2vec2.batch_decode(outputs.logits.argmax(-1)) == batch["caption"] and outputs.loss < 3
+        text = wav2vec2.tokenizer(batch["caption"], padding=True, return_tensors="pt")
+        expected = model(batch["input_values"], labels=text["input_ids"].masked_fill(text["attention_mask"] == 0, -100))
+    assert wav2vec2.batch_decode(outputs.logits.argmax(-1)) == batch["caption"]
+    assert outputs.loss == pytest.approx(expected.loss)
 
 
 def test_workers_resuming_and_a_cache_give_the_same_batches(english, whisper, tmp_path):
