@@ -80,7 +80,7 @@ def _padding(kind: str) -> list[str]:
     return shares
 
 
-def speech(rounds: int, count: int = 640) -> None:
+def speech(rounds: int, count: int = 1280) -> None:
     processor = AutoProcessor.from_pretrained("openai/whisper-tiny", language="en", task="transcribe")
     sets = {"flac": "FLAC at 16 kHz, as in LibriSpeech", "mp3": "MP3 at 48 kHz, as in Common Voice"}
     header("to Whisper's batches, two workers", "mediakit, per s", "datasets", "speed-up", "largest difference")

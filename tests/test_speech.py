@@ -11,6 +11,7 @@ import transformers
 from transformers import AutoProcessor
 
 import mediakit as mk
+from mediakit.engine.workers.channel import pack
 from mediakit.testing.speech import speech_folder
 
 RATE = 16000
@@ -267,6 +268,14 @@ def test_workers_resuming_and_a_cache_give_the_same_batches(english, whisper, tm
     kept = mk.cache(ds, tmp_path, workers=0, progress=False)
     for batch, expected in zip(*(mk.Loader(own, batch_seconds=7, workers=0) for own in (kept, ds)), strict=True):
         torch.testing.assert_close(batch.inputs, expected.inputs)
+
+
+def test_workers_last_from_one_epoch_to_the_next():
+    ds = sentences().take(2).map(mk.Speech(transformers.Wav2Vec2FeatureExtractor()))
+    sent = pack(ds.steps[-1])[0].tobytes()
+    loader = mk.Loader(ds, workers=0)
+    assert len(list(loader)) == 2 and loader.state_dict()
+    assert pack(ds.steps[-1])[0].tobytes() == sent  # a step that has changed is sent to new workers
 
 
 def test_a_state_is_refused_for_another_extractor():

@@ -93,7 +93,7 @@ class Speech(Step):
                 self._whisper.language_id(self.language)
             except MediaError as error:
                 raise ValueError(error.message) from None
-        _ = self._features
+        _ = self._features, self._described  # a step that gains attributes later has its workers started again
         object.__setattr__(self, "keeps_caption", self._tokenizer is None)
         if getattr(self._extractor, "dither", 0):
             object.__setattr__(self, "global_rng", True)
