@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from mediakit.viz.explorers import explore as explore
     from mediakit import clips as clips
     from mediakit import controls as controls
+    from mediakit import meaning as meaning
     from mediakit import recipes as recipes
     from mediakit.batching.collate import Collate as Collate
     from mediakit.core.audio import Audio as Audio
@@ -159,6 +160,7 @@ _HOMES = {
     "check_model": "training.checks",
     "clips": "clips",
     "controls": "controls",
+    "meaning": "meaning",
     "depends_on": "io.files_read",
     "duplicates": "data.duplicates.finding",
     "encode_chat": "tokens.encode",

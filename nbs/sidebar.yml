@@ -138,6 +138,10 @@ website:
               - viz/dataset_explorer.ipynb
               - viz/episode_explorer.ipynb
               - viz/marks.ipynb
+              - viz/meaning_bar.ipynb
+              - meaning/scores.ipynb
+              - meaning/models.ipynb
+              - meaning/losses.ipynb
               - viz/video_explorer.ipynb
               - viz/loader_explorer.ipynb
               - viz/report_explorer.ipynb
@@ -285,6 +289,7 @@ website:
               - data/named.ipynb
               - data/reported.ipynb
               - data/opened.ipynb
+              - data/child_records.ipynb
               - data/records.ipynb
               - data/runs.ipynb
               - data/selection.ipynb
@@ -571,6 +576,13 @@ website:
               - viz/buckets.ipynb
               - viz/canvas.ipynb
               - viz/choosing.ipynb
+              - viz/mark_file.ipynb
+              - viz/mark_names.ipynb
+              - viz/fitted_marks.ipynb
+              - viz/corrections.ipynb
+              - viz/set_map.ipynb
+              - meaning/vectors.ipynb
+              - viz/saved_choices.ipynb
               - viz/detail.ipynb
               - viz/episode_player.ipynb
               - viz/media.ipynb

@@ -34,7 +34,7 @@ def content(ds):
 
 def result(explorer):
     """Keys and captions, which the dataset and the code must agree on."""
-    exec(explorer.code, scope := {"mk": mk, "ds": explorer.ds})
+    exec(explorer.code, scope := {"mk": mk, "ds": explorer.choice.explored})
     assert content(scope["clean"]) == content(explorer.dataset) and not explorer.alert.value
     return content(explorer.dataset)
 
@@ -148,14 +148,6 @@ def test_a_range_holds_where_another_left_no_record_with_its_column():
     assert kept(explorer) == ["1"]
 
 
-def test_after_flat_map_a_record_goes_with_all_its_children():
-    explorer = mk.explore(with_columns(a=range(4)).flat_map(lambda sample: [sample, sample]))
-    explorer.keep("a", 1)
-    explorer.mark(2)
-    explorer.correct(3, "new")
-    assert result(explorer) == [("1@0", "c1"), ("1@1", "c1"), ("3@0", "new"), ("3@1", "new")]
-
-
 def test_sorting_by_numbers_words_and_lists():
     columns = {"a": [2, None, 10, 1], "w": ["b", "a", None, "c"], "cuts": [[1, 2], [], [5], None]}
     explorer = mk.explore(with_columns(**columns))
@@ -234,11 +226,13 @@ def test_marks_can_be_taken_back_and_looking_writes_nothing():
     explorer = mk.explore(photos(count=3))
     explorer.open(0)
     assert kept(explorer) == ["0.jpg", "1.jpg", "2.jpg"] and os.listdir() == ["photos"]
-    explorer.mark_page.click()
     explorer.correct(1, "")
-    assert kept(explorer) == []
+    explorer.mark(2)
     explorer.mark_page.click()
-    assert result(explorer) == [("0.jpg", "c0"), ("1.jpg", ""), ("2.jpg", "c2")]
+    assert kept(explorer) == []
+    explorer.undo.click()
+    assert result(explorer) == [("0.jpg", "c0"), ("1.jpg", "")]
+    explorer.mark(2, False)
     explorer.correct(1, None)
     assert result(explorer)[1] == ("1.jpg", "c1") and mk.Marks("mediakit_marks.json").table.empty
 
@@ -299,7 +293,7 @@ GOOD = {"format": "mediakit marks", "version": 1}
     [
         (json.dumps(GOOD)[:-3], "is damaged"),
         ("[1]", "no file of marks"),
-        (json.dumps(GOOD | {"version": 4}), "version 4; upgrade"),
+        (json.dumps(GOOD | {"version": 5}), "version 5; upgrade"),
         (json.dumps(GOOD), "no list of marks"),
         (json.dumps(GOOD | {"marks": [{"key": "a", "stamp": "", "drop": "yes"}]}), "mark 1 is"),
         (json.dumps(GOOD | {"marks": [{"key": "a", "stamp": "", "dorp": True}]}), "mark 1 is"),

@@ -422,6 +422,128 @@ facts = mk.measure(spoken, None, measures=["loudness", "silence", "fingerprint"]
     assert kept(lab) == ["01.flac", "07.flac", "09.flac", "11.flac"]
 
 
+def test_escape_cancels_a_correction_and_one_can_be_undone(lab):
+    cell, keyboard = (
+        explore(lab, "mk.from_items([{'image': photo_file, 'caption': ['A dgo.', 'A pet.']}])"),
+        lab.page.keyboard,
+    )
+    tile(cell, "0").dblclick(delay=300)
+    boxes = cell.get_by_label("Caption")
+    expect(boxes).to_have_count(2)
+    keyboard.press("c")
+    keyboard.type("never mind")
+    keyboard.press("Escape")
+    expect(boxes.first).to_have_value("A dgo.")
+    enter(boxes.last, "An animal.")
+    expect(cell).to_contain_text("1 corrected")
+    keyboard.press("Escape")
+    assert lab.value("explorer.dataset[0]['caption']") == ["A dgo.", "An animal."]
+
+
+def test_a_restored_caption_is_the_stored_one(lab):
+    cell = explore(lab, "greys.take(1).map(mk.Captions(trigger='ohwx'))")
+    tile(cell, "00.jpg").click()
+    enter(cell.get_by_label("Caption"), "Black.")
+    expect(cell.get_by_role("dialog")).to_contain_text("ohwx Black.")
+    press(cell, "Restore caption")
+    expect(cell.get_by_label("Caption")).to_have_value("Grey number 0.")
+    lab.page.keyboard.press("Escape")
+    assert lab.value("explorer.dataset[0]['caption']") == "ohwx Grey number 0."
+
+
+SLOW = """def slow(sample):
+    while os.path.exists("wait"):
+        time.sleep(0.01)
+    return sample"""
+
+
+def test_keys_that_are_pressed_while_a_sample_loads_are_for_the_next(lab):
+    cell, keyboard = explore(lab, "greys.take(4).map(slow)", SLOW), lab.page.keyboard
+    (lab.home / "wait").touch()
+    try:
+        tile(cell, "00.jpg").click()
+        expect(cell.get_by_role("dialog")).to_contain_text("loading")
+        for key in ("ArrowRight", "x", "ArrowRight", "c", *"ox!", "Backspace", "Enter", *["ArrowRight"] * 2, "x"):
+            keyboard.press(key)
+    finally:
+        (lab.home / "wait").unlink()
+    expect(cell).to_contain_text("2 marked · 1 corrected")
+    keyboard.press("Escape")
+    assert lab.value("[sample['caption'] for sample in explorer.dataset]") == ["Grey number 0.", "ox"]
+
+
+def test_after_a_click_on_a_button_x_cuts_no_cell(lab):
+    cell, keyboard = explore(lab, "greys.take(6), page_size=4"), lab.page.keyboard
+    press(cell, "Re-roll")
+    keyboard.press("x")
+    press(cell, "Next")
+    expect(keys_in(grid(cell))).to_have_text(GREYS[4:6])
+    keyboard.press("x")
+    expect(cell).to_contain_text("1 marked")
+    press(cell, "Mark page")
+    expect(cell).to_contain_text("2 marked")
+    press(cell, "Undo")
+    expect(grid(cell).locator("[data-marked=true] bdi")).to_have_text(["04.jpg"])
+
+
+def test_many_histograms_leave_the_tiles_in_view_and_handles_hide_no_bar(lab):
+    columns = "{f'column {n}': [0] + [10 + row % 3 for row in range(39)] + [40] for n in range(14)}"
+    cell = explore(lab, f"greys.join(pd.DataFrame({columns}, {GREYS}))")
+    assert grid(cell).bounding_box()["y"] - cell.locator(".mk-explorer").bounding_box()["y"] < 300
+    chart = Image.open(io.BytesIO(cell.locator(".mk-track").first.screenshot())).convert("RGB")
+    for x in (2, chart.width - 3):
+        red, _, blue = chart.getpixel((x, chart.height - 4))
+        assert blue > red + 30  # a bar, and neither a handle nor the ground
+
+
+def test_a_clip_is_a_tile_that_plays_alone(lab):
+    clips = "mk.from_items([{'video': video_file, 'cuts': [0.4, 2.4]}]).flat_map(mk.Shots(min_seconds=1))"
+    cell = explore(lab, clips)
+    expect(cell).to_contain_text("2 of 3 kept")
+    tile(cell, "0@2").click()
+    assert plays_with_sound(cell.locator("video")) == pytest.approx(1.6, abs=0.1)
+    for key in ("x", "Escape"):
+        lab.page.keyboard.press(key)
+    expect(cell).to_contain_text("1 of 3 kept")
+    assert kept(lab) == ["0@1"]
+
+
+EMBEDDED = """import numpy as np
+vectors = np.random.default_rng(0).normal(size=(41, 8)) + 9 * np.eye(8)[np.arange(41) // 21]
+table = pd.DataFrame({"embedding": list(vectors), "shade": ["<b id=ran>dark"] * 21 + ["light"] * 20}, %r)"""
+
+
+def test_likeness_to_a_tile_and_a_lasso_on_the_map(lab):
+    cell, mouse = explore(lab, "greys.join(table), page_size=30", EMBEDDED % GREYS), lab.page.mouse
+    tile(cell, "25.jpg").focus()
+    lab.page.keyboard.press("s")
+    expect(grid(cell).locator(".mk-tile").first).to_contain_text(re.compile("25.jpg.*likeness 1", re.DOTALL))
+    press(cell, "Map")
+    choose(cell, "colour by", "shade")
+    expect(cell.get_by_text("<b id=ran>dark")).to_be_visible()
+    canvas = cell.locator("canvas").first
+    # The two groups lie on opposite sides of the centre, so a loop round one half holds one of them.
+    x, y = lab.value("explorer.meaning.map.table.iloc[:21].mean().tolist()")
+    corners = [(0.5, 0.01), (0.5, 0.99), (0.99 if x > 0 else 0.01, 0.99), (0.99 if x > 0 else 0.01, 0.01)]
+    if abs(y) > abs(x):
+        corners = [(0.01, 0.5), (0.99, 0.5), (0.99, 0.01 if y > 0 else 0.99), (0.01, 0.01 if y > 0 else 0.99)]
+    canvas.scroll_into_view_if_needed()
+    box = canvas.bounding_box()
+    path = [(box["x"] + across * box["width"], box["y"] + down * box["height"]) for across, down in corners]
+    mouse.move(*path[0])
+    mouse.down()
+    for point in [*path[1:], path[0]]:
+        mouse.move(*point, steps=3)
+        lab.page.wait_for_timeout(60)  # the lasso takes a point only now and then
+        mouse.move(point[0] + 1, point[1])
+    mouse.up()
+    expect(cell).to_contain_text("21 selected")
+    expect(keys_in(grid(cell))).to_have_count(21)
+    press(cell, "Mark these")
+    expect(cell).to_contain_text("21 marked")
+    assert kept(lab) == GREYS[21:]
+
+
 def test_marks_by_mouse_and_keyboard_and_captions_survive_a_restart(lab):
     sources = {path: path.read_bytes() for path in (lab.home / "greys").iterdir()}
     cell, keyboard = explore(lab, "greys.take(16)"), lab.page.keyboard
@@ -440,8 +562,12 @@ def test_marks_by_mouse_and_keyboard_and_captions_survive_a_restart(lab):
     keyboard.press("Escape")
     expect(cell).to_contain_text("13 of 16 kept · 3 marked · 1 corrected")
 
+    enter(explore(lab, "scored").get_by_label("score to"), "0.5")
+    wait_until(lambda: "range score" in (lab.home / "mediakit_marks.json").read_text())
+
     lab.restart()
     lab.run(SETUP)
+    expect(explore(lab, "scored").get_by_label("score to")).to_have_value("0.5")
     cell = explore(lab, "greys.take(16)")
     expect(grid(cell).locator("[data-marked=true] bdi")).to_have_text(["00.jpg", "02.jpg", "07.jpg"])
     captions = {GREYS[n]: f"Grey number {n}." for n in range(16) if n not in (0, 2, 7)}

@@ -21,6 +21,7 @@ from ..core.notices import notify
 from ..core.samples import Sample
 from ..core.step import Step
 from ..core.unused_fields import refuse_unread
+from ..data.added_columns import CorrectedCaption
 from ..io.formats.text import check_encoding
 from .caption_sources import caption_elsewhere, caption_map, find_caption
 
@@ -152,6 +153,8 @@ class Captions(Step):
 
     def _checked(self, sample: Sample) -> dict[str, str]:
         "What is found, with a notice if the model would be given no text at all."
+        if Notes.of(sample).get(CorrectedCaption).is_so and isinstance(sample.get("caption"), str):
+            return {"caption": sample["caption"]}
         if not (found := self._found(sample))["caption"]:
             self._check_none_unread(sample)
             refuse_unread(sample, "caption")

@@ -53,7 +53,7 @@ class Search:
         words: str = "",
         column: str | None = None,
         rule: str = "",
-        corrected: Callable[[Record], str | None] = lambda record: None,
+        corrected: Callable[[Record], object] = lambda record: None,
     ) -> None:
         self.chain, self.corrected = Chain(source_steps(ds._steps)), corrected
         self.words, self.column, self.rule = words.casefold().split(), column, rule.strip()

@@ -10,18 +10,21 @@ from typing import Any, ClassVar
 
 import ipywidgets as widgets
 
-from ..data.added_columns import AddColumns, after_opening
+from ..core.step import Steps
 from ..data.dataset import Dataset
-from ..data.opened import fields_of
-from .browsing import Page
+from ..data.joining import with_column_steps
+from ..data.running.job import Record
 from .choosing import Choice, Extreme
+from .corrections import check_reach, in_form_of
 from .detail import steps_view
+from .mark_file import Caption
 from .marks import Marks, with_caption
+from .meaning_bar import MeaningBar, vector_column
 from .pager import Pager
 from .parts import Part, Text, column
 from .ranges import Ranges
+from .saved_choices import SavedChoices
 from .templates import printable
-from .texts import caption_of
 from .tiles import Tile, Tiles, TileSection, Viewer, standing
 from .widgets import control, copyable, markup, reveal, row
 
@@ -36,7 +39,9 @@ def summary_of(choice: Choice) -> Part:
     total, kept, copies = len(choice.table), int(choice.kept.sum()), int(choice.copies.sum())
     counts = {"marked": marked, "corrected": corrected, "trimmed": sum(bool(each.frames) for each in verdicts)}
     if not choice.is_stream:
-        counts = {"out of range": total - kept - marked - copies, "copy" if copies == 1 else "copies": copies} | counts
+        lost = sum(not choice.marked[row] for row in choice.lost)
+        dropped = {"dropped by a step": lost, "out of range": total - kept - marked - copies - lost}
+        counts = dropped | {"copy" if copies == 1 else "copies": copies} | counts
     title = "a stream" if choice.is_stream else f"{kept:,} of {total:,} kept"
     title += "".join(f" · {count:,} {name}" for name, count in counts.items() if count)
     notice = choice.fitted.notice
@@ -59,19 +64,31 @@ class DatasetExplorer(Pager):
         self.best = control(widgets.Dropdown, 230, description="with the highest", options=options)
         self.chart_all = self._button("Chart all numbers", self._chart_all, 140)
         self.reroll = self._button("Re-roll", self._reroll)
+        self._marked_at_once: dict[int, Record] = {}  # What "Undo" takes back
         self.mark_page = self._button("Mark page", self._mark_page, 110)
-        self.turning.children += (self.mark_page, self.reroll)
+        self.undo = self._button("Undo", self._undo, 70)
+        self.turning.children += (self.mark_page, self.undo, self.reroll)
+        name = vector_column(choice.table)
+        self.meaning = None if name is None else MeaningBar(self, name)
+        self._saved = SavedChoices(choice)
+        self._saved.restore(self.meaning.compute if self.meaning else None)
+        self._offer(self.best, list(choice.numbers))
+        self._offer(self.sort, list(choice.computed))
+        self.dedupe.value, self.best.value = choice.dedupes, choice.best or ""
         for each in (self.dedupe, self.best):
             reveal(each, choice.has_fingerprints)
         top = self.ranges, row(self.summary, self.dedupe, self.best, self.chart_all), self.edges
         bottom = widgets.HTML(markup(Text(_HINT, "quiet"))), self.detail, self.snippet, self.viewer
-        self.widget.children = *top, self.controls, self.alert, self.grid, *bottom
+        by_meaning = [self.meaning.widget] if self.meaning else []
+        self.widget.children = *top, *by_meaning, self.controls, self.alert, self.grid, *bottom
         self._watch(self._dedupe, self.dedupe, self.best)
         self._listen(self._dragged, self.ranges)
         self._listen(self._pressed, self.edges, self.viewer)
         self.grid.on_msg(self._from_grid)
         self._list()
         self._restate()
+        if self.meaning:
+            reveal(self.meaning.labels, any(name == "label" for _, name in self.sort.options))
 
     @property
     def dataset(self) -> Dataset:
@@ -93,11 +110,16 @@ class DatasetExplorer(Pager):
         "Mark a sample of this page to be dropped, or take that back."
         self._change([self._at(place)], drop=bool(drop))
 
-    def correct(self, place: int, caption: str | None) -> None:
-        "Give a sample of this page another caption; with None, its own again."
-        if not isinstance(caption, str | None):
-            raise TypeError(f"a caption is text, not {caption!r:.60}")
-        self._change([self._at(place)], caption=caption)
+    def correct(self, place: int, caption: str | list[str] | None) -> None:
+        "Give a sample of this page another caption, or another list of captions; with None, its own again."
+        tile = self._at(place)
+        self._correct(tile, None if caption is None else in_form_of(tile.stored, caption))
+
+    def like(self, example: int | str) -> None:
+        "Sort by likeness to a sample of this page, or to a phrase."
+        if self.meaning is None:
+            raise ValueError("the dataset has no embeddings; join some from mk.measure and mk.meaning.embedding")
+        self.meaning.like(**{"phrase": example} if isinstance(example, str) else {"key": self._at(example).record.key})
 
     def open(self, place: int) -> None:
         "Show a sample of this page after each step."
@@ -123,17 +145,23 @@ class DatasetExplorer(Pager):
             each.restate()
         self._offer(self.best, list(choice.numbers))
         reveal(self.chart_all, not choice.is_stream and self.unread.keys() - set(choice.table))
-        self.mark_page.description = "Unmark page" if self._is_page_marked() else "Mark page"
+        reveal(self.undo, self._marked_at_once)
         if self._viewed:
             marked, caption, why = standing(choice, self._viewed)
             notes = [why, "" if caption is None else "caption corrected and saved"]
-            self.viewer.state = {"marked": marked, "why": printable(", ".join(filter(None, notes)))}
+            why = printable(", ".join(filter(None, notes)))
+            self.viewer.state = {"marked": marked, "why": why, "corrected": caption is not None}
 
-    def _present(self, page: Page) -> None:
-        super()._present(page)
-        self.mark_page.description = "Unmark page" if self._is_page_marked() else "Mark page"
+    def _sort_by(self, name: str, descending: bool) -> None:
+        self._offer(self.sort, list(self.choice.computed))
+        with self._unwatched():
+            self.sort.value, self.descending.value = name, descending
+        self._limited = self._limited if self._limited in self.choice.ranges else None
+        self._chose()
+        self._list()
 
     def _chose(self) -> None:
+        self._saved.save()
         self._restate()
         self._show_edges()
         if self.show.value in ("kept", "dropped"):
@@ -176,17 +204,49 @@ class DatasetExplorer(Pager):
         self._restate()
 
     def _change(self, tiles: list[Tile], **changes: Any) -> None:
-        self.choice.fitted.change({tile.row: tile.record for tile in tiles}, **changes)
+        self._change_records({tile.row: tile.record for tile in tiles}, **changes)
+
+    def _change_records(self, records: dict[int, Record], **changes: Any) -> None:
+        self.choice.fitted.change(records, **changes)
+        if "drop" in changes:
+            self._marked_at_once = {row: own for row, own in self._marked_at_once.items() if row not in records}
         if "caption" in changes:
-            self._matching.forget([tile.row for tile in tiles])
+            self._matching.forget(list(records))
         self.choice.count()
         self._restate()
 
-    def _is_page_marked(self) -> bool:
-        return bool(self.grid.state) and all(state["marked"] for state in self.grid.state.values())
+    def _caption_steps(self) -> Steps:
+        return with_column_steps(self.choice.steps, self.choice.explored._splits)
+
+    def _correct(self, tile: Tile, caption: Caption | None) -> None:
+        if caption is not None:
+            check_reach(self._caption_steps(), tile.record, tile.stored)
+        self._change([tile], caption=caption)
+
+    def _typed(self, tile: Tile, texts: list[str]) -> None:
+        "The viewer's boxes were changed."
+        texts = [text.strip() for text in texts]
+        caption = tuple(filter(None, texts)) if isinstance(tile.stored, tuple) else texts[0]
+        self._correct(tile, None if caption == tile.stored else caption)
+        if self._viewed and self._viewed.row == tile.row:
+            self.viewer.fill(self._steps_view(tile))
+
+    def _mark_at_once(self, records: dict[int, Record]) -> None:
+        fitted = self._catch_up().fitted
+        new = {row: own for row, own in records.items() if not ((verdict := fitted.of(own)) and verdict.drop)}
+        if new:
+            self._change_records(new, drop=True)
+            self._marked_at_once = new
+            reveal(self.undo, True)
+
+    def _mark_many(self, rows: list[int]) -> None:
+        self._mark_at_once({row: self.ds._indexed.record(row) for row in rows})
 
     def _mark_page(self) -> None:
-        self._change(self.grid.tiles, drop=not self._is_page_marked())
+        self._mark_at_once({tile.row: tile.record for tile in self.grid.tiles})
+
+    def _undo(self) -> None:
+        self._change_records(self._marked_at_once, drop=False)
 
     def _from_grid(self, _: object, message: Any, __: object) -> None:
         if message["do"] != "go on":
@@ -199,16 +259,25 @@ class DatasetExplorer(Pager):
         tiles = [known[row] for row in message.get("rows", ())]
         match message["do"]:
             case "mark":
-                self._change(tiles, drop=not all(standing(self.choice, tile)[0] for tile in tiles))
+                self._mark_at_once({tile.row: tile.record for tile in tiles})
             case "toggle":
                 self._change(tiles, drop=not standing(self.choice, tiles[0])[0])
             case "correct":
-                text = message["caption"].strip()
-                self._change(tiles, caption=None if text == self._own_caption(tiles[0]) else text)
+                self._typed(tiles[0], message["captions"])
+            case "restore":
+                self._correct(tiles[0], None)
+                self._view(tiles[0])
+            case "similar" if self.meaning:
+                self.meaning.like(key=tiles[0].record.key)
             case "open":
                 self._view(tiles[0], opens=True)
             case "before" | "after":
-                self._step(1 if message["do"] == "after" else -1)
+                before = self._viewed
+                try:
+                    self._step(1 if message["do"] == "after" else -1)
+                finally:
+                    if self._viewed is before:
+                        self.viewer.stay()
             case "next" | "back":
                 self._turn(1 if message["do"] == "next" else -1)
             case "reroll":
@@ -216,15 +285,13 @@ class DatasetExplorer(Pager):
             case "close":
                 self._viewed = None
 
-    def _own_caption(self, tile: Tile) -> str | None:
+    def _own_caption(self, tile: Tile) -> Caption | None:
         "None for a chat, which has turns instead."
-        sample = fields_of(self._matching.chain, tile.record, None)
-        return None if "messages" in sample and "caption" not in sample else caption_of(sample).strip()
+        return tile.stored
 
     def _steps_view(self, tile: Tile) -> Part:
-        if (caption := standing(self.choice, tile)[1]) is None:
-            return steps_view(self.ds._steps, tile.record, self.seed, self.ds._classes or ())
-        steps = after_opening(self.ds._steps, AddColumns())
+        caption = standing(self.choice, tile)[1]
+        steps = self.choice.steps if caption is None else self._caption_steps()
         return steps_view(steps, with_caption(tile.record, caption), self.seed, self.ds._classes or ())
 
     def _describe(self, tile: Tile) -> None:
@@ -233,7 +300,8 @@ class DatasetExplorer(Pager):
     def _view(self, tile: Tile, opens: bool = False) -> None:
         corrected, self._viewed = standing(self.choice, tile)[1], tile
         self._restate()
-        self.viewer.begin(tile, self._own_caption(tile) if corrected is None else corrected, opens, self._actions)
+        actions = self._actions | ({"similar": "Find similar"} if self.meaning else {})
+        self.viewer.begin(tile, self._own_caption(tile) if corrected is None else corrected, opens, actions)
         self.viewer.fill(self._steps_view(tile))
 
     def _step(self, by: int) -> None:

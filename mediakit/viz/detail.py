@@ -25,7 +25,7 @@ from .samples import class_names, sample_view, still_of, unread_target_views
 from .targets import Painter
 from .texts import media_in_turns
 from .thumbnails import problem
-from .tracing import Traced, traces
+from .tracing import Traced, first_trace
 
 # %% ../../nbs/viz/detail.ipynb #2014051f
 _SIDE, _MOST_IMAGES = 560, 6
@@ -69,8 +69,8 @@ def steps_view(steps: Steps, record: Record, seed: int, classes: Sequence[str] =
 
     if not steps:
         show("the record", {}, record.flat())
-    chain = Traced(steps, lambda name, *both: show("as found" if name == "identify" else f"after {name}", *both))
-    job, large = next(traces(chain, record, RunSettings(seed))).job, list[Part]()
+    chain = Traced(steps, lambda by, *both: show("as found" if by.name == "identify" else f"after {by.name}", *both))
+    job, large = first_trace(chain, record, RunSettings(seed)).job, list[Part]()
     if job.error is not None:
         parts += [Text(text, "bad", lines=None) for text in problem(job.error, job.stage)]
     try:

@@ -67,7 +67,7 @@ class EpisodeExplorer(DatasetExplorer):
             raise ValueError(f"the episodes have no column {column!r}; explore ds.join(mk.measure(ds, folder))")
         super().keep(column, low, high)
 
-    def correct(self, place: int, caption: str | None) -> None:
+    def correct(self, place: int, caption: str | list[str] | None) -> None:
         raise ValueError("an episode's task cannot be corrected here; change it with a step")
 
     def _episode(self, row: int) -> Episode:

@@ -17,7 +17,7 @@ import numpy as np
 from ..data.opened import fields_of
 from ..data.running.job import Record
 from .browsing import Page, Pages, RecordListing, Search, StreamListing, columns_of
-from .choosing import Choice, RowNumbers
+from .choosing import Choice, RowFlags, RowNumbers
 from .parts import Text
 from .spreads import shown_columns
 from .tiles import Tile, Tiles, TileSection, make_tiles
@@ -32,6 +32,7 @@ class Pager(Explorer):
         self.unread: dict[str, None] = {}  # Columns of numbers that only opening the records gives
         self._tiles: dict[int, Tile] = {}  # Those drawn lately, by row
         self._work: Pages | None = None
+        self.selected: RowFlags | None = None  # By the map's lasso
         self._sought: str | None = None  # The key that the work on a stream looks for
         self._has_browser, self._matching = False, Search(self.ds)
         self.controls = self._make_controls(page_size)
@@ -45,8 +46,8 @@ class Pager(Explorer):
         self.show = control(widgets.Dropdown, 140, description="show", options=subsets)
         self.sort = control(widgets.Dropdown, 170, description="sort by", options=[("the source", "")])
         self.descending = control(widgets.Checkbox, 100, description="descending", indent=False)
-        self.back = self._button("Previous", lambda: self._turn(-1), 80)
-        self.next = self._button("Next", lambda: self._turn(1), 80)
+        self.back = self._button("Previous", lambda: self._turn(-1), 80).add_class("mk-turn")
+        self.next = self._button("Next", lambda: self._turn(1), 80).add_class("mk-turn")
         self.number = control(widgets.IntText, 120, description="page", value=1)
         self.key = control(widgets.Text, 170, placeholder="go to a key", continuous_update=False)
         sizes = sorted({page_size, 10, 30, 60, 120})
@@ -65,7 +66,7 @@ class Pager(Explorer):
         finding = row(self.search, self.column, self.rule, self.show, self.sort, self.descending)
         return widgets.VBox([finding, self.turning, row(self.status, self.progress, self.stop)])
 
-    def _corrected(self, record: Record) -> str | None:
+    def _corrected(self, record: Record) -> object:
         verdict = self.choice.fitted.of(record)
         return verdict.caption if verdict else None
 
@@ -79,6 +80,8 @@ class Pager(Explorer):
             order = choice.order(self.sort.value, self.descending.value)
         else:
             order = np.arange(len(choice.table))[:: -1 if self.descending.value else 1]
+        if self.selected is not None:
+            order = order[self.selected[order]]
         if subset == "duplicates":
             order = order[choice.groups[order] >= 0]
             _, first, group = np.unique(choice.groups[order], return_index=True, return_inverse=True)
@@ -113,7 +116,8 @@ class Pager(Explorer):
             return
         found = self.choice.row_of(key)
         if found not in self.listing.order or not self._matching(self.ds._indexed.record(found)):
-            self.search.value, self.rule.value, self.show.value = "", "", "all"
+            self.search.value, self.rule.value, self.show.value, self.selected = "", "", "all", None
+            self._list()
         self._start(self.listing.pages(0, found))
 
     def _start(self, work: Pages, key: str | None = None) -> None:
@@ -152,7 +156,7 @@ class Pager(Explorer):
 
     def _tiles_of(self, records: Mapping[int, Record]) -> list[Tile]:
         missing = {row: record for row, record in records.items() if row not in self._tiles}
-        made = self._tiles | make_tiles(self.ds._steps, missing, self.seed, self.ds._classes or ())
+        made = self._tiles | make_tiles(self.choice.steps, missing, self.seed, self.ds._classes or ())
         # Kept for a click that is on its way, and for going back. A stream's records hold their files.
         spare = (1 if self.choice.is_stream else 3) * self.size.value + 12
         earlier = [row for row in made if row not in records][-spare:]
@@ -162,6 +166,8 @@ class Pager(Explorer):
     def _present(self, page: Page) -> None:
         tiles = self._tiles_of(dict(zip(page.rows, page.records, strict=True)))
         names = [self.sort.value] if self.sort.value else []
+        names += ["label_name", "likely_label"] if names == ["label_doubt"] else []
+        names = [name for name in names if name in self.choice.table]
         sections = [TileSection("", tiles)] if tiles else []
         if self.show.value == "duplicates":
             groups = self.choice.groups

@@ -23,6 +23,7 @@ class RangeCard(NamedTuple):
     spread: Spread
     photo: Photo
     stops: list[float]  # The values that a handle can take, from left to right
+    numbers: Numbers
     blank: int  # How many records have no value
     margin: int = 14
 
@@ -36,7 +37,7 @@ class RangeCard(NamedTuple):
 
         photo = plotted(plot, 222, 66, f"a histogram of {name}", margins=(cls._field_defaults["margin"], 16, 2))
         stops = spread.evenly(101).round(2).tolist() if spread.whole else spread.neatly(101)
-        return cls(name, spread, photo, stops, int(np.isnan(numbers).sum()))
+        return cls(name, spread, photo, stops, numbers, int(np.isnan(numbers).sum()))
 
     def share(self, value: float) -> float:
         "How far along the histogram `value` lies."
@@ -63,7 +64,9 @@ class Ranges(Live):
         }
 
     def restate(self) -> None:
-        drawn = {card.name for card in self.cards}
+        computed = {name: self.choice.numbers.get(name) for name in self.choice.computed}
+        current = [card for card in self.cards if computed.get(card.name, card.numbers) is card.numbers]
+        drawn = {card.name for card in current}
         # With one value, there is nothing to choose by.
         varied = {
             name: v
@@ -71,10 +74,13 @@ class Ranges(Live):
             if name in self.choice.ranges or np.nanmin(v) < np.nanmax(v)
         }
         new = [RangeCard.of(name, numbers) for name, numbers in varied.items() if name not in drawn]
-        self.cards += new
+        is_changed = bool(new) or len(current) < len(self.cards)
+        if is_changed:  # the row scrolls sideways, so what is in use goes first
+            in_use = {*computed, *self.choice.ranges}
+            self.cards = sorted([*current, *new], key=lambda card: card.name not in in_use)
         with self.hold_sync():
             self.state = {str(place): self._state(card) for place, card in enumerate(self.cards)}
-            if new:
+            if is_changed:
                 self.value = self.html()
 
     def html(self) -> str:

@@ -15,10 +15,12 @@ import traitlets
 from ..core.step import Steps
 from ..data.running.job import Record
 from .choosing import Choice
+from .corrections import stored_caption
+from .mark_file import Caption
 from .parts import Key, Part, Text, column
 from .targets import Painter
 from .templates import asset, render
-from .texts import brief
+from .texts import brief, caption_of
 from .thumbnails import SIDE, blurb, face
 from .tracing import first_traces
 from .widgets import Live
@@ -28,7 +30,9 @@ class Tile(NamedTuple):
     row: int
     record: Record
     face: Part
-    caption: str
+    caption: str  # After all the steps
+    stored: Caption | None  # The caption that a correction replaces. None for a chat
+    gives_sample: bool
 
 
 class TileSection(NamedTuple):
@@ -37,11 +41,14 @@ class TileSection(NamedTuple):
 
 
 def make_tiles(steps: Steps, records: Mapping[int, Record], seed: int, classes: Sequence[str] = ()) -> dict[int, Tile]:
-    pairs = zip(records.items(), first_traces(steps, list(records.values()), seed), strict=True)
-    return {row: Tile(row, record, face(trace, Painter(classes)), blurb(trace)) for (row, record), trace in pairs}
+    tiles = {}
+    for (row, record), trace in zip(records.items(), first_traces(steps, list(records.values()), seed), strict=True):
+        stored = stored_caption(trace.stored)
+        tiles[row] = Tile(row, record, face(trace, Painter(classes)), blurb(trace), stored, trace.job.error is None)
+    return tiles
 
 
-def standing(choice: Choice, tile: Tile) -> tuple[bool, str | None, str]:
+def standing(choice: Choice, tile: Tile) -> tuple[bool, Caption | None, str]:
     "Whether it is marked, its corrected caption, and why it is dropped."
     verdict = choice.fitted.of(tile.record) if choice.is_stream else choice.fitted.rows.get(tile.row)
     marked = bool(verdict and verdict.drop)
@@ -64,11 +71,16 @@ def _state(choice: Choice, tile: Tile, names: Sequence[str]) -> dict[str, Any]:
     lines: list[Part] = [Key(tile.record.key, SIDE)]
     if values := [_value(choice, name, tile.row) for name in names if name not in ("key", "caption")]:
         lines.append(Text(", ".join(values), "title", SIDE, 2))
-    lines.append(Text(tile.caption if caption is None else f"✎ {caption}", width=SIDE, lines=2))
+    text = tile.caption if caption is None else f"✎ {caption_of({'caption': caption})}"
+    lines.append(Text(text, width=SIDE, lines=2))
     frames = verdict.frames if (verdict := choice.fitted.rows.get(tile.row)) else ()
     trim = f"frames {frames[0]:,} to {frames[1] - 1:,}" if frames else " "
     lines.append(Text(why or trim, "bad", SIDE, 1))  # its room is kept, so that a mark moves no tile
-    return {"marked": marked, "out": bool(why), "foot": render("parts", "group", column(*lines, gap=0))}
+    return {
+        "marked": marked,
+        "out": bool(why) or not tile.gives_sample,
+        "foot": render("parts", "group", column(*lines, gap=0)),
+    }
 
 # %% ../../nbs/viz/tiles.ipynb #6da063cb
 class Tiles(Live):
@@ -103,10 +115,15 @@ class Viewer(Live):
 
     _esm = asset("viewer.js")
 
-    def begin(self, tile: Tile, caption: str | None, opens: bool, actions: Mapping[str, str]) -> None:
+    def begin(self, tile: Tile, caption: Caption | None, opens: bool, actions: Mapping[str, str]) -> None:
         "What is at hand, since a video may take seconds. It can be marked and corrected meanwhile."
         waiting = render("parts", "picture", column(Key(tile.record.key), tile.face, Text("loading…", "quiet")))
-        self.send({"html": str(render("explorers", "viewer", tile.row, caption, waiting, actions)), "opens": opens})
+        boxes = [] if caption is None else [caption] if isinstance(caption, str) else list(caption) or [""]
+        self.send({"html": str(render("explorers", "viewer", tile.row, boxes, waiting, actions)), "opens": opens})
+
+    def stay(self) -> None:
+        "The answer to an arrow that leads nowhere. The browser holds back further keys until it has one."
+        self.send({"stays": True})
 
     def fill(self, body: Part) -> None:
         self.send({"body": str(render("parts", "picture", body))})

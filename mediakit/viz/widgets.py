@@ -6,7 +6,8 @@
 __all__ = ['Live', 'markup', 'copyable', 'row', 'control', 'reveal', 'Explorer']
 
 # %% ../../nbs/viz/widgets.ipynb #7117db24
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import anywidget
@@ -38,6 +39,8 @@ def _static(widget: Any) -> Markup:
     if isinstance(widget, widgets.Box):
         way = "column" if isinstance(widget, widgets.VBox) else "row"
         return render("explorers", "static", way, [*map(_static, widget.children)])
+    if not hasattr(widget, "description"):  # another library's
+        return Markup()
     if isinstance(widget, widgets.Checkbox):
         return render("explorers", "static", "field", f"{'☑' if widget.value else '☐'} {widget.description}")
     value = getattr(widget, "label", None) or getattr(widget, "value", "") or getattr(widget, "placeholder", "")
@@ -71,7 +74,7 @@ class Explorer:
     "Shows itself in a notebook. `widget` is the ipywidgets box, to place in a layout of your own."
 
     def __init__(self, *children: Any) -> None:
-        self.alert, self._is_offering = widgets.HTML(), False
+        self.alert, self._is_unwatched = widgets.HTML(), False
         self.widget = widgets.VBox([*children, self.alert]).add_class("mk-explorer")
 
     def _say(self, problem: str) -> None:
@@ -98,7 +101,7 @@ class Explorer:
 
     def _watch(self, action: Callable[[], object], *controls: Any) -> None:
         def changed(_: object) -> None:
-            if not self._is_offering:
+            if not self._is_unwatched:
                 self._guarded(action)()
 
         for each in controls:
@@ -109,13 +112,19 @@ class Explorer:
         known = {value for _, value in dropdown.options}
         if not (new := [(printable(name), name) for name in dict.fromkeys(names) if name not in known]):
             return
-        chosen, self._is_offering = dropdown.index, True
+        chosen = dropdown.index
+        with self._unwatched(), dropdown.hold_sync():
+            dropdown.options = [*dropdown.options, *new]
+            dropdown.index = chosen
+
+    @contextmanager
+    def _unwatched(self) -> Iterator[None]:
+        "Controls that are set meanwhile start no action."
+        before, self._is_unwatched = self._is_unwatched, True
         try:
-            with dropdown.hold_sync():
-                dropdown.options = [*dropdown.options, *new]
-                dropdown.index = chosen
+            yield
         finally:
-            self._is_offering = False
+            self._is_unwatched = before
 
     def _listen(self, action: Callable[[Any], object], *sources: Live) -> None:
         for each in sources:

@@ -63,7 +63,7 @@ function render({ model, el }) {
       send("mark", all.slice(Math.min(...ends), Math.max(...ends) + 1));
     } else if (event.target.closest(".mk-mark")) {
       send("toggle", [tile]);
-    } else {
+    } else if (event.detail < 2) {
       open(tile);
     }
     anchor = tile;
@@ -81,6 +81,7 @@ function render({ model, el }) {
       " ": () => send("toggle", [tile]),
       Enter: () => open(tile),
       l: () => play(tile.querySelector("audio")),
+      s: () => send("similar", [tile]),
       n: () => turn("next"),
       p: () => turn("back"),
     }[event.key];
@@ -90,6 +91,22 @@ function render({ model, el }) {
     if ("np".includes(event.key) || performance.now() - turnedAt > 2000) action();
   });
 
+  // After a click anywhere in the explorer, keys are the explorer's and never the notebook's.
+  const claimKeys = (event) => {
+    const explorer = el.closest(".mk-explorer");
+    if (!el.classList.contains("mk-grid") || !explorer?.contains(event.target)) return;
+    explorer.dataset.lmSuppressShortcuts = "true";
+    explorer.tabIndex = -1;
+    if (event.type === "click" && event.target.closest(".mk-turn")) {
+      turnedAt = performance.now();
+      tiles()[0]?.focus({ preventScroll: true });
+    }
+  };
+  const claiming = new AbortController();
+  for (const type of ["pointerdown", "focusin", "click"]) {
+    document.addEventListener(type, claimKeys, { capture: true, signal: claiming.signal });
+  }
+
   // A long search runs in turns, so that the kernel can take clicks between them.
   const goOn = () => model.send({ do: "go on", turn: model.get("turn") });
   model.on("change:turn", goOn);
@@ -97,6 +114,7 @@ function render({ model, el }) {
   model.on("change:state", restate);
   redraw();
   goOn();
+  return () => claiming.abort();
 }
 
 export default { render };
