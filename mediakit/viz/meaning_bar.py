@@ -42,7 +42,7 @@ class MeaningBar:
         self.phrase = control(widgets.Text, 260, placeholder="sort by likeness to a phrase", continuous_update=False)
         self.labels = explorer._button("Doubtful labels", self.doubt_labels, 130)
         self.captions = explorer._button("Doubtful captions", lambda: self._sort(f"{column}_agreement", False), 150)
-        self.map_button = explorer._button("Map", self.toggle_map, 80)
+        self.map_button = explorer._button("Map", self.toggle_map, 100)
         self.colours = control(widgets.Dropdown, 220, description="colour by", options=[("nothing", "")])
         self.legend, self.count = widgets.HTML(), widgets.HTML()
         self.selection_row = row(

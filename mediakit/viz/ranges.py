@@ -28,7 +28,8 @@ class RangeCard(NamedTuple):
     margin: int = 14
 
     @classmethod
-    def of(cls, name: str, numbers: Numbers) -> "RangeCard":
+    def of(cls, name: str, numbers: Numbers, lost: list[int]) -> "RangeCard":
+        "The rows that are `lost` give no sample, so no range lets them stay."
         spread = Spread.of(numbers)
 
         def plot(ax: Any) -> None:
@@ -37,7 +38,7 @@ class RangeCard(NamedTuple):
 
         photo = plotted(plot, 222, 66, f"a histogram of {name}", margins=(cls._field_defaults["margin"], 16, 2))
         stops = spread.evenly(101).round(2).tolist() if spread.whole else spread.neatly(101)
-        return cls(name, spread, photo, stops, numbers, int(np.isnan(numbers).sum()))
+        return cls(name, spread, photo, stops, numbers, int(np.isnan(np.delete(numbers, lost)).sum()))
 
     def share(self, value: float) -> float:
         "How far along the histogram `value` lies."
@@ -73,7 +74,9 @@ class Ranges(Live):
             for name, v in self.choice.numbers.items()
             if name in self.choice.ranges or np.nanmin(v) < np.nanmax(v)
         }
-        new = [RangeCard.of(name, numbers) for name, numbers in varied.items() if name not in drawn]
+        new = [
+            RangeCard.of(name, numbers, list(self.choice.lost)) for name, numbers in varied.items() if name not in drawn
+        ]
         is_changed = bool(new) or len(current) < len(self.cards)
         if is_changed:  # the row scrolls sideways, so what is in use goes first
             in_use = {*computed, *self.choice.ranges}

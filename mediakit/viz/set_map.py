@@ -9,6 +9,7 @@ __all__ = ['colours_of', 'SetMap']
 from collections.abc import Callable
 from typing import Any
 
+import ipywidgets as widgets
 import numpy as np
 import pandas as pd
 from matplotlib import colormaps
@@ -47,21 +48,33 @@ def _legend_entry(text: str, colour: str) -> Part:
 
 class SetMap:
     def __init__(self, points: NDArray[np.float32], chose: Callable[[RowNumbers], object]) -> None:
+        self.rows, self.chose = np.flatnonzero(~np.isnan(points[:, 0])), chose
+        self.table = pd.DataFrame(points[self.rows], columns=["x", "y"])
+        self.widget = widgets.VBox()
+        self.scatter: Any = None
+        self._draw(np.zeros(len(self.rows), np.intp), _HUES[:1])
+
+    def _draw(self, entries: NDArray[np.intp], colours: list[str]) -> None:
         try:
             from jscatter import Scatter
         except ImportError as error:
             raise ImportError("the map needs `pip install jupyter-scatter scikit-learn`") from error
-        self.rows = np.flatnonzero(~np.isnan(points[:, 0]))
-        self.table = pd.DataFrame(points[self.rows], columns=["x", "y"])
-        size = float(np.clip(300 / len(self.rows) ** 0.5, 2, 9))
-        options = {"height": 340, "size": size, "axes": False, "mouse_mode": "lasso", "lasso_initiator": False}
-        self.scatter = Scatter("x", "y", self.table, **options)
-        self.widget = self.scatter.show()
-        self.scatter.widget.observe(lambda change: chose(self.rows[np.asarray(change.new, np.intp)]), "selection")
+        options: dict[str, Any] = {"height": 340, "axes": False, "mouse_mode": "lasso", "lasso_initiator": False}
+        options["size"] = float(np.clip(300 / len(self.rows) ** 0.5, 2, 9))
+        for name, values in self.table.items():
+            margin = (values.max() - values.min()) / 15
+            options[f"{name}_scale"] = values.min() - margin, values.max() + margin
+        if self.scatter is not None:
+            options["selection"] = self.scatter.selection()
+            self.scatter.widget.close()
+        table = self.table.assign(entry=pd.Categorical(entries))
+        self.scatter = Scatter("x", "y", table, color_by="entry", color_map=colours, **options)
+        self.scatter.widget.observe(lambda change: self.chose(self.rows[np.asarray(change.new, np.intp)]), "selection")
+        self.widget.children = [self.scatter.show()]
 
     def colour(self, values: "pd.Series[Any]") -> Part:
         "Gives the legend. It is our own, so that a user's text stays text."
         entries, legend = colours_of(values.iloc[self.rows])
         used, entries = np.unique(entries, return_inverse=True)
-        self.scatter.color(by=pd.Series(entries, dtype="category"), map=[legend[entry][1] for entry in used])
+        self._draw(entries, [legend[entry][1] for entry in used])
         return Group([_legend_entry(*legend[entry]) for entry in used], gap=12)

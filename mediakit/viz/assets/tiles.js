@@ -95,7 +95,8 @@ function render({ model, el }) {
   const claimKeys = (event) => {
     const explorer = el.closest(".mk-explorer");
     if (!el.classList.contains("mk-grid") || !explorer?.contains(event.target)) return;
-    explorer.dataset.lmSuppressShortcuts = "true";
+    // A shortcut's selector matches whatever has the focus, so that element itself must opt out.
+    for (const each of [explorer, event.target]) each.dataset.lmSuppressShortcuts = "true";
     explorer.tabIndex = -1;
     if (event.type === "click" && event.target.closest(".mk-turn")) {
       turnedAt = performance.now();
