@@ -16,7 +16,7 @@ from mediakit.core.arguments import Argument, arguments_of, attributes_of, membe
 @cache
 def public_names() -> dict[str, Any]:
     """Each public class and function, by the name that a user writes."""
-    modules = {"mk": mk, "mk.clips": mk.clips, "mk.controls": mk.controls, "mk.recipes": mk.recipes}
+    modules = {"mk": mk} | {f"mk.{name}": getattr(mk, name) for name in ("clips", "controls", "meaning", "recipes")}
     found = {f"{prefix}.{name}": getattr(module, name) for prefix, module in modules.items() for name in module.__all__}
     return {name: thing for name, thing in found.items() if not inspect.ismodule(thing)}
 

@@ -17,6 +17,7 @@ from frames import frames
 from image import image
 from labels import chat
 from loader import loader
+from meaning import meaning
 from prepared import prepared, threads
 from qwen import qwen
 from release import release
@@ -33,7 +34,7 @@ if __name__ == "__main__":
     # These need both cores. They fork, so they go before decord loads.
     order = [loader, training, detection, robot, speech, decoded, shards, web, engine, threads, cut_speed]
     order += [video, codecs, layouts, prepared, spans, image, frames, archives, colour, chat, qwen]
-    order += [cache, table, scale, curation, explorer, beyond_memory]
+    order += [cache, table, scale, curation, explorer, meaning, beyond_memory]
     usual = [part.__name__ for part in order]
     parts = {part.__name__: part for part in [*order, release, curation_tuning]}
     parser = argparse.ArgumentParser(description=__doc__)

@@ -119,7 +119,7 @@ class DatasetExplorer(Pager):
         "Sort by likeness to a sample of this page, or to a phrase."
         if self.meaning is None:
             raise ValueError("the dataset has no embeddings; join some from mk.measure and mk.meaning.embedding")
-        self.meaning.like(**{"phrase": example} if isinstance(example, str) else {"key": self._at(example).record.key})
+        self.meaning.like(example if isinstance(example, str) else self._at(example))
 
     def open(self, place: int) -> None:
         "Show a sample of this page after each step."
@@ -268,7 +268,7 @@ class DatasetExplorer(Pager):
                 self._correct(tiles[0], None)
                 self._view(tiles[0])
             case "similar" if self.meaning:
-                self.meaning.like(key=tiles[0].record.key)
+                self.meaning.like(tiles[0])
             case "open":
                 self._view(tiles[0], opens=True)
             case "before" | "after":

@@ -20,6 +20,7 @@ from ..meaning.vectors import Vectors, is_vector
 from .choosing import Computed, RowNumbers
 from .parts import Text
 from .set_map import SetMap
+from .tiles import Tile
 from .widgets import control, markup, reveal, row
 
 if TYPE_CHECKING:
@@ -57,21 +58,22 @@ class MeaningBar:
         reveal(self.captions, f"{column}_agreement" in self.choice.numbers)
         reveal(self.map_box, False)
         reveal(self.selection_row, False)
-        explorer._watch(lambda: self.phrase.value.strip() and self.like(phrase=self.phrase.value.strip()), self.phrase)
+        explorer._watch(lambda: self.phrase.value.strip() and self.like(self.phrase.value.strip()), self.phrase)
         explorer._watch(self._colour, self.colours)
 
     @cached_property
     def vectors(self) -> Vectors:
         return Vectors.of(self.choice.table, self.column)
 
-    def compute(self, function: str, arguments: Mapping[str, str]) -> None:
-        "Add the columns that this function of `mk.meaning` gives."
+    def compute(self, function: str, arguments: Mapping[str, str], row: int | None = None) -> None:
+        "Add the columns that this function of `mk.meaning` gives. `row` spares looking for a key."
         if function == "label_doubts":
             columns = doubts_in(self.choice.ds, self.vectors, "label")
         elif "phrase" in arguments:
             columns = pd.DataFrame({"likeness": self.vectors.like_phrase(arguments["phrase"])})
         else:
-            columns = pd.DataFrame({"likeness": self.vectors.like_row(self.choice.row_of(arguments["key"]))})
+            row = self.choice.row_of(arguments["key"]) if row is None else row
+            columns = pd.DataFrame({"likeness": self.vectors.like_row(row)})
         options = {} if self.column == "embedding" else {"column": self.column}
         self.choice.add_computed(columns, Computed(function, {**arguments, **options}))
 
@@ -81,10 +83,13 @@ class MeaningBar:
         if self.colours.value == name:
             self._colour()
 
-    def like(self, **arguments: str) -> None:
-        self.compute("likeness", arguments)
+    def like(self, example: str | Tile) -> None:
+        if isinstance(example, str):
+            self.compute("likeness", {"phrase": example})
+        else:
+            self.compute("likeness", {"key": example.record.key}, example.row)
         with self.explorer._unwatched():
-            self.phrase.value = arguments.get("phrase", "")
+            self.phrase.value = example if isinstance(example, str) else ""
         self._sort("likeness", True)
 
     def doubt_labels(self) -> None:
