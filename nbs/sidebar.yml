@@ -500,6 +500,7 @@ website:
           - section: Cuts, bars and copies
             contents:
               - stored/measures/bars.ipynb
+              - stored/measures/blanks.ipynb
               - stored/measures/cuts.ipynb
               - data/duplicates/fingerprints.ipynb
               - data/duplicates/details.ipynb
@@ -572,17 +573,21 @@ website:
               - viz/canvas.ipynb
               - viz/choosing.ipynb
               - viz/detail.ipynb
+              - viz/fonts.ipynb
+              - viz/labels.ipynb
               - viz/episode_player.ipynb
               - viz/media.ipynb
               - viz/sounds.ipynb
               - viz/pager.ipynb
               - viz/parts.ipynb
               - viz/players.ipynb
+              - viz/pixels.ipynb
               - viz/plots.ipynb
               - viz/ranges.ipynb
               - viz/reports.ipynb
               - viz/profiles.ipynb
               - viz/previews.ipynb
+              - viz/rows.ipynb
               - viz/samples.ipynb
               - viz/spreads.ipynb
               - viz/targets.ipynb

@@ -260,6 +260,7 @@ class Collate:
         batch._names = cast(Mapping[str, str] | None, self.inputs)
         typed = {type(value) for own in notes for value in own.typed}
         batch._readings = [own.get(ReadableTokens).by_side if ReadableTokens in typed else {} for own in notes]
+        batch._read_keys = [sample.get("key") for sample in samples] if ReadableTokens in typed else ()
         batch._heard = [own.get(Heard) for own in notes] if Heard in typed else ()
         fills = heard_fills(batch._heard, columns) if batch._heard else {}
         noted = samples if UnusedFields in typed else ()
@@ -284,6 +285,8 @@ class Collate:
                 fields = masked_fields(name, values, columns)
             else:
                 fields = view_fields(name, values, column) if name in views else column(values)
+            if name in views:  # its masks and times have that axis too
+                batch._views = tuple(dict.fromkeys((*batch._views, *fields)))
             for made, value in fields.items():
                 # A sample's own column is never overwritten by one made here, such as `num_frames` from a table.
                 if made != name and made in columns:

@@ -56,6 +56,7 @@ class ReadableChat(NamedTuple):
     words: Sequence[str]  # The text of each token
     blocks: list[Block]
     pad_id: int
+    ids: Any = ()  # A copy of the ids that `words` spell, since a later step may change the sample's
 
 
 class Encoded(dict[str, Tensor]):

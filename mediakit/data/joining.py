@@ -117,7 +117,7 @@ class KeyedRows:
         self.keys = pd.Index(self.table.index, dtype=object)
         self.arrays = {name: column.array for name, column in self.table.items()}
         # Parquet gives these as arrays, which a batch would pad or stack depending on the samples that it has.
-        self.listed = [name for name in ("cuts", "bars") if name in self.arrays]
+        self.listed = [name for name in ("cuts", "blanks", "bars") if name in self.arrays]
         # With NaN, a batch's column is a tensor whatever samples it has. But it would make floats of ids and labels.
         kinds = "iuf" if self.measured else "f"
         self.blank = {name: np.nan if column.dtype.kind in kinds else None for name, column in self.table.items()}

@@ -164,7 +164,9 @@ class Loader:
         )
         self._pipeline = Pipeline(
             self._setup,
-            Assembly(collate, budget, bool(fill_batches), Transfer(device, normalize), after, self._draws),
+            Assembly(
+                collate, budget, bool(fill_batches), Transfer(device, normalize), after, self._draws, ds._classes or ()
+            ),
             chain=self._chain_type(ds._steps),
             workers=default_workers(executor, world_size) if workers is None else workers,
             executor=executor,

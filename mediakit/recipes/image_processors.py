@@ -6,7 +6,7 @@
 __all__ = ['Settings', 'settings_of', 'PlanResize', 'decoded', 'ModelBatch', 'model_loader']
 
 # %% ../../nbs/recipes/image_processors.ipynb #9acf26a1
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from math import ceil
 from typing import Any
@@ -131,7 +131,6 @@ class ModelBatch(mk.Batch):
 
     settings: Settings
     processor: Any
-    _class_names: Sequence[str] = ()  # For `mk.show`
 
     @property
     def canvas(self) -> tuple[int, int]:
@@ -160,7 +159,7 @@ class _AsKind:
 
     def __call__(self, batch: mk.Batch) -> ModelBatch:
         made = type(self.like)(batch)
-        vars(made).update(vars(batch) | vars(self.like))
+        vars(made).update(vars(self.like))
         return made
 
 
@@ -168,7 +167,6 @@ def model_loader(ds: mk.Dataset, like: ModelBatch, train: bool, **loader: Any) -
     "`like` is an empty batch with the attributes that each is to have."
     if "normalize" in loader:
         raise TypeError("this recipe normalises as its model needs; change the processor's image_mean and image_std")
-    like._class_names = getattr(ds, "classes", ())
     options = {"shuffle": train, "uneven": "stop" if train else "keep", **loader}
     after = [_AsKind(like), *options.pop("after", ())]
     return mk.Loader(ds, normalize=like.settings.normalize, after=after, **options)

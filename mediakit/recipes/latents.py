@@ -77,7 +77,9 @@ def video_latents(
     collate.global_rng = False  # type: ignore[attr-defined]
 
     def without_pixels(batch: mk.Batch) -> mk.Batch:
-        return batch if keep_video else mk.Batch({n: v for n, v in batch.items() if n not in ("video", "video_mask")})
+        for name in () if keep_video else ("video", "video_mask"):
+            batch.pop(name, None)
+        return batch
 
     decode = mk.Decode(clips=mk.clips.uniform(n_frames), size=size, fit=fit)
     if isinstance(source, mk.Dataset) and table:

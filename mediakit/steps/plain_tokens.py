@@ -90,4 +90,5 @@ class PlainTokens:
             padding = f"{self.tokenizer.pad_token} "
             words = [padding] * sides[0] + words + [padding] * sides[1]
         notes = {"pad_id": self.pad_id, "unmasked": self.unmasked or None}
-        return Notes.add(sample | fields, ReadableTokens({"": ReadableChat(words, [], self.pad_id)}), **notes)
+        ids = np.array(fields["input_ids"] if self.unmasked else encoded["input_ids"], np.int32)
+        return Notes.add(sample | fields, ReadableTokens({"": ReadableChat(words, [], self.pad_id, ids)}), **notes)

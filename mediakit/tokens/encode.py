@@ -26,7 +26,7 @@ from .template import template_of
 def _truncated(
     encoded: Encoded, slots: list[Placeholder], processor: Any, options: ChatOptions, limit: int
 ) -> Encoded | None:
-    words, blocks, pad_id = encoded.reading
+    words, blocks, pad_id, ids = encoded.reading
     kept = sum(block.stop <= limit for block in blocks)
     while 0 < kept < len(slots) and slots[kept].clip == slots[kept - 1].clip >= 0:
         kept -= 1
@@ -40,7 +40,7 @@ def _truncated(
     )
     result = Encoded({name: encoded[name][:end] for name in PER_TOKEN if name in encoded})
     result.update({name: value for name, value in media.items() if name not in PER_TOKEN})
-    result.reading, result.media = ReadableChat(words[:end], blocks[:kept], pad_id), None
+    result.reading, result.media = ReadableChat(words[:end], blocks[:kept], pad_id, ids[:end]), None
     result.notes = encoded.notes
     return result
 

@@ -206,7 +206,8 @@ def labelled(messages: list[Message], processor: Any, options: ChatOptions, extr
         encoded[name] = torch.tensor(processor.create_mm_token_type_ids([tokens.ids])[0])
     words = Words(text, np.fromiter(map(itemgetter(1), tokens.places), np.int32, len(ids)), ESCAPE)
     pad_id = tokenizer.eos_token_id if (pad_id := tokenizer.pad_token_id) is None else pad_id
-    encoded.reading, encoded.media, encoded.reference = ReadableChat(words, blocks, pad_id or 0), media, reference
+    encoded.reading = ReadableChat(words, blocks, pad_id or 0, ids.astype(np.int32))
+    encoded.media, encoded.reference = media, reference
     names = tuple(name for name in media.tensors if name != "clip_ids")
     encoded.notes = {"inputs": names, "model_types": abilities.model_types, "prompt": options.generate or None}
     return Labelled(encoded, slots, whole)

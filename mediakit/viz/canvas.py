@@ -8,9 +8,7 @@ __all__ = ['DPI', 'Chart', 'drawn']
 # %% ../../nbs/viz/canvas.ipynb #839ffc86
 import io
 import textwrap
-import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
 from itertools import groupby
 from math import ceil
 from typing import Any
@@ -21,27 +19,18 @@ from matplotlib.figure import Figure
 from matplotlib.offsetbox import HPacker, OffsetBox, OffsetImage, PaddedBox, TextArea, VPacker
 from PIL import Image, ImageOps
 
+from .fonts import families, lacks_font, legible
 from .parts import ACCENT, WIDTH, Card, Group, Key, Part, Photo, Player, Table, Text, Tokens, column
-from .templates import printable
 
 # %% ../../nbs/viz/canvas.ipynb #8c2ff8d1
 DPI = 72  # So a point is a pixel
-
-
-@contextmanager
-def _any_script() -> Iterator[None]:
-    "A letter that the font lacks is drawn as a box, which says as much as a warning for each would."
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
-        yield
 
 
 class Chart(Figure):
     "A matplotlib figure that pyplot does not know of, and that a notebook shows all the same."
 
     def pixels(self) -> Image.Image:
-        with _any_script():
-            data, size = FigureCanvasAgg(self).print_to_buffer()  # type: ignore[no-untyped-call]
+        data, size = FigureCanvasAgg(self).print_to_buffer()  # type: ignore[no-untyped-call]
         return Image.frombytes("RGBA", size, data)
 
     def _repr_png_(self) -> bytes:
@@ -61,7 +50,7 @@ _FONT = {"family": "DejaVu Sans", "size": 12, "color": "#282828", "parse_math": 
 
 
 def _lines(part: Text | Key, letters: int) -> list[str]:
-    text = printable(part.text)
+    text = legible(part.text.expandtabs())
     if isinstance(part, Key):
         text = " ".join(text.split())
         return [text if len(text) <= letters else "…" + text[-letters:]]
@@ -73,7 +62,8 @@ def _lines(part: Text | Key, letters: int) -> list[str]:
 def _text_box(part: Text | Key, renderer: RendererAgg, figure: Figure) -> OffsetBox:
     letters, style = max(part.width // 6, 1), _FONT | _STYLES[part.tone if isinstance(part, Text) else "quiet"]
     while True:
-        box = TextArea("\n".join(_lines(part, letters)), textprops=style)
+        text = "\n".join(_lines(part, letters))
+        box = TextArea(text, textprops=style | {"family": families(text, str(style["family"]))})
         box.set_figure(figure)
         width = box.get_bbox(renderer).width
         if width <= part.width or letters == 1:
@@ -135,14 +125,32 @@ def _box(part: Part, renderer: RendererAgg, figure: Figure) -> OffsetBox:
     return box
 
 
+_NO_FONT = "Letters that no installed font has are written as their codes. Install a font for them, such as Noto, and restart Python; or save as .html."
+
+
+def _texts(part: Part) -> Iterator[str]:
+    match part:
+        case Text() | Key():
+            yield part.text
+        case Tokens():
+            yield from _texts(_as_paragraphs(part))
+        case Table():
+            yield part.rows.to_csv(index=False)
+        case Card():
+            yield from _texts(part.inside)
+        case Group():
+            yield from (text for inner in part.parts for text in _texts(inner))
+
+
 def drawn(part: Part) -> Image.Image:
     "`part` on white, at the size that it has in a notebook."
     figure = Chart(dpi=DPI, facecolor="white", frameon=True)
     figure.set_layout_engine("none")
     renderer = RendererAgg(1, 1, DPI)  # type: ignore[no-untyped-call]
-    with _any_script():
-        box = _box(part, renderer, figure)
-        bounds = box.get_bbox(renderer)
+    if any(map(lacks_font, _texts(part))):
+        part = column(part, Text(_NO_FONT, "quiet", 520), gap=8)
+    box = _box(part, renderer, figure)
+    bounds = box.get_bbox(renderer)
     width, height = max(ceil(bounds.width), 1), max(ceil(bounds.height), 1)
     figure.set_size_inches((width + 0.01) / DPI, (height + 0.01) / DPI)  # it rounds down
     box.set_offset((-bounds.x0, height - bounds.y1))

@@ -7,12 +7,11 @@ __all__ = ['LoaderExplorer']
 
 # %% ../../nbs/viz/loader_explorer.ipynb #5de8e8d0
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import ipywidgets as widgets
 
-from ..core.batch import Batch
 from ..engine.loader import Loader
 from .parts import Part, Text, column
 from .texts import brief
@@ -25,15 +24,9 @@ _KEPT = 20  # Views of earlier batches
 
 def _view(batch: object, classes: Sequence[str]) -> Part:
     try:
-        batch = Batch(batch) if type(batch) is dict and isinstance(batch.get("key"), list) else batch
         return show(batch, classes=classes).part
-    except TypeError:  # a collate of the user's own
-        items = (
-            batch.items()
-            if isinstance(batch, Mapping)
-            else enumerate(batch if isinstance(batch, list | tuple) else [batch])
-        )
-        return column(*(Text(f"{name}: {brief(value)}") for name, value in items))
+    except TypeError:  # a collate of the user's own may give anything
+        return Text(brief(batch))
 
 
 class LoaderExplorer(Explorer):

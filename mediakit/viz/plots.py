@@ -16,14 +16,17 @@ import numpy as np
 from ..core.timeline import Timeline
 from .parts import ACCENT, BAR, GREY, Photo
 from .spreads import Numbers, Spread
-from .templates import printable
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 # %% ../../nbs/viz/plots.ipynb #b6d81b9e
 Plot = Callable[["Axes"], object]
-_VERBATIM: dict[str, Any] = {"parse_math": False, "usetex": False}
+
+
+def _verbatim(text: str) -> dict[str, Any]:
+    "What matplotlib needs to draw a user's text as it is."
+    return {"parse_math": False, "usetex": False} | ({} if text.isascii() else {"family": families(text)})
 
 
 def plotted(
@@ -52,12 +55,12 @@ def plotted(
 
 
 def _short(name: object, most: int = 28) -> str:
-    text = " ".join(printable(name).split())
+    text = legible(" ".join(str(name).split()))
     return text if len(text) <= most else "…" + text[1 - most :]
 
 
 def entitle(ax: "Axes", title: object) -> None:
-    ax.set_title(_short(title, 40), fontsize="medium", **_VERBATIM)
+    ax.set_title(text := _short(title, 40), fontsize="medium", **_verbatim(text))
 
 # %% ../../nbs/viz/plots.ipynb #929de2e9
 _MOST_BARS = 10
@@ -74,7 +77,7 @@ class BarChart:
     def __call__(self, ax: "Axes") -> None:
         places, values = range(len(self.values)), list(self.values.values())
         ax.bar_label(ax.barh(places, values, 0.7, color=BAR), list(map(self.form.format, values)), padding=3)
-        ax.set_yticks(places, list(map(_short, self.values)), **_VERBATIM)
+        ax.set_yticks(places, names := list(map(_short, self.values)), **_verbatim("".join(names)))
         ax.set(xticks=[], xlim=(0, 1.35 * (self.full or max(values, default=0) or 1)))
         ax.set_ylim(max(len(values), 1) - 0.5, -0.5)
         ax.spines[["top", "right", "bottom"]].set_visible(False)

@@ -9,19 +9,17 @@ __all__ = ['Colour', 'colour_of', 'draw_box', 'with_chat_objects', 'target_field
 from collections.abc import Mapping, Sequence
 from colorsys import hsv_to_rgb
 from dataclasses import dataclass, field
-from functools import cache
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont, ImageOps
+from PIL import Image, ImageDraw, ImageOps
 
 from ..core.objects import Objects
 from ..core.targets.kinds import MAPS, array_of, as_corners, ignored_id, kind_of, targets_of, typed_like
 from ..core.targets.moves import Numbers, sides_of
 from ..core.targets.rows import lead_objects, rows_of
+from .fonts import lettered
 from .parts import Group, Part, Photo, Text, column, tile
-from .templates import printable
 
 # %% ../../nbs/viz/targets.ipynb #f4ace2ff
 Colour = tuple[int, int, int]
@@ -35,22 +33,18 @@ def colour_of(number: int) -> Colour:
     return round(255 * red), round(255 * green), round(255 * blue)
 
 
-@cache
-def _font() -> ImageFont.FreeTypeFont:
-    from matplotlib import get_data_path
-
-    return ImageFont.truetype(Path(get_data_path(), "fonts/ttf/DejaVuSans.ttf"), 10)
-
-
 def draw_box(picture: Image.Image, corners: Sequence[float], colour: Colour, name: str, ground: Colour) -> None:
     "With its name on `ground` above it, or inside it where there is no room."
     pen, (left, top, right, bottom) = ImageDraw.Draw(picture), map(round, corners)
     pen.rectangle((left, top, max(right - 1, left), max(bottom - 1, top)), outline=colour, width=2)
-    if name := " ".join(printable(name).split())[:40]:
-        width = round(pen.textlength(name, _font())) + 3
+    if pieces := lettered(" ".join(name.split())[:40], 10):
+        width = round(sum(font.getlength(text) for text, font in pieces)) + 3
         left, top = max(min(left, picture.width - width), 0), top - 12 if top >= 12 else max(top, 0)
         pen.rectangle((left, top, left + width, top + 11), ground)
-        pen.text((left + 2, top), name, "black" if np.dot(ground, (0.3, 0.6, 0.1)) > 110 else "white", _font())
+        ink, at = "black" if np.dot(ground, (0.3, 0.6, 0.1)) > 110 else "white", left + 2.0
+        for text, font in pieces:
+            pen.text((at, top + 10), text, ink, font, anchor="ls")
+            at += font.getlength(text)
 
 
 _ROOM_FOR_ALL_NAMES = 400  # The longer side of a picture, in pixels
@@ -217,6 +211,8 @@ class Painter:
 
     def views(self, frames: Mapping[int, tuple[Image.Image, str]], fields: Mapping[str, Any], side: int) -> list[Part]:
         "The frames, each with its caption: once with the objects, and once under each map."
+        if not fields:
+            return [tile(picture, text, side) for picture, text in frames.values()]
         parts: list[Part] = [
             tile(self.over(picture, fields, side, [""], frame), text, side) for frame, (picture, text) in frames.items()
         ]

@@ -7,27 +7,29 @@ __all__ = ['show', 'preview']
 
 # %% ../../nbs/viz/views.ipynb #ac46e83c
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 from PIL import Image
-from torch import Tensor
 
 from ..core.audio import Audio
 from ..core.batch import Batch
 from ..core.clip import Clip
 from ..core.errors import MediaError
+from ..core.lazy_tensors import is_array
 from ..core.media import media_of
 from ..core.targets.kinds import MAPS, kind_of
 from ..core.timeline import Frames, Timeline, select
 from ..data.dataset import Dataset
 from ..data.reports.report import Report
 from ..decode.audio.audio import read_audio
+from ..decode.image.in_memory import is_picture_array
 from ..decode.video.video import Video
 from ..engine.plan import Plan
 from ..profiling.result import Profile
 from .batches import batch_text, batch_view
-from .media import as_image, filmstrip, thinned, timeline_view, video_view
+from .media import as_image, filmstrip, strip_of, timeline_view, titled, video_view
 from .parts import Group, Part, Picture, Text, column, tile
 from .profiles import profile_view
 from .reports import plan_view, report_view
@@ -57,11 +59,32 @@ def _with_frames(value: Any, title: str, frames: Frames | None) -> Part:
 
 
 def _field(name: str, value: Any, classes: Sequence[str]) -> Part:
-    "One entry of a dict: its picture if it has one, else its text."
-    try:
-        return column(Text(name), _view(value, classes=classes))
-    except TypeError:
-        return Text(f"{name}: {brief(value)}", lines=None if name in ("content", "text", "messages") else 3)
+    "One entry of a dict, or of a list if it has no name: its picture if it has one, else its text."
+    # A table of numbers, such as a batch's token ids, could pass for a grey picture.
+    is_table = is_array(value) and value.ndim == 2 and not is_picture_array(value) and not kind_of(value)
+    is_plain = isinstance(value, list | tuple) and all(isinstance(item, str | int | float | None) for item in value)
+    with suppress(TypeError):
+        if not is_table and not is_plain:
+            return column(*([Text(name)] if name else []), _view(value, classes=classes))
+    text = brief(
+        value.tolist()
+        if is_array(value) and value.ndim == 1 and len(value) <= 64 and not getattr(value, "is_meta", False)
+        else value
+    )
+    return Text(f"{name}: {text}" if name else text, lines=None if name in ("content", "text", "messages") else 3)
+
+
+def _as_batch(value: Any) -> Any:
+    "A plain dict with a key for each row, as `{**batch}` and torch's own collate give."
+    has_keys = isinstance(value, Mapping) and isinstance(value.get("key"), list | tuple)
+    return Batch(value) if has_keys and not isinstance(value, Batch) else value
+
+
+def _array_view(value: Any) -> Part:
+    if np.ndim(value) == 5:  # a batch of clips
+        return _view(list(value))
+    strip = strip_of(value, 24)
+    return Group(titled("", strip.remarks, strip.tiles(320 if strip.count is None else 136)))
 
 
 def _view(value: Any, frames: Frames | Mapping[str, Frames] | None = None, classes: Sequence[str] = ()) -> Part:
@@ -69,7 +92,7 @@ def _view(value: Any, frames: Frames | Mapping[str, Frames] | None = None, class
         return column(*(_with_frames(value, title, chosen) for title, chosen in frames.items()), gap=8)
     if isinstance(value, Video | Timeline) or frames is not None:
         return _with_frames(value, repr(value), frames)
-    if isinstance(value, Batch):
+    if isinstance(value := _as_batch(value), Batch):
         return batch_view(value, classes)
     if isinstance(value, Dataset):
         return dataset_view(value, classes=classes)
@@ -78,10 +101,10 @@ def _view(value: Any, frames: Frames | Mapping[str, Frames] | None = None, class
     for kind, view in _VIEWS.items():
         if isinstance(value, kind):
             return view(value)  # type: ignore[no-any-return]
-    if isinstance(value, Tensor | np.ndarray) and value.ndim == 4:
-        return Group([tile(as_image(value[i]), "", 136) for i in thinned(len(value), 24)])
-    if isinstance(value, Tensor | np.ndarray | Image.Image):
+    if isinstance(value, Image.Image) or is_picture_array(value):
         return tile(as_image(value), "", 320)
+    if is_array(value):
+        return _array_view(value)
     if isinstance(value, Mapping) and value.keys() >= {"array", "sampling_rate"}:
         return _view(read_audio(value))
     if isinstance(value, dict) and "key" in value:
@@ -92,7 +115,7 @@ def _view(value: Any, frames: Frames | Mapping[str, Frames] | None = None, class
         return column(*map(_view, value), gap=8)  # a chat, of any length
     if isinstance(value, list | tuple):
         rest = [Text(f"and {len(value) - 32} more", "quiet")] if len(value) > 32 else []
-        return Group([*(_view(item, classes=classes) for item in value[:32]), *rest], gap=8)
+        return Group([*(_field("", item, classes) for item in value[:32]), *rest], gap=8)
     raise TypeError(f"show cannot draw a {type(value).__name__}")
 
 # %% ../../nbs/viz/views.ipynb #b0202495
@@ -100,14 +123,14 @@ def show(
     value: Any,  # A picture, video, clip, sound, sample, chat, dataset, batch or report; or a list or dict of those
     *,
     frames: Frames | Mapping[str, Frames] | None = None,  # For a video or timeline: a sampler, or several by name
-    # The names of `class_labels`, or where there are none, of a class map's ids; by default the dataset's
+    # The names of `class_labels`, or else of `label`, or else of a class map's ids; by default the dataset's
     classes: Sequence[str] = (),
 ) -> Picture:
     "Draw `value`, with any boxes, points, masks, class maps and depth over their picture."
     if isinstance(classes, str | Mapping):
         raise TypeError(f"classes is a list of names, in the order of their numbers, not a {type(classes).__name__}")
     classes = tuple(classes)
-    if isinstance(value, Batch):
+    if isinstance(value := _as_batch(value), Batch):
         return Picture(_view(value, frames, classes), batch_text(value))
     tokens = token_view(value) if isinstance(value, Mapping) else None
     if tokens is None or not media_of(value):

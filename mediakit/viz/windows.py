@@ -21,8 +21,8 @@ from ..core.notes import Notes
 from ..core.samples import Sample
 from ..core.targets.kinds import array_of, kind_of
 from ..steps.decode import Decode
-from .media import as_image, thinned
-from .parts import Group, Part, Photo, Text, column, tile
+from .media import how_many, strip_of, thinned, titled
+from .parts import Group, Part, Photo, Text, column
 from .previews import carrying_the_rest
 from .targets import Painter, colour_of, map_view, part_of, target_fields
 
@@ -56,7 +56,7 @@ def window_views(row: Mapping[str, Any]) -> list[Part]:
     parts: list[Part] = []
     for name, value in row.items():
         is_window = is_array(value) and 0 < value.ndim < 3 and np.shape(row.get(f"{name}_is_pad", 0)) == (len(value),)
-        if is_window and len(value):
+        if is_window and all(value.shape):
             values, is_pad = array_of(torch.as_tensor(value).float()), array_of(row[f"{name}_is_pad"])
             plot = curves(values.reshape(len(values), -1), (240, 104), is_pad)
             text = range_of(name, values) + (f"; {is_pad.sum()} of {len(is_pad)} padded" if is_pad.any() else "")
@@ -76,25 +76,23 @@ def with_cameras_read(sample: Sample, side: int) -> Sample:
 
 
 def _camera_view(sample: Sample, name: str, painter: Painter, targets: Mapping[str, Any]) -> Part:
-    value, is_depth = sample[name], kind_of(sample[name]) == "depth"
-    if value.ndim == 3:
-        return map_view(value, ()) if is_depth else Group(_tiles({0: (as_image(value), "")}, painter, targets, 200))
+    value = sample[name]
     offsets = dict(Notes.of(sample).get(Windows).offsets).get(name, ())
-    is_pad, texts = sample.get(f"{name}_is_pad", [False] * len(value)), {}
-    for n in thinned(len(value), 6):
-        texts[n] = (f"{offsets[n]:+}" if len(offsets) == len(value) else "") + (" padding" if is_pad[n] else "")
-    if is_depth:
-        return Group([column(map_view(part_of(value, n), ()), Text(text, "quiet")) for n, text in texts.items()])
-    frames = {n: (as_image(value[n], torch.full(value.shape[-2:], not is_pad[n])), text) for n, text in texts.items()}
-    return Group(_tiles(frames, painter, targets, 136))
+    is_pad = torch.as_tensor(sample.get(f"{name}_is_pad", [False] * len(value)))
 
+    def caption(n: int) -> str:
+        return (f"{offsets[n]:+}" if len(offsets) == len(value) else "") + (" padding" if is_pad[n] else "")
 
-def _tiles(frames: dict[int, Any], painter: Painter, targets: Mapping[str, Any], side: int) -> list[Part]:
-    return (
-        painter.views(frames, targets, side)
-        if targets
-        else [tile(image, text, side) for image, text in frames.values()]
-    )
+    if kind_of(value) == "depth" and value.ndim == 3:
+        return map_view(value, ())
+    if kind_of(value) == "depth":
+        maps = [column(map_view(part_of(value, n), ()), Text(caption(n), "quiet")) for n in thinned(len(value), 6)]
+        return Group(titled("", how_many(len(maps), len(value), "frames"), maps))
+    if value.ndim == 3:
+        strip, side = strip_of(value, 1), 200
+    else:
+        strip, side = strip_of(value, 6, caption, real=~is_pad.view(-1, 1, 1).expand(-1, *value.shape[-2:])), 136
+    return Group(titled("", strip.remarks, painter.views(strip.frames, targets, side)))
 
 
 def without_depth(fields: Mapping[str, Any]) -> dict[str, Any]:

@@ -22,7 +22,18 @@ from .outlines import Outlines, bad_annotation
 # %% ../../../nbs/core/targets/rows.ipynb #4882d21c
 WHEN = ("object_frames", "object_times")  # In a video, when each object is seen
 _ALWAYS = ("class_labels", *WHEN)
-_NEVER = (*MEDIA_KINDS, "caption", "captions", "messages", "span", "bars", "boxes_present", "frame_times", "cuts")
+_NEVER = (
+    *MEDIA_KINDS,
+    "caption",
+    "captions",
+    "messages",
+    "span",
+    "bars",
+    "boxes_present",
+    "frame_times",
+    "cuts",
+    "blanks",
+)
 
 
 def lead_objects(targets: Mapping[str, str]) -> str | None:

@@ -119,7 +119,9 @@ class Assembly:
         transfer: Transfer,
         after: Iterable[Callable[..., Any]],
         draws: bool = True,  # False promises that `collate` and `after` leave the global generators alone
+        classes: tuple[str, ...] = (),  # The dataset's, which a batch shows beside its labels
     ) -> None:
+        self.classes = classes
         self.collate, self.budget, self.fill, self.transfer, self.after = collate, budget, fill, transfer, tuple(after)
         self.is_ours = type(collate) is Collate  # and so draws nothing, and keeps no sample
         for name in map(step_name, filter(is_transform, self.after if self.is_ours else ())):
@@ -177,5 +179,5 @@ class Assembly:
                 with stopwatch.during(activity), self.transfer.announced():
                     batch = self._call(number, batch, batch_id)
             if isinstance(batch, Batch):
-                batch.ticket = ticket
+                batch.ticket, batch._class_names = ticket, self.classes
         return batch

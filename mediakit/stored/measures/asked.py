@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 RESERVED = (*OVER_TIME, *OF_STILLS)  # A user's own measure may well be named `loudness`
 BUILT_IN = (*RESERVED, *OF_SOUNDS)
 _METHOD = 1  # Of the built-in measures. Raising it makes them all be taken again
-_METHODS = {"fingerprint": 2}  # Those that have changed alone
+_METHODS = {"fingerprint": 2, "cuts": 2}  # Those that have changed alone
 
 
 class Measure(NamedTuple):

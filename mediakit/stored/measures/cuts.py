@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from ...core.geometry import Pixels
 from ...core.timeline import Seconds
+from .blanks import missing_cuts, plain_frames, with_fades
 from .transitions import Transition, transitions
 
 # %% ../../../nbs/stored/measures/cuts.ipynb #4b589efb
@@ -26,6 +27,7 @@ class FrameChanges(NamedTuple):
     times: Seconds  # Of each frame
     motion: NDArray[np.float64]  # For each frame; NaN where it cannot be told
     cuts: list[float]
+    is_blank: NDArray[np.bool_]  # For each frame
 
     @property
     def mean_motion(self) -> float:
@@ -58,7 +60,8 @@ def _motion(frames: Pixels, times: Seconds, found: list[Transition]) -> NDArray[
 
 def find_changes(frames: Iterable[Pixels], times: Seconds) -> FrameChanges:
     "From each frame as `[3,*TINY]`. Only a minute or so of them is held at a time."
-    motion, cuts = np.full(len(times), np.nan), list[float]()
+    motion, cuts = np.full(len(times), np.nan), list[int]()
+    is_plain, is_blank = np.zeros((2, len(times)), bool)
     source, held, first = iter(frames), list[Pixels](), 0
     for start in range(0, len(times), _BLOCK):
         stop = min(start + _BLOCK, len(times))
@@ -67,8 +70,12 @@ def find_changes(frames: Iterable[Pixels], times: Seconds) -> FrameChanges:
         high = min(max(int(np.searchsorted(times, times[stop - 1] + _MARGIN)), stop + 8), stop + _BLOCK, len(times))
         held, first = held[low - first :], low
         held += islice(source, high - low - len(held))
-        block = _without_bars(np.stack(held))
+        block, kept = _without_bars(whole := np.stack(held)), slice(start - low, stop - low)
         found = transitions(block, times[low:high])
-        cuts += [float(times[low + cut]) for own in found for cut in own.cuts if start <= low + cut < stop]
-        motion[start:stop] = _motion(block, times[low:high], found)[start - low : stop - low]
-    return FrameChanges(times, motion, sorted(cuts))
+        cuts += [low + cut for own in found for cut in own.cuts if start <= low + cut < stop]
+        motion[start:stop] = _motion(block, times[low:high], found)[kept]
+        if (plain := plain_frames(block)).all():  # with no picture between them, the bars may be a slide's ground
+            plain = plain_frames(block := whole)
+        is_plain[start:stop], is_blank[start:stop] = plain[kept], with_fades(plain, block, times[low:high])[kept]
+    cuts += missing_cuts(is_blank, is_plain, times, cuts)
+    return FrameChanges(times, motion, times[sorted(cuts)].tolist(), is_blank)

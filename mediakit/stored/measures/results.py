@@ -78,8 +78,8 @@ def results(rounds: Rounds, passes: Passes) -> Measured:
     drops = [Drop(key, *(row[name] for name in Drop._fields[1:])) for key, row in zip(lost, rows, strict=bool(lost))]
     table = Measured(pa.table(_columns(rounds, keys)).to_pandas())
     table.index = pd.Index(list(map(storable, keys)), dtype=str, name="key")
-    for name in table.columns.intersection(["cuts", "bars"]):  # lists print and compare better than arrays
-        kind = list if name == "cuts" else tuple
+    for name in table.columns.intersection(["cuts", "blanks", "bars"]):  # lists print and compare better than arrays
+        kind = tuple if name == "bars" else list
         table[name] = pd.Series([None if v is None else kind(v.tolist()) for v in table[name]], table.index, object)
     table.report = passes.report(len(keys), drops)
     if "object_classes" in table:  # the store has numbers, so that a class can be renamed

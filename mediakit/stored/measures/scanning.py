@@ -25,9 +25,11 @@ from ...decode.image.in_memory import image_source
 from ...decode.image.pillow import open_picture, render
 from ...decode.video.video import Video
 from ...io.location import reading
+from ...steps.shots import count_shots
 from .bars import find_bars, inside, plain_bars
 from .cuts import TINY, FrameChanges, find_changes
 from .focus import sharpness
+from .transitions import runs
 
 # %% ../../../nbs/stored/measures/scanning.ipynb #9c30f658
 OVER_TIME, OF_STILLS = ("cuts", "motion"), ("sharpness", "brightness", "bars", "fingerprint")
@@ -64,7 +66,16 @@ class Scan:
         columns = {measure: (value := getattr(self, measure)())}
         if measure == "bars":
             columns["bar_share"] = 1 - prod(inside_size(self.size, value)) / prod(self.size)
-        return columns | {"shots": len(value) + 1} if measure == "cuts" else columns
+        if measure == "cuts":
+            blanks, end = self._blanks(), self.zero + (self.duration or 0)
+            columns |= {"blanks": blanks, "shots": count_shots([self.zero, *value, end], blanks)}
+        return columns
+
+    def _blanks(self) -> list[float]:
+        if self.changes is None:
+            return []
+        edges = np.append(self.changes.times, self.duration or 0).tolist()
+        return [round(self.zero + edges[edge], 6) for run in runs(self.changes.is_blank) for edge in run]
 
     def cuts(self) -> list[float]:
         return [round(self.zero + time, 6) for time in self.changes.cuts] if self.changes else []

@@ -32,6 +32,7 @@ from ...decode.audio.track import open_track
 from ...decode.video.pyav import PyAVReader
 from ...decode.video.video import Video
 from ...io.location import Location, reading
+from ...steps.shots import count_shots
 from .columns import resized, with_columns
 from .targets import for_encoded_clip, for_encoded_video
 
@@ -120,6 +121,22 @@ def summary(rows: Sequence[Mapping[str, Any]]) -> dict[str, float]:
     return found
 
 # %% ../../../nbs/stored/writing/encoding.ipynb #28dbe267
+def _shot_columns(sample: Sample, video: Video, when: Timing) -> Sample:
+    "The measured cuts and blank frames, on the clock of the new file."
+    times = [round(float(int(stamp) * when.tick), 6) for stamp in when.stamps]
+
+    def moved(seconds: Any) -> list[float]:
+        own = np.asarray(seconds) - (video.start - video._zero)
+        return [times[n] for n in np.searchsorted(video.times[when.indices], own - 1e-5).tolist()]
+
+    cuts = [cut for cut in moved(sample["cuts"]) if times[0] < cut < times[-1]]
+    if sample.get("blanks") is None:
+        return {"cuts": cuts, "shots": len(cuts) + 1}
+    edges = moved(sample["blanks"])
+    blanks = [edge for start, end in zip(edges[::2], edges[1::2], strict=True) if start < end for edge in (start, end)]
+    return {"cuts": cuts, "blanks": blanks, "shots": count_shots([times[0], *cuts, times[-1]], blanks)}
+
+
 class EncodedVideo(NamedTuple):
     data: bytes
     figures: dict[str, Any]  # For `summary`
@@ -166,12 +183,7 @@ class Encoding:
             "constant_rate": np.ptp(np.diff(when.stamps)).item() == 0,
         }
         if notes.get(MeasuredFile).facts and sample.get("cuts") is not None:
-            cuts = np.asarray(sample["cuts"]) - (video.start - video._zero)
-            shown = np.searchsorted(video.times[when.indices], cuts - 1e-5).tolist()
-            columns["cuts"] = [
-                round(float(int(when.stamps[n]) * when.tick), 6) for n in shown if 0 < n < len(when.indices)
-            ]
-            columns["shots"] = len(columns["cuts"]) + 1
+            columns |= _shot_columns(sample, video, when)
         return EncodedVideo(data, figures, with_columns(resized(sample, placement.size), **columns))
 
     def of_clip(self, sample: Sample, clip: Clip, audio: Audio | None) -> EncodedVideo:

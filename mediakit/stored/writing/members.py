@@ -62,7 +62,7 @@ def _with_size(sample: Sample) -> Sample:
     if isinstance(clip := sample.get("video"), Clip):
         stored = timing_of(clip)
         duration = stored.get("_duration", len(clip) / stored["fps"])
-        timing = {"frames": len(clip), "duration": duration, "cuts": None, "shots": np.nan}
+        timing = {"frames": len(clip), "duration": duration, "cuts": None, "blanks": None, "shots": np.nan}
         return with_columns(resized(sample, vars(clip)["frames"].shape[2:]), **timing)
     return resized(sample, tuple(sample["image"].shape[-2:])) if is_decoded(sample.get("image")) else sample
 
