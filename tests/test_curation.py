@@ -192,8 +192,10 @@ def test_a_stream_is_deduped(tmp_path):
 
 
 def scenes(lengths, fps):
-    """Each shot is one grey, so a frame from the wrong shot shows."""
-    return movie([40 + 160 * (n % 2) for n, length in enumerate(lengths) for _ in range(length)], fps)
+    """Each shot has its own mean grey, so a frame from the wrong shot shows."""
+    squares = np.kron(np.indices((4, 4)).sum(0) % 2 * 60 - 30, np.ones((8, 8), int))[..., None]
+    shots = [40 + squares, 200 - squares]
+    return movie([shots[n % 2] for n, length in enumerate(lengths) for _ in range(length)], fps)
 
 
 @pytest.mark.parametrize("fps", [24, 30, 7])

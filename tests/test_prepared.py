@@ -126,7 +126,7 @@ def test_shots_and_crops_become_clips_with_true_columns(tmp_path):
             stored, mk.measure(stored, None, measures=["cuts", "bars"], **QUIET).iterrows(), strict=True
         ):
             assert "span" not in sample and sample["bars"] == list(row.bars)
-            for column in ("height", "width", "frames", "fps", "duration", "cuts", "shots", "file_bytes"):
+            for column in ("height", "width", "frames", "fps", "duration", "cuts", "blanks", "shots", "file_bytes"):
                 assert sample[column] == pytest.approx(row[column])
     assert [s["source_span"] for s in mk.from_shards(tmp_path / "shots")] == [
         {"start": 0, "end": 3},

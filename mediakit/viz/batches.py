@@ -115,7 +115,7 @@ def _pictures(batch: Batch, row: Row, painter: Painter, is_small: bool) -> list[
                     _strip(batch, row, name, pixels, 3 if is_small else 8),
                     {} if main else target_fields(row),
                 )
-                own_side = max(72 if is_small else 200 if strip.count is None else 104, 104 if targets else 0)
+                own_side = max(72 if is_small else 200 if strip.length is None else 104, 104 if targets else 0)
                 main, side = (main, side) if main else (strip, own_side)
                 views, count = painter.views(strip.frames, targets, own_side), len(strip.frames)
                 views[count:count] = _padding(row, pixels, own_side)
@@ -135,10 +135,12 @@ def _sound(row: Row, heard: Heard) -> list[Part]:
     if (inputs := heard_in(row, heard)) is not None:
         return [heard_view(inputs, heard, 300)]
     samples, rate = row.get("audio"), row.get("audio_sample_rate")
-    if not isinstance(samples, Tensor) or (rate is not None and not int(rate)):
+    if not isinstance(samples, Tensor):
         return []
     if rate is None or samples.ndim not in (1, 2):
         return [Text(f"audio: {brief(samples)}", "quiet")]
+    if not int(rate):  # this sample has no sound
+        return []
     real = _fitting(row, "audio_mask", samples.shape[-1:])
     padding = 0 if real is None else int((real == 0).sum())
     return [audio_view(Audio(samples=torch.atleast_2d(samples), sample_rate=int(rate), padding=padding), 300)]
@@ -157,9 +159,9 @@ def _labels(row: Row, heard: Heard, classes: Sequence[str]) -> Iterator[str]:
     "`labels` is a class too, unless it holds tokens or a map."
     if row.get("label") is not None:
         yield f"label: {label_text(row, classes)}"
-    if isinstance(labels := row.get("labels"), Tensor) and labels.ndim < 2:
-        if not labels.ndim or labels.is_floating_point() or not (heard.field or "input_ids" in row):
-            yield f"labels: {label_text(row, classes, 'labels')}"
+    labels, has_tokens = row.get("labels"), bool(heard.field) or "input_ids" in row
+    if isinstance(labels, Tensor) and labels.ndim < (1 if has_tokens and not labels.is_floating_point() else 2):
+        yield f"labels: {label_text(row, classes, 'labels')}"
 
 
 def _width(row: Row, media: list[Part], is_sound: bool) -> int:
@@ -185,7 +187,7 @@ def _row_view(batch: Batch, row: Row, number: int, painter: Painter, classes: Se
         below += [tokens.part] if (tokens := tokens_in(row, readings_of(batch, row, number))) else []
     is_sound = len(media) == 1 and not picture_names(batch) and bool(heard.field or "audio" in row)
     width = 760 if below or views else _width(row, media, is_sound)
-    key = f"{row.get('key', '')}{' (repeat)' if row.get('is_repeat') is not None and row['is_repeat'] else ''}"
+    key = f"{row.get('key', '')}{' (repeat)' if brief(row.get('is_repeat')) == 'True' else ''}"
     texts: list[Part] = [Key(key + (f"  {row['span']}" if isinstance(row.get("span"), Span) else ""), width)]
     with _drawing("the label", texts):
         texts += [Text(text, "title", width, 4) for text in _labels(row, heard, classes)]

@@ -125,7 +125,10 @@ def _box(part: Part, renderer: RendererAgg, figure: Figure) -> OffsetBox:
     return box
 
 
-_NO_FONT = "Letters that no installed font has are written as their codes. Install a font for them, such as Noto, and restart Python; or save as .html."
+_NO_FONT = (
+    "Letters that no installed font has are written as their codes. "
+    "Install a font for them, such as Noto, and restart Python; or save as .html."
+)
 
 
 def _texts(part: Part) -> Iterator[str]:

@@ -78,7 +78,7 @@ class Strip(NamedTuple):
 
     frames: dict[int, tuple[Image.Image, str]]  # Each with its caption, by its place in the clip
     remarks: list[str]  # On the scale, and on the frames that are left out
-    count: int | None  # Of the clip's frames; None for a picture
+    length: int | None  # Of the clip's frames; None for a picture
 
     def tiles(self, side: int) -> list[Part]:
         return [tile(image, text, side) for image, text in self.frames.values()]

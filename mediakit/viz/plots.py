@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ..core.timeline import Timeline
+from .fonts import families, legible
 from .parts import ACCENT, BAR, GREY, Photo
 from .spreads import Numbers, Spread
 

@@ -114,7 +114,7 @@ def companion_view(name: str, value: Any, main: Strip | None, is_aligned: bool, 
         return [Text(f"{name}: {brief(value)}", "quiet")]
     frames, shown = pixels.reshape(-1, *pixels.shape[-3:]), main.frames if main else {}
     # A batch pads a clip's frames further than it pads its companion's.
-    follows = main and shown and (len(frames) == (main.count or 1) or (is_aligned and len(frames) > max(shown)))
+    follows = main and shown and (len(frames) == (main.length or 1) or (is_aligned and len(frames) > max(shown)))
     is_over = is_aligned and shown and (follows or len(frames) == 1)
     is_mask = frames.shape[1] != 3  # or an alpha channel
     frames = frames[:, -1:] if is_over and is_mask else frames
@@ -137,7 +137,7 @@ def _decoded_strip(sample: Sample, picture: Any) -> Strip:
 
 def _strip_views(strip: Strip, targets: Mapping[str, Any], painter: Painter, title: str, side: int) -> list[Part]:
     "A picture has its title under it, and a clip above."
-    if strip.count is None:
+    if strip.length is None:
         strip = strip._replace(frames={0: (strip.frames[0][0], title)})
         return titled("", strip.remarks, painter.views(strip.frames, targets, side))
     parts = painter.views(strip.frames, targets, side)
@@ -151,7 +151,7 @@ def unread_target_views(sample: Sample, painter: Painter, side: int = 280) -> li
     small = previewed(sample, side)
     kind = "image" if small.get("image") is not None else "video"
     strip = _decoded_strip(small, small[kind])
-    side = side if strip.count is None else 136
+    side = side if strip.length is None else 136
     return _strip_views(strip, target_fields(small), painter, f"{kind}, not decoded yet", side)
 
 
@@ -190,11 +190,11 @@ def media_views(sample: Sample, animate: bool, painter: Painter) -> list[Part]:
             elif is_decoded(item) and not _is_unread(sample, kind, item):
                 main = _decoded_strip(sample, item)
                 targets = target_fields(sample) if kind == lead and len(items) == 1 else {}
-                if kind == "image" and main.count is None and (objects := objects_of(sample)):
+                if kind == "image" and main.length is None and (objects := objects_of(sample)):
                     still = ImageOps.contain(main.frames[0][0], (200, 200))
                     main.frames[0] = with_chat_objects(still, objects, number), ""
                 plays = animate and isinstance(item, Clip) and len(item) and not targets
-                side = (280 if targets else 200) if main.count is None else 104 if plays else 136
+                side = (280 if targets else 200) if main.length is None else 104 if plays else 136
                 parts += [_played(sample, item)] if plays else []
                 parts += _strip_views(main, targets, painter, brief(item), side)
             elif is_decoded(item) or not notes.crop:
@@ -202,7 +202,7 @@ def media_views(sample: Sample, animate: bool, painter: Painter) -> list[Part]:
                 if kind == "image" and (objects := objects_of(sample)):
                     still = with_chat_objects(ImageOps.contain(still, (200, 200)), objects, number)
                 parts.append(tile(still, f"{kind}, not decoded yet", 200))
-    side = 200 if main is None or main.count is None else 104
+    side = 200 if main is None or main.length is None else 104
     for name in dict.fromkeys([*notes.aligned, *notes.pictures]):
         if isinstance(sample.get(name), Tensor) and not kind_of(sample[name]):
             parts += companion_view(name, sample[name], main, name in notes.aligned, side)

@@ -76,7 +76,8 @@ def _field(name: str, value: Any, classes: Sequence[str]) -> Part:
 
 def _as_batch(value: Any) -> Any:
     "A plain dict with a key for each row, as `{**batch}` and torch's own collate give."
-    has_keys = isinstance(value, Mapping) and isinstance(value.get("key"), list | tuple)
+    keys = value.get("key") if isinstance(value, Mapping) else None
+    has_keys = isinstance(keys, list | tuple) or getattr(keys, "ndim", 0) > 0
     return Batch(value) if has_keys and not isinstance(value, Batch) else value
 
 
@@ -84,7 +85,7 @@ def _array_view(value: Any) -> Part:
     if np.ndim(value) == 5:  # a batch of clips
         return _view(list(value))
     strip = strip_of(value, 24)
-    return Group(titled("", strip.remarks, strip.tiles(320 if strip.count is None else 136)))
+    return Group(titled("", strip.remarks, strip.tiles(320 if strip.length is None else 136)))
 
 
 def _view(value: Any, frames: Frames | Mapping[str, Frames] | None = None, classes: Sequence[str] = ()) -> Part:
