@@ -68,7 +68,7 @@ def test_a_reports_reasons():
 
 
 def test_names_are_no_mathematics():
-    text = r"$\nosuch{$ 猫"
+    text = r"$\nosuch{$ Ж"
     figure = mk.chart(pd.DataFrame({text: [text] * 4}))
     assert figure._repr_png_() and figure.axes[0].get_title() == figure.axes[0].get_yticklabels()[0].get_text() == text
 

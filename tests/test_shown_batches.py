@@ -107,7 +107,8 @@ ANY = [
     lambda n: object(),
 ]
 FIELDS = {"image": PICTURES, "video": CLIPS, "audio": SOUNDS, "other": PICTURES + CLIPS + SOUNDS, "label": ANY}
-FIELDS |= dict.fromkeys(("labels", "caption", "label_name", "span", "is_repeat", "times", "pixel_values", 7), ANY)
+FIELDS |= dict.fromkeys(("labels", "caption", "label_name", "span", "is_repeat", "times", 7), ANY)
+FIELDS["pixel_values"] = PICTURES + ANY[: len(DTYPES)]
 COLLATES = [mk.Collate(), mk.Collate(pad_frames="repeat", frame_buckets=(4, 32)), mk.Collate(inputs_only=True), list]
 COLLATES += [default_collate, lambda samples: tuple(zip(*(sample.values() for sample in samples), strict=False))]
 COLLATES += [lambda samples: mk.Batch({name: [own.get(name) for own in samples] for name in samples[0]})]
@@ -135,9 +136,9 @@ def test_any_values_show_under_any_collate(seed):
             continue
         problems, shown = shown_whole(batch), shown + 1
         # Only media that are no media may go undrawn.
-        assert not [text for text in problems if not (is_odd and re.match("image|video|audio|pixel_values", text))], (
-            samples
-        )
+        assert not [
+            text for text in problems if not (is_odd and re.match("image|video|audio|pixel_values|media", text))
+        ], samples
         assert not isinstance(batch, mk.Batch) or batch._repr_html_()
     assert shown > 60
 
@@ -171,7 +172,7 @@ def workloads():
         ),
         "encoded": (
             images.map(mk.Decode()),
-            {"after": [mk.Encoder(lambda image: image.float().mean(1), name="z", inputs=["image"])]},
+            {"after": [mk.Encoder(lambda: lambda given: given["image"].float().mean(1), name="z", inputs=["image"])]},
         ),
     }
 

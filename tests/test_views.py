@@ -303,4 +303,5 @@ def test_the_command_takes_any_source(tmp_path, capsys):
 
 def test_tensors_that_are_no_pictures_still_show():
     batch = mk.Batch(key=["a"], latents=torch.zeros(1, 16, 4, 4), video=torch.zeros(1, 2, 16, 4, 4))
-    assert batch._repr_html_() is None and "float32[1, 16, 4, 4]" in Parsed(mk.Batch(latents=batch["latents"])).text
+    assert "video: float32[2, 16, 4, 4]" in Parsed(batch).text
+    assert "float32[1, 16, 4, 4]" in Parsed(mk.Batch(latents=batch["latents"])).text

@@ -94,4 +94,4 @@ def episode_view(episode: Episode) -> Part:
         data, notes = _movie(episode)
     except MediaError as error:
         return Text(f"it cannot be played: {error}", "bad", lines=None)
-    return column(*notes, EpisodePlayer("video/mp4", data, column(*(plot.curves for plot in plots)), plots))
+    return column(*notes, EpisodePlayer("video/mp4", data, column(*(plot.curves for plot in plots)), plots=plots))

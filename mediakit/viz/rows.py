@@ -26,11 +26,15 @@ Row = dict[str, Any]
 MOST_ROWS = 32
 
 
+def _words_listed(value: Any) -> Any:
+    return value.tolist() if isinstance(value, np.ndarray) and not is_array(value) else value
+
+
 def _with_rows(value: Any) -> Any:
     "A collate of the user's own may give tuples and NumPy arrays."
-    if isinstance(value, np.ndarray) and value.ndim:
-        return torch.from_numpy(np.array(value, order="C")) if is_array(value) else value.tolist()
-    return list(value) if type(value) is tuple else value
+    if isinstance(value, np.ndarray) and is_array(value):
+        return torch.from_numpy(np.array(value, order="C"))
+    return list(value) if type(value) is tuple else _words_listed(value)
 
 
 def _segments(batch: Batch) -> tuple[Any, int] | None:
@@ -49,7 +53,9 @@ def rows_in(batch: Batch) -> tuple[list[Row], int]:
     fields = {name: _with_rows(value) for name, value in batch.items()}
     segments, count = _segments(batch) or (None, Batch(fields)._count())
     listed = {name: value for name, value in fields.items() if has_rows(value) and len(value) == count}
-    rows = [{name: part_of(value, n) for name, value in listed.items()} for n in range(min(count, MOST_ROWS))]
+    rows = [
+        {name: _words_listed(part_of(value, n)) for name, value in listed.items()} for n in range(min(count, MOST_ROWS))
+    ]
     for name in (*PER_TOKEN, "loss_mask") if segments is not None else ():
         if np.shape(fields.get(name)) == (1, len(segments)):
             for number, row in enumerate(rows):

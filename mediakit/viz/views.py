@@ -7,7 +7,6 @@ __all__ = ['show', 'preview']
 
 # %% ../../nbs/viz/views.ipynb #ac46e83c
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -63,9 +62,13 @@ def _field(name: str, value: Any, classes: Sequence[str]) -> Part:
     # A table of numbers, such as a batch's token ids, could pass for a grey picture.
     is_table = is_array(value) and value.ndim == 2 and not is_picture_array(value) and not kind_of(value)
     is_plain = isinstance(value, list | tuple) and all(isinstance(item, str | int | float | None) for item in value)
-    with suppress(TypeError):
+    try:
         if not is_table and not is_plain:
             return column(*([Text(name)] if name else []), _view(value, classes=classes))
+    except MediaError as error:
+        return Text(f"{name or 'media'} cannot be drawn: {error}", "bad")
+    except TypeError:
+        pass
     text = brief(
         value.tolist()
         if is_array(value) and value.ndim == 1 and len(value) <= 64 and not getattr(value, "is_meta", False)
