@@ -228,8 +228,8 @@ def test_tokens_are_the_batchs_own(options):
     (o,), ids = mk.byte_tokenizer().encode("o", add_special_tokens=False), other["input_ids"]
     first, second = tokens(batch | {"input_ids": ids, "labels": other["labels"]})
     assert first.endswith(f"⟦ c⟨{o}⟩t<eos>⟧") and re.search(r"⟦ a (⟨\d+⟩){3}<eos>⟧", second)
-    assert tokens(batch | {"input_ids": ids})[0].endswith(f"⟦ c⟨{o}⟩→at<eos>⟧")
-    assert tokens(batch | {"labels": other["labels"]})[0].endswith(f"⟦ ca→⟨{o}⟩t<eos>⟧")
+    assert tokens(batch | {"input_ids": ids})[0].endswith(f"⟦ c[⟨{o}⟩→a]t<eos>⟧")
+    assert tokens(batch | {"labels": other["labels"]})[0].endswith(f"⟦ c[a→⟨{o}⟩]t<eos>⟧")
 
 
 def test_tokens_that_were_cut_shifted_or_reordered():
@@ -418,6 +418,7 @@ COPIES = [
     lambda batch: {"weight": torch.ones(5)} | batch,
     lambda batch: batch.__ior__({"weight": 1}),
     lambda batch: batch | mk.Batch(weight=1),
+    lambda batch: batch | transformers.BatchEncoding({"weight": 1}),
     lambda batch: batch.copy(),
     mk.Batch,
     copy.copy,

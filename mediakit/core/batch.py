@@ -146,13 +146,13 @@ class Batch(dict[str, Any], Visible):
         return copy(self)
 
     def __or__(self: _Same, other: Any) -> _Same:
-        if not isinstance(other, dict):
+        if not isinstance(other, Mapping):
             return NotImplemented
         (result := copy(self)).update(other)
         return result
 
     def __ror__(self: _Same, other: Any) -> _Same:
-        if not isinstance(other, dict):
+        if not isinstance(other, Mapping):
             return NotImplemented
         (result := copy(self)).clear()
         result.update({**other, **self})

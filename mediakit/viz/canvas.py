@@ -63,7 +63,9 @@ def _text_box(part: Text | Key, renderer: RendererAgg, figure: Figure) -> Offset
     letters, style = max(part.width // 6, 1), _FONT | _STYLES[part.tone if isinstance(part, Text) else "quiet"]
     while True:
         text = "\n".join(_lines(part, letters))
-        box = TextArea(text, textprops=style | {"family": families(text, str(style["family"]))})
+        fonts = families(text, str(style["family"]))
+        weight = {"weight": "normal"} if len(fonts) > 1 else {}  # another script's font may have no bold
+        box = TextArea(text, textprops=style | {"family": fonts} | weight)
         box.set_figure(figure)
         width = box.get_bbox(renderer).width
         if width <= part.width or letters == 1:

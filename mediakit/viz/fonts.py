@@ -66,7 +66,7 @@ def _installed() -> list[Font]:
 
 @lru_cache(2**16)
 def _font_of(letter: str) -> Font | None:
-    if letter.isascii() or _usual().has(letter):
+    if letter in "\n\r\t" or _usual().has(letter):
         return _usual()
     return next((font for font in _installed() if font.has(letter)), None)
 

@@ -163,7 +163,7 @@ def _played(sample: Sample, clip: Clip) -> Part:
 
 def media_views(sample: Sample, animate: bool, painter: Painter) -> list[Part]:
     "A sample's pictures and sounds, decoded or not."
-    parts, main, notes = list[Part](), None, Notes.of(sample)
+    parts, main, side, notes = list[Part](), None, 200, Notes.of(sample)
     if is_of_episode(sample):
         return camera_views(sample, painter) + window_views(sample)
     if notes.views:
@@ -202,7 +202,6 @@ def media_views(sample: Sample, animate: bool, painter: Painter) -> list[Part]:
                 if kind == "image" and (objects := objects_of(sample)):
                     still = with_chat_objects(ImageOps.contain(still, (200, 200)), objects, number)
                 parts.append(tile(still, f"{kind}, not decoded yet", 200))
-    side = 200 if main is None or main.length is None else 104
     for name in dict.fromkeys([*notes.aligned, *notes.pictures]):
         if isinstance(sample.get(name), Tensor) and not kind_of(sample[name]):
             parts += companion_view(name, sample[name], main, name in notes.aligned, side)

@@ -82,9 +82,13 @@ class TokenView(Picture):
             title, labels = f"{title}; each label is the next token", np.append(-100, labels[:-1])
         (words, blocks), learned = _spelled(ids, reading), labels != -100
         if (differing := np.flatnonzero(learned & (labels != ids))).size:
-            title, wanted = f"{title}; → leads to a label", _spelled(np.where(learned, labels, ids), reading)[0]
+            title, wanted = (
+                f"{title}; [token→label] where they differ",
+                _spelled(np.where(learned, labels, ids), reading)[0],
+            )
             for number in differing.tolist():
-                words[number] += f"→{wanted[number] or f'⟨{labels[number]}⟩'}"
+                own, label = words[number] or f"⟨{ids[number]}⟩", wanted[number] or f"⟨{labels[number]}⟩"
+                words[number] = f"[{own}→{label}]"
         pieces = list(map(ShownToken, words, learned.tolist()))
         for block in reversed(blocks):
             pieces[block.start : block.stop] = [_folded(block, bool(learned[block.start : block.stop].any()))]
