@@ -145,13 +145,13 @@ class Batch(dict[str, Any], Visible):
         "A batch of the same tensors, with the same ticket, `inputs` and picture. `batch | fields` keeps those too."
         return copy(self)
 
-    def __or__(self: _Same, other: Any) -> _Same:
+    def __or__(self: _Same, other: Any) -> _Same:  # type: ignore[override]
         if not isinstance(other, Mapping):
             return NotImplemented
         (result := copy(self)).update(other)
         return result
 
-    def __ror__(self: _Same, other: Any) -> _Same:
+    def __ror__(self: _Same, other: Any) -> _Same:  # type: ignore[override]
         if not isinstance(other, Mapping):
             return NotImplemented
         (result := copy(self)).clear()

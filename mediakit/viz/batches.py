@@ -143,7 +143,11 @@ def _sound(row: Row, heard: Heard) -> list[Part]:
         return []
     real = _fitting(row, "audio_mask", samples.shape[-1:])
     padding = 0 if real is None else int((real == 0).sum())
-    return [audio_view(Audio(samples=torch.atleast_2d(samples), sample_rate=int(rate), padding=padding), 300)]
+    return [
+        audio_view(
+            Audio(samples=samples if samples.ndim == 2 else samples[None], sample_rate=int(rate), padding=padding), 300
+        )
+    ]
 
 
 def _media(batch: Batch, row: Row, painter: Painter, heard: Heard, is_small: bool = False) -> list[Part]:

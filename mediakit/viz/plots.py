@@ -61,7 +61,8 @@ def _short(name: object, most: int = 28) -> str:
 
 
 def entitle(ax: "Axes", title: object) -> None:
-    ax.set_title(text := _short(title, 40), fontsize="medium", **_verbatim(text))
+    text = _short(title, 40)
+    ax.set_title(text, fontsize="medium", **_verbatim(text))
 
 # %% ../../nbs/viz/plots.ipynb #929de2e9
 _MOST_BARS = 10
@@ -78,7 +79,8 @@ class BarChart:
     def __call__(self, ax: "Axes") -> None:
         places, values = range(len(self.values)), list(self.values.values())
         ax.bar_label(ax.barh(places, values, 0.7, color=BAR), list(map(self.form.format, values)), padding=3)
-        ax.set_yticks(places, names := list(map(_short, self.values)), **_verbatim("".join(names)))
+        names = list(map(_short, self.values))
+        ax.set_yticks(places, names, **_verbatim("".join(names)))
         ax.set(xticks=[], xlim=(0, 1.35 * (self.full or max(values, default=0) or 1)))
         ax.set_ylim(max(len(values), 1) - 0.5, -0.5)
         ax.spines[["top", "right", "bottom"]].set_visible(False)

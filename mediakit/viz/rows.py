@@ -16,7 +16,6 @@ from torch import Tensor
 from ..core.batch import PER_TOKEN, Batch, has_rows
 from ..core.encoded import ReadableChat
 from ..core.lazy_tensors import is_array
-from ..core.samples import SIDES
 from ..core.targets.kinds import array_of, kind_of
 from .pixels import in_bytes
 from .targets import part_of
@@ -37,15 +36,20 @@ def _with_rows(value: Any) -> Any:
     return list(value) if type(value) is tuple else _words_listed(value)
 
 
+def _shape(fields: Mapping[str, Any], name: str) -> tuple[int, ...]:
+    "Empty unless the field is an array."
+    return tuple(fields[name].shape) if is_array(fields.get(name)) else ()
+
+
 def _segments(batch: Batch) -> tuple[Any, int] | None:
     "Of a packed batch: the sample that each token belongs to, and how many samples there are."
-    ids, segments = batch.get("input_ids"), batch.get("segment_ids")
-    if not is_array(ids) or np.shape(ids)[:-1] != (1,) or (batch._proof is None and "cu_seqlens" not in batch):
+    shape, is_packed = _shape(batch, "input_ids"), batch._proof is not None or "cu_seqlens" in batch
+    if not is_packed or shape[:-1] != (1,):
         return None
     ends = array_of(batch["cu_seqlens"])[1:] if "cu_seqlens" in batch else np.cumsum(batch._lengths)
-    if is_array(segments) and np.shape(segments) == np.shape(ids):
-        return array_of(segments)[0], len(ends)
-    return np.searchsorted(ends[:-1], np.arange(np.shape(ids)[1]), "right"), len(ends)
+    if _shape(batch, "segment_ids") == shape:
+        return array_of(batch["segment_ids"])[0], len(ends)
+    return ends[:-1].searchsorted(np.arange(shape[1]), side="right"), len(ends)
 
 
 def rows_in(batch: Batch) -> tuple[list[Row], int]:
@@ -56,8 +60,8 @@ def rows_in(batch: Batch) -> tuple[list[Row], int]:
     rows = [
         {name: _words_listed(part_of(value, n)) for name, value in listed.items()} for n in range(min(count, MOST_ROWS))
     ]
-    for name in (*PER_TOKEN, "loss_mask") if segments is not None else ():
-        if np.shape(fields.get(name)) == (1, len(segments)):
+    for name in (*PER_TOKEN, "loss_mask"):
+        if segments is not None and _shape(fields, name) == (1, len(segments)):
             for number, row in enumerate(rows):
                 row[name] = array_of(fields[name])[0, segments == number]
     return rows, count
@@ -80,10 +84,9 @@ def readings_of(batch: Batch, row: Row, number: int) -> Mapping[str, ReadableCha
 # %% ../../nbs/viz/rows.ipynb #545084b9
 def picture_names(batch: Batch) -> list[str]:
     "The fields that hold pictures: the leading ones, and then their companions."
+    # A chat's processor joins the tiles of all samples, and the token view has their pictures.
     is_processed = "pixel_values" not in batch._inputs and not batch.keys() & {"image", "video"}
-    is_processed &= (
-        not batch.keys() & {f"{side}input_ids" for side in SIDES} or np.ndim(batch.get("pixel_values", 0)) == 4
-    )
+    is_processed &= "input_ids" not in batch or len(_shape(batch, "pixel_values")) == 4
     names = ("image", "video", *batch._cameras, *(["pixel_values"] if is_processed else []))
     return [name for name in dict.fromkeys((*names, *batch._aligned, *batch._pictures)) if name in batch]
 
