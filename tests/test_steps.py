@@ -61,7 +61,7 @@ def test_a_new_dict_keeps_the_pad_id():
     ds = chats.map(mk.Chat(tokenizer), lambda sample: {"input_ids": sample["input_ids"]})
     (batch,) = mk.Loader(ds, batch_size=2, workers=0)
     assert batch["input_ids"][0, -4:].tolist() == [tokenizer.pad_token_id] * 4
-    assert "input_ids" in mk.show(ds[0])._repr_html_()
+    assert "User: ?" in mk.show(ds[0])._repr_html_()
 
 
 def test_a_bucket_inside_a_function_is_refused_before_it_mixes():
