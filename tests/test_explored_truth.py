@@ -248,6 +248,20 @@ def test_two_processes_that_mark_at_once_lose_nothing(tmp_path):
     assert len(json.loads(Path("m.json").read_text())["marks"]) == 60
 
 
+@pytest.mark.parametrize("span", [None, mk.Span(0, 3)])
+def test_a_video_that_fades_in_has_a_lit_tile(span):
+    (tile,) = mk.explore(mk.from_items([{"video": movie([0, 40, *[200] * 18], 4), "span": span}])).grid.tiles
+    assert tile.face.inside.image.getpixel((5, 5))[0] == pytest.approx(200, abs=3)
+
+
+def test_a_chat_shows_as_its_turns():
+    question = [{"type": "image"}, {"type": "text", "text": "What is it?"}]
+    turns = [{"role": "user", "content": question}, {"role": "assistant", "content": "Grey."}]
+    explorer = mk.explore(mk.from_items([{"messages": turns, "image": picture(90)}]))
+    explorer.open(0)
+    assert "What is it?\nassistant: Grey." in explorer.detail.value and "role" not in explorer.detail.value
+
+
 def words():
     rows = [{"caption": ["a", "b"], "n": n} for n in range(3)]
     return mk.from_items(rows).flat_map(lambda sample: [sample, sample])

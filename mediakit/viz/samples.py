@@ -41,7 +41,7 @@ from .pixels import channels_first, in_bytes
 from .previews import has_unread_targets, previewed
 from .sounds import MOST_SECONDS, audio_view, heard_in, heard_view
 from .targets import Painter, target_fields, with_chat_objects
-from .texts import brief
+from .texts import brief, is_chat
 from .transcript import token_view
 from .windows import camera_views, is_of_episode, window_views
 
@@ -77,8 +77,10 @@ def still_of(sample: Sample, kind: str, value: Any, side: int) -> Image.Image:
     if kind == "image":
         return as_image(read_image(value, size=side, fit="longer"))
     video = video_as_it_is(sample, value, Limits(), count=len(items))
-    keyframes = video.timeline.keyframes
-    return as_image(video.read(int(keyframes[len(keyframes) // 2]), size=side, fit="longer").frames[0])
+    # A keyframe is cheap, but one near an end may be black, as in a video that fades in.
+    middle = len(video.timeline.times) // 2
+    near = [int(index) for index in video.timeline.keyframes if abs(index - middle) <= middle / 4]
+    return as_image(video.read(near[len(near) // 2] if near else middle, size=side, fit="longer").frames[0])
 
 
 def drawable_media(sample: Sample) -> dict[str, Any]:
@@ -211,9 +213,8 @@ def media_views(sample: Sample, animate: bool, painter: Painter) -> list[Part]:
 def _field_view(sample: Sample, name: str, whole: bool, classes: Sequence[str]) -> Part:
     if name == "label":
         return Text(label_text(sample, classes), width=760)
-    if name == "messages" and (turns := sample[name]) and isinstance(turns, list):
-        return Text("\n".join(map(brief, turns)), lines=None, width=760)
     value = sample[name]
+    whole = whole or is_chat(value)
     is_short = is_array(value) and value.ndim == 1 and len(value) <= 12 and not isinstance(value, Tensor)
     return Text(brief(value.tolist() if is_short else value), lines=None if whole else 6, width=760)
 
