@@ -36,7 +36,7 @@ class Towers:
 
         self.name, self.text_config = name, _text_config(name)
         self.model, loaded = AutoModel.from_pretrained(name, output_loading_info=True)
-        self.processor = AutoImageProcessor.from_pretrained(name)  # type: ignore[no-untyped-call]
+        self.processor = AutoImageProcessor.from_pretrained(name)
         # A classifier's weights may have no pooler, which would then be random.
         self.pools = not any("pooler" in weight for weight in loaded["missing_keys"])
 
@@ -68,13 +68,14 @@ class Towers:
         texts = [[text for text in as_list(own) if isinstance(text, str) and text.strip()] for own in captions]
         if not any(texts):
             return [torch.nan] * len(vectors)
-        parts = self.of_texts([text for own in texts for text in own]).split(list(map(len, texts)))
+        parts = torch.split(self.of_texts([text for own in texts for text in own]), list(map(len, texts)))
         pairs = zip(parts, vectors, strict=True)
         return [float((part @ vector).min()) if len(part) else torch.nan for part, vector in pairs]
 
     def __call__(self, batch: Batch) -> dict[str, Any]:
         pixels = batch["pixels"]
-        vectors = normalize(self.of_pictures(pixels.flatten(0, -4)).unflatten(0, (len(pixels), -1)).mean(1), dim=1)
+        frames = self.of_pictures(pixels.flatten(0, -4))
+        vectors = normalize(frames.view(len(pixels), -1, frames.shape[1]).mean(1), dim=1)
         outputs = {"": vectors, "model": [self.name] * len(vectors)}
         if self.text_config is None:
             return outputs

@@ -134,7 +134,7 @@ def _covering(vectors: Tensor) -> Tensor:
         return torch.arange(len(vectors))
     even = _drawn(len(vectors), _LANDMARKS * 9 // 10)
     closeness = torch.cat([cosines[:, 0] for _, cosines, _ in _nearest(vectors, vectors[even], 1)])
-    return torch.cat([even, closeness.topk(_LANDMARKS // 10, largest=False).indices]).unique()
+    return torch.from_numpy(np.union1d(even, closeness.topk(_LANDMARKS // 10, largest=False).indices))
 
 
 def _between(landmarks: Tensor, places: Tensor, cosines: Tensor) -> Tensor:
@@ -142,4 +142,4 @@ def _between(landmarks: Tensor, places: Tensor, cosines: Tensor) -> Tensor:
     near = landmarks[places]
     is_beside = (near - near[:, :1]).norm(dim=2) < landmarks.std() / 5
     weights = is_beside / (1.001 - cosines)
-    return (near * weights[..., None]).sum(1) / weights.sum(1, keepdim=True)
+    return torch.sum(near * weights[..., None], 1) / torch.sum(weights, 1, keepdim=True)

@@ -128,13 +128,13 @@ class Choice:
 
     def add_computed(self, columns: pd.DataFrame, made_by: Computed) -> None:
         "A range on an earlier column of the same name meant something else, and goes."
-        for name in columns:
-            self.table[name], self.computed[str(name)] = columns[name], made_by
+        for name in (names := list(map(str, columns))):
+            self.table[name], self.computed[name] = columns[name], made_by
             for by_name in (self.numbers, self.ranges, self.inside):
-                by_name.pop(str(name), None)
-        self._find_numbers(list(columns))
-        self._read.update(columns)
-        self._joined.update(columns)
+                by_name.pop(name, None)
+        self._find_numbers(names)
+        self._read.update(names)
+        self._joined.update(names)
         self.count()
 
     def _has_gaps(self, name: str) -> bool:
@@ -196,7 +196,7 @@ class Choice:
             ds = self._within_ranges()
             spare = set(spare_copies(ds._records, ds._steps, self._keep, "fingerprint", None))
             lineages = ([key, *(parent for parent, _ in ancestors(key))] for key in keys_of(self.ds))
-            return passing & np.array([not spare.isdisjoint(keys) for keys in lineages], bool)
+            return np.asarray(passing & np.array([not spare.isdisjoint(keys) for keys in lineages], bool))
         candidates = passing & (self.groups >= 0)
         changed, copies = candidates, np.zeros_like(passing)
         if self._compared and self._compared[0] == self.best:

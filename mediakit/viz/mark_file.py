@@ -48,7 +48,8 @@ def _verdict(entry: Any) -> Verdict | None:
     "None if `entry` is no mark."
     if not (isinstance(entry, dict) and {"key", "stamp"} <= entry.keys() <= set(Verdict._fields)):
         return None
-    given = Verdict(**{"item": [], "frames": []} | entry)
+    fields: dict[str, Any] = {"item": [], "frames": []} | entry
+    given = Verdict(**fields)
     checks = [
         _is_list([given.key, given.stamp, given.row], str) and isinstance(given.drop, bool),
         isinstance(given.caption, str | None) or _is_list(given.caption, str),

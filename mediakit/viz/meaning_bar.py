@@ -58,7 +58,7 @@ class MeaningBar:
         reveal(self.captions, f"{column}_agreement" in self.choice.numbers)
         reveal(self.map_box, False)
         reveal(self.selection_row, False)
-        explorer._watch(lambda: self.phrase.value.strip() and self.like(self.phrase.value.strip()), self.phrase)
+        explorer._watch(self._typed, self.phrase)
         explorer._watch(self._colour, self.colours)
 
     @cached_property
@@ -91,6 +91,10 @@ class MeaningBar:
         with self.explorer._unwatched():
             self.phrase.value = example if isinstance(example, str) else ""
         self._sort("likeness", True)
+
+    def _typed(self) -> None:
+        if phrase := self.phrase.value.strip():
+            self.like(phrase)
 
     def doubt_labels(self) -> None:
         if "label_doubt" not in self.choice.computed:
