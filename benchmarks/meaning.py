@@ -19,7 +19,7 @@ PICTURES, WIDTH = 1000, 768
 
 def swapped_labels(folder: str) -> None:
     """5% of the labels are changed to another class, in each of five draws."""
-    ds = mk.from_folder(folder, labels=True).subset(f"random:{PICTURES}")
+    ds = mk.from_folder(folder, labels=True).subset(f"random:{PICTURES}", seed=1)
     embedding = mk.meaning.embedding("facebook/dinov2-small")
     ds = ds.join(mk.measure(ds, os.environ.get("EMBEDDINGS"), measures=embedding, workers=0, progress=False))
     true, shares = pd.Series({sample["key"]: sample["label"] for sample in ds}), []

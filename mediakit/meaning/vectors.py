@@ -20,7 +20,7 @@ from torch.nn.functional import normalize
 from .models import text_tower
 
 # %% ../../nbs/meaning/vectors.ipynb #cd9a6c42
-_NEIGHBOURS, _MOST_NEIGHBOURS_TO_SEARCH, _LANDMARKS = 10, 30_000, 2000
+_NEIGHBOURS, _MOST_NEIGHBOURS_TO_SEARCH, _LANDMARKS = 20, 30_000, 2000
 Floats = NDArray[np.float32]
 
 
@@ -102,7 +102,8 @@ class Vectors:
             weights = (is_other & (ranks <= (sizes[mine] - 1).clamp(3, _NEIGHBOURS))) / (ranks + 2)
             votes = torch.zeros(len(near), len(sizes)).scatter_add_(1, own[near], weights / weights.sum(1, True))
             likely[block], for_mine = votes.argmax(1), votes.gather(1, mine)[:, 0]
-            doubts[block] = (1 + votes.scatter(1, mine, 0).amax(1) - for_mine) / 2
+            # Mostly the lack of votes for its own class. Of equals, the one with a clear rival comes first.
+            doubts[block] = (5 * (1 - for_mine) + votes.scatter(1, mine, 0).amax(1)) / 6
         named = np.full(self.total, -1)
         named[self.rows] = likely.numpy()
         return self._for_all_rows(doubts.masked_fill(own < 0, torch.nan)), named
