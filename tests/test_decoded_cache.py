@@ -144,13 +144,13 @@ def test_a_chat_is_kept_with_its_tokens(tmp_path):
     assert repr(mk.show(kept[0])) == repr(mk.show(ds[0]))
 
 
-def test_a_later_decode_refuses_another_rate():
+def test_a_later_decode_gives_the_rate_that_it_is_asked_for():
     sounds = mk.from_items([{"audio": {"array": np.linspace(-0.25, 0.25, 80), "sampling_rate": 8000}}])
     kept = mk.cache(sounds.map(mk.Decode(sample_rate=8000, channels=1)), None, **QUIET)
     assert kept.map(mk.Decode(sample_rate=None, channels=1, peak=1))[0]["audio"].samples.max() == pytest.approx(1)
-    for later in (kept.map(mk.Decode()), sounds.map(mk.Decode(), mk.Decode(sample_rate=16000))):
-        with pytest.raises(TypeError, match="decoded already, with sample_rate="):
-            later[0]
+    assert kept.map(mk.Decode())[0]["audio"].sample_rate == 8000
+    for earlier in (kept, sounds.map(mk.Decode())):
+        assert earlier.map(mk.Decode(sample_rate=16000))[0]["audio"].samples.shape[1] == 160
 
 
 def test_what_cannot_be_kept_is_refused(tmp_path):

@@ -7,7 +7,6 @@ __all__ = ['vector_column', 'MeaningBar']
 
 # %% ../../nbs/viz/meaning_bar.ipynb #2f055a01
 from collections.abc import Mapping
-from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -99,9 +98,6 @@ class MeaningBar:
     def doubt_labels(self) -> None:
         if "label_doubt" not in self.choice.computed:
             self.compute("label_doubts", {})
-        if self.choice.ds._classes:
-            with suppress(ValueError):  # a table's labels may have no names beside them
-                self.choice.read("label_name")
         self._sort("label_doubt", True)
 
     @cached_property

@@ -166,7 +166,7 @@ class Pager(Explorer):
     def _present(self, page: Page) -> None:
         tiles = self._tiles_of(dict(zip(page.rows, page.records, strict=True)))
         names = [self.sort.value] if self.sort.value else []
-        names += ["label_name", "likely_label"] if names == ["label_doubt"] else []
+        names += ["likely_label"] if names == ["label_doubt"] else []
         names = [name for name in names if name in self.choice.table]
         sections = [TileSection("", tiles)] if tiles else []
         if self.show.value == "duplicates":

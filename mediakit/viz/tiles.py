@@ -16,6 +16,7 @@ from ..core.step import Steps
 from ..data.running.job import Record
 from .choosing import Choice
 from .corrections import stored_caption
+from .labels import label_text
 from .mark_file import Caption
 from .parts import Key, Part, Text, column
 from .targets import Painter
@@ -30,7 +31,7 @@ class Tile(NamedTuple):
     row: int
     record: Record
     face: Part
-    caption: str  # After all the steps
+    caption: str  # After all the steps, with its label
     stored: Caption | None  # The caption that a correction replaces. None for a chat
     gives_sample: bool
 
@@ -44,7 +45,10 @@ def make_tiles(steps: Steps, records: Mapping[int, Record], seed: int, classes: 
     tiles = {}
     for (row, record), trace in zip(records.items(), first_traces(steps, list(records.values()), seed), strict=True):
         stored = stored_caption(trace.stored)
-        tiles[row] = Tile(row, record, face(trace, Painter(classes)), blurb(trace), stored, trace.job.error is None)
+        sample = trace.job.sample or trace.stored
+        label = label_text(sample, classes) if sample.get("label") is not None else ""
+        text = "\n".join(filter(None, [label, blurb(trace)]))
+        tiles[row] = Tile(row, record, face(trace, Painter(classes)), text, stored, trace.job.error is None)
     return tiles
 
 
