@@ -24,6 +24,13 @@ FIRST_HITS = {
     "too_long": "data/reports/reasons.html",
     "Video.read": "decode/video/video.html",
     "Loader": "engine/loader.html",
+    "data loader is slow": "guides/questions.html",
+    "multi gpu": "guides/questions.html",
+    "train test split": "guides/questions.html",
+    "validation": "guides/questions.html",
+    "pin_memory": "guides/from_dataloader.html",
+    "image classification": "guides/concepts.html",
+    "TypeError: after flat_map, a dataset has no length and no random access; iterate over it": "data/dataset.html",
     "GEN_CLOSED": None,  # It is only in the loader's source.
 }
 

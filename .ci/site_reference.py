@@ -85,8 +85,22 @@ def type_html(argument: Argument) -> str:
     return "".join(parts)
 
 
+TERMS = re.compile(r"`([^`]+)`|\"[^\"]*\"|\b(record|rank|stream|sampler|span|bucket|shard|worker|role)s?\b")
+
+
 def text_html(text: str) -> str:
-    return re.sub(r"`([^`]+)`", r"<code>\1</code>", escape(text, quote=False))
+    """The first use of each term links to its meaning."""
+    linked = set[str]()
+
+    def markup(match: re.Match[str]) -> str:
+        if match[1]:
+            return f"<code>{match[1]}</code>"
+        if not match[2] or match[2] in linked:
+            return match[0]
+        linked.add(match[2])
+        return f'<a href="/guides/concepts.html#{match[2]}">{match[0]}</a>'
+
+    return TERMS.sub(markup, escape(text, quote=False))
 
 
 def table(headings: list[str], rows: list[list[str]]) -> str:

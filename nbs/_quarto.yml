@@ -9,6 +9,7 @@ format:
       dark: [default, dark.scss]
     respect-user-color-scheme: true
     css: styles.css
+    include-after-body: search_order.html
     toc: true
     toc-depth: 4
     tbl-colwidths: false # or the columns of a long table are all as wide

@@ -4,6 +4,9 @@ website:
       - section: Start
         contents:
           - index.ipynb
+          - guides/concepts.ipynb
+          - guides/from_dataloader.ipynb
+          - guides/questions.ipynb
           - guides/commands.ipynb
           - data/reports/reasons.ipynb
       - section: Tutorials
@@ -419,6 +422,7 @@ website:
               - engine/run/order.ipynb
               - engine/run/pipeline.ipynb
               - engine/plan.ipynb
+              - engine/torch_options.ipynb
               - engine/timing.ipynb
               - engine/setup.ipynb
               - engine/scoring.ipynb
