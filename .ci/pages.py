@@ -89,7 +89,7 @@ def passes(page: str, processes: Any) -> bool:
     with tempfile.TemporaryDirectory() as folder:
         process = processes.Process(target=run, args=(page, Path(folder)))
         process.start()
-        process.join(1200)
+        process.join(3600)  # in CI it gets only the time that the tests leave
         process.kill()
         said = Path(folder, "log").read_text(errors="replace")
     # A value that fails to draw itself is only a traceback in the output.

@@ -218,6 +218,59 @@ def test_marks_that_are_applied_twice_leave_a_rows_twin():
         assert list(content(mk.Marks("m.json").apply(mk.Marks("m.json").apply(ds)))) == ["1"]
 
 
+def test_a_mark_stays_on_its_row_where_only_a_label_differs():
+    def labelled(labels, **more):
+        write_files(Path("p"), {"0.jpg": picture(0)})
+        pd.DataFrame({"image": "0.jpg", "label": labels, **more}).to_csv("p/table.csv", index=False)
+        return mk.from_table("p/table.csv", labels=True)
+
+    mk.explore(labelled(["cat", "dog"]), marks="m.json").mark(1)
+    assert [s["label_name"] for s in mk.Marks("m.json").apply(labelled(["dog", "ant", "cat"], n=1))] == ["ant", "cat"]
+    with pytest.warns(UserWarning, match="not applied"):
+        assert len(mk.Marks("m.json").apply(labelled(["ant", "cat"]))) == 2
+
+
+def test_a_correction_leaves_another_caption_of_the_same_picture():
+    sets = [mk.from_folder(write_files(Path(text), {"1.jpg": picture(0), "1.txt": text})) for text in ("dgo", "chein")]
+    explorer = mk.explore(mk.mix(sets))
+    explorer.correct(0, "dog")
+    assert list(result(explorer).values()) == ["dog", "chein"]
+    explorer.correct(1, "chien")
+    assert list(result(explorer).values()) == ["dog", "chien"]
+
+
+def test_a_files_fingerprint_does_not_make_its_clips_copies():
+    table = pd.DataFrame({"print": ["a", "a", "b"], "merit": [1, 2, 0]})
+    ds = mk.from_items({"n": n} for n in range(3)).join(table).flat_map(lambda sample: [sample] * 2)
+    for own in (ds, ds.join(pd.Series({"1@0": 1}, name="other"), partial=True)):
+        assert list(content(own.dedupe(by="print", keep="merit"))) == ["1@0", "1@1", "2@0", "2@1"]
+
+
+def test_a_selection_of_measured_columns_is_checked_like_the_whole():
+    facts = mk.measure(table_of([("0.jpg", "a"), ("3.jpg", "b")]), None, measures=["brightness"], **QUIET)
+    facts[["brightness"]].to_parquet("part.parquet")
+    for part in (facts[["brightness"]].round(2), facts["brightness"]):
+        with pytest.raises(ValueError, match="of other data"):
+            table_of([("3.jpg", "b"), ("0.jpg", "a")]).join(part)
+    part.attrs.clear()
+    assert len(table_of([("3.jpg", "b"), ("0.jpg", "a")]).join(part)) == 2
+
+
+def test_any_clip_has_its_own_length():
+    explorer = mk.explore(films([[]]).flat_map(mk.Chunks(seconds=3, tail="keep")))
+    explorer.keep("duration", low=2.5)
+    assert list(result(explorer)) == ["0.mp4@0", "0.mp4@1"]
+    cues = films([[]]).flat_map(lambda sample: [sample | {"span": mk.Span(5), "caption": "hi"}])
+    assert [(sample["duration"], sample["caption_length"]) for sample in cues] == [(3, 2)]
+
+
+def test_corrections_that_would_miss_a_trigger_or_a_cache_are_refused():
+    with pytest.raises(ValueError, match="Captions comes before flat_map"):
+        mk.explore(films([[]]).map(mk.Captions(trigger="ohwx")).flat_map(mk.Shots())).correct(0, "new")
+    with pytest.raises(ValueError, match="before the cache"):
+        mk.explore(mk.cache(mk.from_items([{"image": picture(0)}]).map(mk.Decode()), None, **QUIET)).correct(0, "new")
+
+
 def test_ranges_are_saved_and_two_explorers_keep_each_others():
     ds = mk.from_items([{}] * 6).join(pd.DataFrame({"a": range(6), "b": range(6)}))
     one, other = mk.explore(ds), mk.explore(ds)
@@ -225,8 +278,9 @@ def test_ranges_are_saved_and_two_explorers_keep_each_others():
     other.keep("b", high=4)
     other.mark(3)
     assert list(result(mk.explore(ds))) == ["2", "4"]
-    unrelated = mk.explore(mk.from_items([{"c": 1}]))
-    unrelated.keep("c", 1)
+    unrelated = mk.explore(mk.from_items([{"a": 1}, {"a": 0}]))
+    assert len(unrelated.dataset) == 2
+    unrelated.keep("a", 1)
     one.keep("a")
     assert list(result(mk.explore(ds))) == ["0", "1", "2", "4"]
 

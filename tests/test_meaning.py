@@ -167,8 +167,8 @@ def test_mistakes_are_named():
         (lambda: mk.meaning.layout(mk.from_items([{}])), ValueError, "no column 'embedding'"),
         (lambda: mk.meaning.layout(ds.repeat()), TypeError, "a stream"),
         (lambda: mk.explore(mk.from_items([{}])).like(0), ValueError, "no embeddings"),
-        (lambda: mk.meaning.Losses("log").add(["0", "1"], torch.tensor(0.5)), ValueError, "reduction='none'"),
-        (lambda: mk.meaning.Losses("log").table(ds), FileNotFoundError, "no losses"),
+        (lambda: mk.meaning.Losses("log", ds).add(["0", "1"], torch.tensor(0.5)), ValueError, "reduction='none'"),
+        (lambda: mk.meaning.Losses("log", ds).table, FileNotFoundError, "no losses"),
     ):
         with pytest.raises(kind, match=message):
             use()
@@ -187,18 +187,39 @@ def test_losses_join_the_samples_that_they_are_of(way):
     seen = 0
     for epoch in range(3):
         for rank in range(2):
-            log, loader = mk.meaning.Losses("log"), mk.Loader(ds, batch_size=2, rank=rank, world_size=2, workers=0)
+            log, loader = mk.meaning.Losses("log", ds), mk.Loader(ds, batch_size=2, rank=rank, world_size=2, workers=0)
             loader.set_epoch(epoch)
             for batch in loader:
                 log.add(batch, batch["n"] * (3.0 - epoch))
                 seen += len(batch["key"])
     with open(next(Path("log").iterdir()), "a") as file:
         file.write('{"version": 1, "time"')  # a run that was killed
-    table = log.table(ds)
+    table = log.table
     assert table["times_seen"].sum() == seen
     assert all(sample["loss"] == sample["n"] for sample in ds.join(table))
 
 
+def test_losses_are_refused_once_their_keys_mean_other_samples():
+    def rows(texts):
+        Path("t.csv").write_text("caption,n\n" + "".join(f"{text},1\n" for text in texts))
+        return mk.from_table("t.csv")
+
+    mk.meaning.Losses("log", rows("abc")).add(["0"], [1.0])
+    assert len(mk.meaning.Losses("log", rows("abc").map(mk.Decode())).table) == 1
+    for other in (lambda: rows("cba"), lambda: rows("bc"), lambda: rows("abc").flat_map(mk.Chunks(seconds=1))):
+        with pytest.raises(ValueError, match="other data"):
+            mk.meaning.Losses("log", other()).table  # noqa: B018
+
+
+def test_labels_are_mended_by_joining_their_names():
+    ds, own = clusters(30, swapped={4})
+    doubts = mk.meaning.label_doubts(ds)
+    mended = ds.join(doubts.query("label_doubt > 0.8")["likely_label"].rename("label"), partial=True)
+    assert next(iter(mk.Loader(mended, batch_size=30, workers=0)))["label"].tolist() == own.tolist()
+    with pytest.raises(ValueError, match="'cow' is none of the dataset's classes"):
+        ds.join(pd.Series({"4": "cow"}, name="label"), partial=True)
+
+
 def test_version_1_of_losses():
-    table = mk.meaning.Losses(Path(__file__).with_name("stored") / "losses_v1").table(mk.from_items([{}] * 2))
+    table = mk.meaning.Losses(Path(__file__).with_name("stored") / "losses_v1", mk.from_items([{}] * 2)).table
     assert table.to_numpy().tolist() == [[1, 2, 2], [np.inf, np.inf, 1]]

@@ -4,12 +4,13 @@
 
 # %% auto #0
 __all__ = ['CORRECTED', 'PACE', 'JoinedColumns', 'MeasuredFile', 'CorrectedCaption', 'is_empty', 'filled', 'caption_length',
-           'pace', 'AddColumns', 'after_opening', 'end_of_splits', 'after_splits']
+           'pace', 'with_own_lengths', 'AddColumns', 'after_opening', 'end_of_splits', 'after_splits']
 
 # %% ../../nbs/data/added_columns.ipynb #6bbeecd0
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import takewhile
+from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ from ..core.facts import Facts
 from ..core.identity import built_in
 from ..core.notes import Notes
 from ..core.samples import Sample, as_list
+from ..core.span import Span
 from ..core.step import Branch, Origin, Step, StepFunction, Steps, declared, every_step
 from ..decode.stamps import is_stamped, lead_media, part_of, span_of, with_part
 
@@ -79,6 +81,28 @@ def _with_pace(sample: Sample, columns: Mapping[str, Any]) -> Sample:
     if is_measured and (caption_length(sample) or "caption" in columns):
         return sample | {PACE: float(pace(caption_length(sample), columns["duration"]))}
     return sample
+
+
+def with_own_lengths(child: Mapping[str, Any], parent: Mapping[str, Any]) -> Mapping[str, Any]:
+    "A child of `flat_map` that has another span or caption than its parent must not keep the parent's lengths."
+
+    def is_inherited(name: str) -> bool:
+        return isinstance(child.get(name), Real) and child[name] is parent.get(name)
+
+    own: Sample = {}
+    span, whole = child.get("span"), parent.get("span")
+    if isinstance(span, Span) and span is not whole:
+        if is_inherited("duration") and span.end is not None:
+            own["duration"] = round(span.end - span.start, 6)
+        elif is_inherited("duration"):
+            own["duration"] = child["duration"] - span.start + (whole.start if isinstance(whole, Span) else 0)
+        if is_inherited("frames") and is_inherited("fps"):
+            own["frames"] = np.nan
+    if is_inherited("caption_length") and child.get("caption") is not parent.get("caption"):
+        own["caption_length"] = caption_length(child)
+    if own and is_inherited(PACE) and not is_empty(child[PACE]) and "duration" in child:
+        own[PACE] = float(pace(caption_length(child), own.get("duration", child["duration"])))
+    return {**child, **own} if own else child
 
 
 def _facts(columns: Mapping[str, Any]) -> Facts | None:

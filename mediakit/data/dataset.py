@@ -240,8 +240,9 @@ class Dataset(Visible):
         partial: bool = False,  # Records may have no row, and then get empty columns
     ) -> "Dataset":
         "With the table's columns in each record that has a row there."
-        from mediakit.data.joining import join  # this and the next two need pandas
+        from mediakit.data.joining import join, with_class_numbers  # this and the next two need pandas
 
+        table = with_class_numbers(table, self._classes, partial) if self._classes else table
         records, steps = join(self._records, self._steps, table, partial, self._splits)
         return replace(self, _records=records, _steps=steps)
 

@@ -121,7 +121,7 @@ class Loader:
         on_error: str = "skip",  # "skip" a sample with a `MediaError` and report it, or "raise"
         max_failure_rate: float = 0.8,  # Give up once a larger share of the samples has failed; 1 never gives up
     ) -> None:
-        after = tuple(after)
+        after = tuple(after) if isinstance(after, Iterable) else (after,)
         self._options = {name: value for name, value in locals().items() if name not in ("self", "ds")}
         if not isinstance(ds, Dataset):
             raise TypeError(f"Loader takes a mediakit Dataset, not {type(ds).__name__}; see mk.from_items")

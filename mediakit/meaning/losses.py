@@ -16,6 +16,8 @@ from typing import Any
 
 import pandas as pd
 
+from ..core.identity import digest, step_options
+from ..core.step import declared
 from ..data.dataset import Dataset
 from ..data.named import by_parent, places_of
 from ..data.records import Records
@@ -45,7 +47,12 @@ class Losses:
     def __init__(
         self,
         folder: str | os.PathLike[str],  # It is made when the first losses are added
+        ds: Dataset,  # The dataset that is trained on. The losses of a sample's repeats count as the sample's own
     ) -> None:
+        if not isinstance(ds, Dataset):
+            raise TypeError(f"Losses takes the Dataset that is trained on, not a {type(ds).__name__}")
+        splitting = step_options(tuple(step for step in ds.steps if declared(step).splits))
+        self._ds, self._data = ds, digest([ds._records.fingerprint(), *ds._records.contents(), splitting])
         self.folder, self._name = Path(folder).expanduser().absolute(), uuid.uuid4().hex[:12]
 
     def add(
@@ -60,7 +67,8 @@ class Losses:
         if isinstance(keys, str) or not is_flat or len(values) != len(keys):
             advice = "compute the loss with reduction='none', and take the mean of each sample's own"
             raise ValueError(f"add needs one loss for each of the {len(keys)} keys, not {values!r:.60}; {advice}")
-        line = json.dumps({"version": _VERSION, "time": time.time(), "keys": list(map(str, keys)), "losses": values})
+        about = {"version": _VERSION, "data": self._data, "time": time.time()}
+        line = json.dumps(about | {"keys": list(map(str, keys)), "losses": values})
         self.folder.mkdir(parents=True, exist_ok=True)
         with open(self.folder / f"losses-{self._name}-{os.getpid()}.jsonl", "a", encoding="ascii") as file:
             file.write(line + "\n")
@@ -71,17 +79,18 @@ class Losses:
                 for entry in (json.loads(line) for line in file if line.endswith("\n")):  # else it is being written
                     if entry["version"] != _VERSION:
                         raise ValueError(f"{path} has losses of version {entry['version']!r}; upgrade mediakit")
+                    if entry["data"] != self._data:
+                        advice = "pass the dataset as it was trained on, and give each dataset its own folder"
+                        raise ValueError(f"{path} has losses of other data, or of data that has changed; {advice}")
                     yield from ((entry["time"], *pair) for pair in zip(entry["keys"], entry["losses"], strict=True))
 
-    def table(
-        self,
-        ds: Dataset,  # The dataset that was trained on. The losses of a sample's repeats count as the sample's own
-    ) -> pd.DataFrame:
+    @property
+    def table(self) -> pd.DataFrame:
         "By key: the latest `loss`, the `mean_loss` and `times_seen`. A loss that was NaN counts as infinite."
         rows = pd.DataFrame(self._rows(), columns=["time", "key", "loss"], dtype=object)
         if rows.empty:
             raise FileNotFoundError(f"no losses are logged in {self.folder}")
-        if not (originals := _originals(ds, frozenset(rows["key"]))):
+        if not (originals := _originals(self._ds, frozenset(rows["key"]))):
             raise ValueError(f"the losses are of other data: they have keys such as {rows['key'].iloc[0]!r}")
         rows = rows.sort_values("time", kind="stable")
         by_key = rows["loss"].astype(float).fillna(float("inf")).groupby(rows["key"].map(originals))

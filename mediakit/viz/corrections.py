@@ -10,14 +10,16 @@ from typing import Any
 
 from ..core.lazy_tensors import is_array
 from ..core.samples import Sample
-from ..core.step import Steps
+from ..core.step import Steps, every_step
+from ..data.added_columns import end_of_splits
+from ..data.child_records import OneChild
 from ..data.filtered import steps_through
 from ..data.running.chain import RunSettings
 from ..data.running.job import Record
 from ..data.running.routes import Link
 from ..steps.captions import Captions
 from .mark_file import Caption
-from .marks import with_caption
+from .marks import refuse_if_encoded, with_caption
 from .texts import caption_of
 from .tracing import Traced, first_trace
 
@@ -60,6 +62,11 @@ def _replacing_step(steps: Steps, record: Record, own: Caption | None, seed: int
 
 def check_reach(steps: Steps, record: Record, own: Caption | None) -> None:
     "`steps` include those that add joined columns."
+    refuse_if_encoded(steps)
+    for step in every_step(steps[: end_of_splits(steps)]) if OneChild.of(record).ending else ():
+        if isinstance(step, Captions) and (step.varies or step.trigger or step.replacements):
+            problem = "Captions comes before flat_map, so a clip's corrected caption would miss its trigger and changes"
+            raise ValueError(f"{problem}; put it after flat_map, or correct the file's caption before flat_map")
     steps = steps_through(steps, lambda says: not says.keeps_caption)
     name = _replacing_step(steps, record, own, 0)
     # A step may well replace a caption now and then.

@@ -117,9 +117,16 @@ class DatasetExplorer(Pager):
 
     def like(self, example: int | str) -> None:
         "Sort by likeness to a sample of this page, or to a phrase."
+        self._by_meaning().like(example if isinstance(example, str) else self._at(example))
+
+    def doubt_labels(self) -> None:
+        "Put first the samples whose neighbours have another label."
+        self._by_meaning().doubt_labels()
+
+    def _by_meaning(self) -> MeaningBar:
         if self.meaning is None:
             raise ValueError("the dataset has no embeddings; join some from mk.measure and mk.meaning.embedding")
-        self.meaning.like(example if isinstance(example, str) else self._at(example))
+        return self.meaning
 
     def open(self, place: int) -> None:
         "Show a sample of this page after each step."

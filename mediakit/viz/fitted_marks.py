@@ -22,7 +22,7 @@ from ..data.running.job import Record, ancestors
 from ..decode.stamps import content_of, part_of, span_of
 from ..sources.episodes.frames import ReadFrame
 from .mark_file import MarkFile, Verdict
-from .mark_names import ItemName, MarkNames, is_of_span
+from .mark_names import ItemName, MarkNames, is_of_span, is_same_row, row_head
 
 # %% ../../nbs/viz/fitted_marks.ipynb #c3f92fc6
 def rows_named(records: Records, keys: Collection[str]) -> list[int]:
@@ -39,8 +39,10 @@ def rows_named(records: Records, keys: Collection[str]) -> list[int]:
 
 def _merged(verdicts: list[Verdict]) -> Verdict | None:
     "Copies of one sample may have been marked apart."
-    caption = next((each.caption for each in verdicts if each.caption is not None), None)
-    return verdicts[0]._replace(drop=any(each.drop for each in verdicts), caption=caption) if verdicts else None
+    if not verdicts:
+        return None
+    corrected = next((each for each in verdicts if each.caption is not None), verdicts[0])
+    return verdicts[0]._replace(drop=any(each.drop for each in verdicts), caption=corrected.caption, was=corrected.was)
 
 
 def is_of_child(verdict: Verdict) -> bool:
@@ -103,7 +105,7 @@ class Fitted:
         if records.keys_are_own and not (len(records) and self.names.row(records.record(0))):
             return records, places  # files, whose keys do not move
         for place, record in enumerate(each_record(records, "finding the marked rows")):
-            places.setdefault(self.names.row(record), []).append(place)
+            places.setdefault(row_head(self.names.row(record)), []).append(place)
         return records, places
 
     def _follow_moved_rows(self) -> set[str]:
@@ -111,7 +113,8 @@ class Fitted:
         keys = set[str]()
         for verdict in (each for each in self.verdicts if each.row and each.item and each not in self.applied):
             source, places = self._whole_source
-            alike = map(source.record, places.get(verdict.row, ()))
+            records = map(source.record, places.get(row_head(verdict.row), ()))
+            alike = (record for record in records if is_same_row(self.names.row(record), verdict.row))
             same = [record for record in alike if content_of(self.names.stamp(record)) == content_of(verdict.stamp)]
             # One that is still in its place has only been left out of this dataset.
             if all(record.fields["key"] != verdict.item[0] for record in same):
@@ -122,15 +125,22 @@ class Fitted:
     def _by_stamp(self, record: Record, keys: Iterable[str]) -> list[Verdict]:
         if not (verdicts := [verdict for key in keys for verdict in self.by_key.get(key, ())]):
             return []
-        content, row = content_of(self.names.stamp(record)), self.names.row(record)
-        return [each for each in verdicts if content_of(each.stamp) == content and (not row or each.row in ("", row))]
+        content = content_of(self.names.stamp(record))
+        return self._of_same_text(record, [each for each in verdicts if content_of(each.stamp) == content])
+
+    def _of_same_text(self, record: Record, verdicts: list[Verdict]) -> list[Verdict]:
+        "Less those for another row of the same picture, and the corrections of another caption of it."
+        row = self.names.row(record) if any(each.row for each in verdicts) else ""
+        caption = self.names.caption(record) if any(each.was for each in verdicts) else ""
+        same = (each for each in verdicts if not (row and each.row) or is_same_row(row, each.row))
+        return [each for each in same if each.drop or not caption or each.was in ("", caption)]
 
     def _of_child(self, record: Record, parent: Record, ending: str) -> list[Verdict]:
         found = self._by_stamp(record, [key + ending for key in (parent.key, *parent.made_from)])
         stored = self.names.items.stored(parent) if self.by_item else None
         if known := self.by_item.get(stored.key if stored else parent.fields["key"]):
             item = self.names.item(record)
-            found += [verdict for marked, verdict in known if marked == item]
+            found += self._of_same_text(record, [verdict for marked, verdict in known if marked == item])
         return [each for each in dict.fromkeys(found) if is_of_child(each) and is_of_span(each, span_of(record.fields))]
 
     def _own(self, record: Record) -> list[Verdict]:
@@ -145,7 +155,10 @@ class Fitted:
         stored = self.names.items.stored(record) if self.by_item else None
         known = self.by_item.get(stored.key if stored else record.fields["key"], ())
         if others := [(marked, verdict) for marked, verdict in known if verdict not in found]:
-            found += self.names.covering(record, others)
+            covering = self.names.covering(record, others)
+            # A written folder has its source's samples under other cells and captions.
+            is_copy = stored or self.names.items.of(record).is_stored
+            found += covering if is_copy else self._of_same_text(record, covering)
         return found
 
     def _inherited(self, record: Record) -> list[Verdict]:
@@ -181,6 +194,8 @@ class Fitted:
                 if new.row and verdict.item != new.item:  # its row has moved
                     verdict = new._replace(drop=verdict.drop, caption=verdict.caption)
                 verdict = verdict._replace(item=verdict.item or new.item, **(each or {}).get(row, {}) | changes)
+                if "caption" in changes:
+                    verdict = verdict._replace(was="" if verdict.caption is None else self.names.caption(record))
                 verdicts.difference_update(before)
                 verdicts.add(verdict)
                 replaced.update(before)

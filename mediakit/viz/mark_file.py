@@ -33,7 +33,8 @@ class Verdict(NamedTuple):
     caption: Caption | None = None
     item: tuple[str, ...] = ()  # Its first source's key, which child it is, and a digest of its words and its media
     frames: tuple[int, ...] = ()  # Of a trimmed episode: the first that is kept, and the one after the last
-    row: str = ""  # A digest of a table's row, by which it is found again once its number has changed
+    row: str = ""  # Digests of a table's row and of its cells, by which it is found again once its number has changed
+    was: str = ""  # A digest of the file's caption that `caption` corrects
 
     @property
     def says_something(self) -> bool:
@@ -51,7 +52,7 @@ def _verdict(entry: Any) -> Verdict | None:
     fields: dict[str, Any] = {"item": [], "frames": []} | entry
     given = Verdict(**fields)
     checks = [
-        _is_list([given.key, given.stamp, given.row], str) and isinstance(given.drop, bool),
+        _is_list([given.key, given.stamp, given.row, given.was], str) and isinstance(given.drop, bool),
         isinstance(given.caption, str | None) or _is_list(given.caption, str),
         _is_list(given.item, str, 0, 3) and _is_list(given.frames, int, 0, 2),
     ]
@@ -63,14 +64,14 @@ def _verdict(entry: Any) -> Verdict | None:
 
 def _lines(verdicts: Iterable[Verdict]) -> Iterator[str]:
     for verdict in sorted((each for each in verdicts if each.says_something), key=lambda each: each[:2]):
-        entry = {name: value for name, value in verdict._asdict().items() if value or name not in ("frames", "row")}
+        entry = {name: own for name, own in verdict._asdict().items() if own or name not in ("frames", "row", "was")}
         yield json.dumps(entry, ensure_ascii=False)
 
 # %% ../../nbs/viz/mark_file.ipynb #40af70a9
 @dataclass
 class MarkFile:
     verdicts: list[Verdict] = field(default_factory=list)
-    # For "records" and for "clips": the explorer's ranges by column, and how it picks among duplicates
+    # For each explored dataset: the explorer's ranges by column, and how it picks among duplicates
     choices: dict[str, dict[str, Any]] = field(default_factory=dict)
 
     @classmethod

@@ -8,6 +8,7 @@ __all__ = ['vector_column', 'MeaningBar']
 # %% ../../nbs/viz/meaning_bar.ipynb #2f055a01
 from collections.abc import Mapping
 from functools import cached_property
+from numbers import Integral
 from typing import TYPE_CHECKING
 
 import ipywidgets as widgets
@@ -44,7 +45,7 @@ class MeaningBar:
         self.captions = explorer._button("Doubtful captions", lambda: self._sort(f"{column}_agreement", False), 150)
         self.map_button = explorer._button("Map", self.toggle_map, 100)
         self.colours = control(widgets.Dropdown, 220, description="colour by", options=[("nothing", "")])
-        self.legend, self.count = widgets.HTML(), widgets.HTML()
+        self.legend, self.count, self.notice = widgets.HTML(), widgets.HTML(), widgets.HTML()
         self.selection_row = row(
             self.count,
             explorer._button("Mark these", lambda: self._mark(True), 110),
@@ -52,7 +53,8 @@ class MeaningBar:
             explorer._button("Show all", self._clear),
         )
         self.map_box = widgets.VBox()
-        self.widget = widgets.VBox([row(self.phrase, self.labels, self.captions, self.map_button), self.map_box])
+        controls = row(self.phrase, self.labels, self.captions, self.map_button, self.notice)
+        self.widget = widgets.VBox([controls, self.map_box])
         reveal(self.phrase, f"{column}_model" in self.choice.table)
         reveal(self.captions, f"{column}_agreement" in self.choice.numbers)
         reveal(self.map_box, False)
@@ -83,6 +85,7 @@ class MeaningBar:
             self._colour()
 
     def like(self, example: str | Tile) -> None:
+        had_range = "likeness" in self.choice.ranges
         if isinstance(example, str):
             self.compute("likeness", {"phrase": example})
         else:
@@ -90,6 +93,8 @@ class MeaningBar:
         with self.explorer._unwatched():
             self.phrase.value = example if isinstance(example, str) else ""
         self._sort("likeness", True)
+        cleared = Text("The range on likeness was for the earlier search, and is cleared.", "bad")
+        self.notice.value = markup(cleared) if had_range else ""
 
     def _typed(self) -> None:
         if phrase := self.phrase.value.strip():
@@ -106,18 +111,25 @@ class MeaningBar:
 
     def toggle_map(self) -> None:
         is_hidden = self.map_box.layout.display == "none"
-        self.map_box.children = self.map.widget, row(self.colours, self.legend), self.selection_row
+        self.notice.value = markup(Text("drawing the map…", "quiet"))
+        try:
+            self.map_box.children = self.map.widget, row(self.colours, self.legend), self.selection_row
+        finally:
+            self.notice.value = ""
         names = [name for _, name in self.explorer.sort.options if name not in ("", "key", self.column)]
         self.explorer._offer(self.colours, names)
-        if not self.colours.value and "label_name" in names:
-            self.colours.value = "label_name"
+        if not self.colours.value and "label" in names:
+            self.colours.value = "label"
         reveal(self.map_box, is_hidden)
         self.map_button.description = "Hide map" if is_hidden else "Map"
 
     def _colour(self) -> None:
         if name := self.colours.value:
             self.choice.read(name)
-        legend = self.map.colour(self.choice.table[name] if name else pd.Series(0, self.choice.table.index))
+        values = self.choice.table[name] if name else pd.Series(0, self.choice.table.index)
+        if name == "label" and (classes := self.choice.ds._classes):
+            values = values.map(lambda label: classes[label] if isinstance(label, Integral) else label)
+        legend = self.map.colour(values)
         self.legend.value = markup(legend) if name else ""
 
     def select(self, rows: RowNumbers) -> None:

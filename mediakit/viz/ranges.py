@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..stored.measures.taking import ALWAYS
 from .choosing import Choice
 from .parts import Photo
 from .plots import histogram, plotted
@@ -78,9 +79,9 @@ class Ranges(Live):
             RangeCard.of(name, numbers, list(self.choice.lost)) for name, numbers in varied.items() if name not in drawn
         ]
         is_changed = bool(new) or len(current) < len(self.cards)
-        if is_changed:  # the row scrolls sideways, so what is in use goes first
+        if is_changed:  # the row scrolls sideways, so what is in use goes first, and then what was asked for
             in_use = {*computed, *self.choice.ranges}
-            self.cards = sorted([*current, *new], key=lambda card: card.name not in in_use)
+            self.cards = sorted([*current, *new], key=lambda card: (card.name not in in_use, card.name in ALWAYS))
         with self.hold_sync():
             self.state = {str(place): self._state(card) for place, card in enumerate(self.cards)}
             if is_changed:

@@ -8,9 +8,11 @@ __all__ = ['Compute', 'SavedChoices']
 # %% ../../nbs/viz/saved_choices.ipynb #7f14d498
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 from ..data.columns import table_of
+from ..decode.stamps import content_of
 from .choosing import Choice
 from .mark_file import MarkFile
 
@@ -29,7 +31,13 @@ def _entries(choice: Choice) -> dict[str, Any]:
 class SavedChoices:
     def __init__(self, choice: Choice) -> None:
         self.choice, self.saved = choice, dict[str, Any]()
-        self.kind = "clips" if choice.explored._splits else "records"
+
+    @cached_property
+    def kind(self) -> str:
+        "The dataset's name in the file."
+        records = self.choice.ds._indexed
+        first = content_of(self.choice.fitted.names.stamp(records.record(0))) if len(records) else ""
+        return f"{'clips' if self.choice.explored._splits else 'records'} {first}"
 
     def _restore_range(self, name: str, entry: Mapping[str, Any], compute: Compute | None) -> None:
         choice = self.choice
@@ -44,7 +52,8 @@ class SavedChoices:
     def restore(self, compute: Compute | None) -> None:
         "What does not fit this dataset stays in the file, for the one that it was set for."
         choice = self.choice
-        entries = {} if choice.is_stream else MarkFile.read(choice.marks.path).choices.get(self.kind, {})
+        stored = {} if choice.is_stream else MarkFile.read(choice.marks.path).choices
+        entries = stored.get(self.kind, {}) if stored else {}
         for name, entry in entries.items():
             if name != "dedupe":
                 with suppress(ValueError):

@@ -13,6 +13,7 @@ import pandas as pd
 import traitlets
 
 from ..core.step import Steps
+from ..data.child_records import OneChild
 from ..data.running.job import Record
 from .choosing import Choice
 from .corrections import stored_caption
@@ -44,6 +45,8 @@ class TileSection(NamedTuple):
 def make_tiles(steps: Steps, records: Mapping[int, Record], seed: int, classes: Sequence[str] = ()) -> dict[int, Tile]:
     tiles = {}
     for (row, record), trace in zip(records.items(), first_traces(steps, list(records.values()), seed), strict=True):
+        if (child := OneChild.of(record)).lost and child.ending:  # the only picture is that of its whole file
+            trace = trace._replace(pictured={})
         stored = stored_caption(trace.stored)
         sample = trace.job.sample or trace.stored
         label = label_text(sample, classes) if sample.get("label") is not None else ""
@@ -74,7 +77,7 @@ def _state(choice: Choice, tile: Tile, names: Sequence[str]) -> dict[str, Any]:
     marked, caption, why = standing(choice, tile)
     lines: list[Part] = [Key(tile.record.key, SIDE)]
     if values := [_value(choice, name, tile.row) for name in names if name not in ("key", "caption")]:
-        lines.append(Text(", ".join(values), "title", SIDE, 2))
+        lines.append(Text(", ".join(values), "title", SIDE, 3))
     text = tile.caption if caption is None else f"✎ {caption_of({'caption': caption})}"
     lines.append(Text(text, width=SIDE, lines=2))
     frames = verdict.frames if (verdict := choice.fitted.rows.get(tile.row)) else ()

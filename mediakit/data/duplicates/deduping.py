@@ -76,9 +76,13 @@ def _original(items: Items, record: Record, child: str) -> _Original:
     return _Original((record.route, item.chat or item.key), picture, item.words)
 
 
+def _is_inherited(value: Any, of_record: Any) -> bool:
+    return value is of_record or (type(value) is type(of_record) and bool(np.array_equal(value, of_record)))
+
+
 def _samples(source: Stream, steps: Steps, children: bool, names: list[str], filters: Chain | None) -> Iterator[Sample]:
     "Those that pass the `filters`. The others are not compared, and are dropped in their turn."
-    chain, items = Chain(steps), Items(steps)
+    chain, opening, items, by = Chain(steps), Chain(source_steps(steps)), Items(steps), names[0]
     with closing(source.read(Share(buffer_bytes=2**24))) as records:
         for record, _ in records:
             passed = filters and [job.numbers for job in results(filters, record) if job.error is None]
@@ -87,9 +91,12 @@ def _samples(source: Stream, steps: Steps, children: bool, names: list[str], fil
             if not children:
                 yield fields_of(chain, record, names) | {_ORIGINAL: _original(items, record, "")}
                 continue
+            of_record = fields_of(opening, record, [by]).get(by)
             for job in results(chain, record):
                 if not job.dropped and (not passed or any(own[: len(job.numbers)] == job.numbers for own in passed)):
-                    yield job.result() | {"key": job.key, _ORIGINAL: _original(items, record, suffix(job.numbers))}
+                    # What the clips of a file have from that file does not make them copies of each other.
+                    child = "" if _is_inherited(job.result().get(by), of_record) else suffix(job.numbers)
+                    yield job.result() | {"key": job.key, _ORIGINAL: _original(items, record, child)}
 
 
 def spare_copies(source: Stream, steps: Steps, keep: Any, by: str, threshold: float | None) -> list[str]:

@@ -13,6 +13,7 @@ from typing import Any
 from ...core.errors import Filtered, MediaError
 from ...core.global_generators import seed_globals
 from ...core.samples import Sample
+from ..added_columns import with_own_lengths
 from .chain import Chain, RunSettings, move_on
 from .child_progress import ChildProgress
 from .job import AnyJob, Excluded, Job, suffix
@@ -38,7 +39,7 @@ def _made(chain: Chain, job: Job, link: Link, settings: RunSettings) -> Iterator
             return
         if not isinstance(item, Mapping | MediaError | Filtered):
             raise TypeError(f"flat_map's function must give dicts, not a {type(item).__name__}")
-        yield item
+        yield with_own_lengths(item, job.result()) if isinstance(item, Mapping) else item
         if settings.seeding and link.says.global_rng is not False:  # other samples' steps may have run in between
             seed_globals(settings.seed, settings.epoch, job.key, link.name, link.turn, number)
         item = chain.invoke(link, lambda *_, **__: next(items, _END), job.result(), given)

@@ -24,7 +24,7 @@ from ...core.limits import MAX_PIXELS
 from ...core.step import every_step, step_name
 from ...core.timeline import Frames
 from ...data.dataset import Dataset
-from ...data.joining import TABLE
+from ...data.joining import TABLE, Stamps
 from ...io.storage import unless_read_only
 from ...sources.episodes.frames import ReadFrame
 from ...steps.bucket import Bucket
@@ -100,6 +100,7 @@ def measure(
     if home:
         with unless_read_only():
             write_table(pa.Table.from_pandas(pd.DataFrame(table)), home / TABLE)
+    Stamps.note(table)
     if (report := table.report).failed:
         first = next(drop for drop in report._drops if drop.outcome == "failed")
         problem = f"measure: {report.failed:,} of {report.read:,} samples failed, such as {first}"
