@@ -66,6 +66,7 @@ website:
               - sources/table.ipynb
               - sources/roles/table_cells.ipynb
               - sources/sounds.ipynb
+              - sources/sound_sets.ipynb
               - sources/roles/roles.ipynb
               - sources/roles/boxes.ipynb
               - sources/shards.ipynb

@@ -196,3 +196,9 @@ def test_check_names_the_sounds_of_a_mixed_folder(tmp_path, capsys):
     assert "notes/c.wav; --media audio reads them" in capsys.readouterr().out
     assert main(["check", str(tmp_path), "--workers", "0", "--media", "audio"]) == 0
     assert "left out" not in capsys.readouterr().out
+
+
+def test_the_copy_with_a_transcript_stays(tmp_path):
+    files = {"a.wav": as_wav(sentence(0, sample_rate=32000)), "b.wav": as_wav(sentence(0)), "b.txt": "Its words."}
+    ds = mk.from_folder(write_files(tmp_path, files))
+    assert [sample["key"] for sample in ds.join(measure(ds, measures=["fingerprint"])).dedupe()] == ["b.wav"]

@@ -16,6 +16,7 @@ from helpers import write_files
 import mediakit as mk
 from mediakit.core.audio import as_wav
 from mediakit.core.unused_fields import unread_in
+from mediakit.sources.sound_sets import open_sounds
 
 RATE, QUIET = 8000, {"workers": 0, "progress": False}
 TEXTS = ['"It began, he said', "plain words, NA", 'and ended at dusk"', '"Wholly quoted"', 'a "b" c']
@@ -265,3 +266,82 @@ def test_kaldi_and_lhotse_are_named(home):
             mk.from_table(write_files(home, {"a.jsonl": lines([row]), "a.wav": wav(0, 3)}) / "a.jsonl")
     ds = mk.from_table("a.jsonl", path="{recording_id}.wav", span=("start", "duration"))
     assert heard(ds) == [(1, "hello there")] and not Path("ran").exists()
+
+
+def test_one_label_in_each_row_may_still_be_multi_hot(home):
+    write_files(home, sounds("audio/s{}.wav", 2) | {"a.csv": "id,positive_labels\ns0,a\ns1,b\n"})
+    assert labels_of(mk.from_table("a.csv", labels=True)) == [[1, 0], [0, 1]]
+    assert labels_of(mk.from_table("a.csv", labels=["c", "b", "a"])) == [[0, 0, 1], [0, 1, 0]]
+    write_files(home, {"test.csv": "id,labels\ns0,b\ns1,c\n"})
+    assert [sample["label"] for sample in mk.from_table("test.csv", labels=True)] == [0, 1]
+    write_files(home, {"train.csv": 'id,labels\ns0,"a,b"\ns1,"b,c"\n'})
+    assert labels_of(mk.from_table("test.csv", labels=True)) == [[0, 1, 0], [0, 0, 1]]
+    pictures = pd.DataFrame({"path": ["a.jpg", "b.jpg"], "class_labels": ["a", "b"]})
+    assert [sample["label"] for sample in mk.from_table(pictures, root=home, labels=True)] == [0, 1]
+
+
+def test_a_cut_sound_may_be_shorter_than_its_row_says(home):
+    write_files(home, {"a.wav": wav(0, 3), "a.csv": "path,start_seconds,end_seconds\na.wav,20,30\n"})
+    assert decoded(mk.from_table("a.csv"))[0]["audio"].duration == 3
+    with pytest.raises(mk.MediaError, match="if they count milliseconds"):
+        decoded(mk.from_table(write_files(home, {"a.csv": "path,start,end\na.wav,200,900\n"}) / "a.csv"))
+
+
+@pytest.mark.parametrize("good", [1, 3])
+def test_a_short_row_of_ljspeech_spoils_no_other(home, good):
+    rows = [f"LJ-{n}|it was the year 1|it was the year one" for n in range(good)] + ['LJ-3|"only raw', "LJ-4|raw too"]
+    write_files(home, sounds("wavs/LJ-{}.wav") | {"metadata.csv": lines(rows)})
+    assert [sample["caption"] for sample in mk.from_table(home)] == ["it was the year one"] * good + ["", ""]
+
+
+def urbansound(home):
+    table = "slice_file_name,start,end,fold,class\n1-3.wav,5,5.1,1,dog\n0-3.wav,7,7.1,0,bell\n"
+    return write_files(home, sounds("audio/fold{0}/{0}-3.wav", 2) | {"metadata/sounds.csv": table})
+
+
+def test_urbansound(home):
+    for root in (None, urbansound(home) / "audio", home):
+        ds = mk.from_table("metadata/sounds.csv", roles={"class": "label"}, labels=True, root=root)
+        assert [(level(sample), sample["label"]) for sample in decoded(ds)] == [(1, 1), (0, 0)]
+    with pytest.raises(FileNotFoundError, match="nowhere' does not exist"):
+        mk.from_table("metadata/sounds.csv", root="nowhere")
+    with pytest.raises(ValueError, match="root="):
+        mk.from_table(write_files(home, {"audio/fold0/1-3.wav": wav(5)}) / "metadata/sounds.csv")
+
+
+def classes_in(source):
+    from transformers import Wav2Vec2FeatureExtractor
+
+    (batch,) = mk.recipes.speech(source, Wav2Vec2FeatureExtractor(), train=False, workers=0)
+    return batch.inputs["labels"].tolist()
+
+
+def test_the_recipe_takes_no_other_folders_for_classes(home):
+    for folder in (urbansound(home), home / "audio"):
+        with pytest.raises(ValueError, match=r"mk\.from_table\(.*sounds\.csv"):
+            classes_in(folder)
+    shutil.rmtree("metadata")
+    with pytest.raises(ValueError, match="only class would be 'audio'"):
+        classes_in(home)
+    assert classes_in("audio") == [0, 1]
+    write_files(home, {"audio/metadata.csv": "file_name,label\nfold0/0-3.wav,z\nfold1/1-3.wav,a\n"})
+    assert classes_in("audio") == [1, 0]
+
+
+def test_the_recipe_opens_what_the_sources_do(home):
+    datasets = pytest.importorskip("datasets")
+    table = pa.table({"audio": [{"bytes": wav(n), "path": f"{n}.wav"} for n in range(2)], "label": ["z", "a"]})
+    (home / "hub/data").mkdir(parents=True)
+    pq.write_table(table, "hub/data/train-0.parquet")
+    mk.write_shards(ds := mk.from_table(table, labels=True), "shards", **QUIET)
+    mk.write_folder(ds, "folder", **QUIET)
+    for source in ("hub", "hub/data", datasets.Dataset(table), "shards", "shards/*.tar", "folder"):
+        assert classes_in(source) == [1, 0], source
+
+
+@pytest.mark.filterwarnings("ignore:the caption is empty")
+def test_the_recipe_refuses_unread_transcripts_at_once(home):
+    write_files(home, sounds("clips/cv_{}.wav", 1) | {"train.tsv": "path\tsentence\ncv_0.wav\thello there\n"})
+    with pytest.raises(ValueError, match=r"train\.tsv"):
+        open_sounds(home, has_classes=False)
+    assert heard(open_sounds("train.tsv", has_classes=False)) == [(0, "hello there")]

@@ -9,6 +9,7 @@ from torchvision.transforms import v2
 from transformers import ASTFeatureExtractor, Wav2Vec2FeatureExtractor, WhisperFeatureExtractor
 
 import mediakit as mk
+from mediakit.core.audio import as_wav
 from mediakit.core.limits import Limits
 from mediakit.decode.audio.plain import read_plain
 from mediakit.decode.audio.track import Track
@@ -325,3 +326,23 @@ def test_each_transform_goes_to_its_own_media():
 def test_a_transform_that_would_do_nothing_or_harm_is_refused(steps, message):
     with pytest.raises(TypeError, match=message):
         of(ramp(1)).map(*steps)[0]
+
+
+def test_a_span_cuts_a_given_sound_once():
+    for span in (mk.Span(1, 3), mk.Span(2)):
+        ds = of(ramp(4), span=span).map(mk.Decode(**MONO))
+        first = round(span.start * RATE)
+        for own in (ds, ds.map(mk.Decode(**MONO)), mk.from_items(list(ds)).map(mk.Decode(**MONO))):
+            assert places(own[0]["audio"].samples) == list(range(first, first + 2 * RATE))
+    assert of(ramp(4), span=mk.Span(1, 3)).map(mk.Speech(Wav2Vec2FeatureExtractor()))[0]["input_values"].shape == (
+        32000,
+    )
+    assert of(ramp(2), span=mk.Span(5, 7)).map(mk.Decode())[0]["audio"].duration == 2
+
+
+@pytest.mark.parametrize("count", [4, 6, 8])
+def test_a_wav_that_names_no_speakers_is_mixed_equally(count):
+    file = as_wav(audio(np.eye(count).repeat(100, 1) / 2))
+    for part in ({}, {"start": 0.001}):
+        mixed = mk.read_audio(file, sample_rate=RATE, channels=1, **part).samples
+        torch.testing.assert_close(mixed, torch.full_like(mixed, 0.5 / count))

@@ -3,6 +3,7 @@
 import json
 import pickle
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -284,3 +285,100 @@ def test_a_state_is_refused_for_another_extractor():
 
     with pytest.raises(ValueError, match="processor"):
         loader(do_normalize=False).load_state_dict(loader().state_dict())
+
+
+def prompt_of(whisper, row, **options):
+    labels = mk.Speech(whisper, **options)(sound(noise(800), **{"caption": "a"} | row))["labels"]
+    return whisper.decode(labels[:2])
+
+
+@pytest.mark.parametrize(
+    ("row", "code"),
+    [
+        *(({name: "de"}, "de") for name in ("lang", "Language", "language_code", "sourceLang", "lang_id")),
+        ({"source_lang": "de", "target_lang": "de-AT", "lang": "German"}, "de"),
+        ({"lang_id": 19, "language_score": "0.9", "language_family": "Romance", "slang": "no"}, "fr"),
+        ({"language": "Mandarin Chinese", "locale": "cmn_hans_cn"}, "zh"),
+        *(({"locale": own}, code) for own, code in {"nb-NO": "no", "jv": "jw", "fil": "tl"}.items()),
+    ],
+)
+def test_any_column_that_says_language_gives_it(whisper, row, code):
+    assert prompt_of(whisper, row, language="fr") == f"<|{code}|><|transcribe|>"
+
+
+def test_a_language_in_doubt_is_refused_and_can_be_settled(whisper):
+    pair = {"source_lang": "de", "target_lang": "en"}
+    for row in (pair, {"native_language": "Spanish"}, {"locale": "kab"}):
+        with pytest.raises(mk.MediaError, match="language_column=False"):
+            prompt_of(whisper, row, language="fr")
+        ds = mk.from_items([sound(noise(800), caption="a", **row)])
+        (batch,) = mk.recipes.speech(ds, whisper, language="fr", language_column=False, workers=0)
+        assert whisper.decode(batch["labels"][0, :1]) == "<|fr|>"
+    assert prompt_of(whisper, pair, language_column="source_lang") == "<|de|><|transcribe|>"
+    assert prompt_of(whisper, pair, task="translate") == "<|de|><|translate|>"
+    with pytest.raises(mk.MediaError, match="only into English"):
+        prompt_of(whisper, {"source_lang": "en", "target_lang": "de"}, task="translate")
+
+
+def test_translating_needs_the_translation_as_the_caption(whisper):
+    row = {"caption": "Hallo", "translation": "Hello", "locale": "de"}
+    with pytest.raises(ValueError, match="caption='translation'"):
+        prompt_of(whisper, row, task="translate")
+    assert prompt_of(whisper, row | {"caption": "hello."}, task="translate") == "<|de|><|translate|>"
+    assert prompt_of(whisper, row) == "<|de|><|transcribe|>"
+
+
+@pytest.mark.parametrize(("write", "read"), [(mk.write_shards, mk.from_shards), (mk.write_folder, mk.from_folder)])
+def test_a_cut_is_still_known_after_writing(english, tmp_path, write, read):
+    from mediakit.testing.samples import sample_folder
+
+    def written(ds):
+        write(ds, folder := tmp_path / str(len(list(tmp_path.iterdir()))), workers=0, progress=False)
+        return read(folder)
+
+    ds = mk.from_items([sound(noise(3 * RATE), caption="All of it."), sound(noise(RATE), caption="Short.")])
+    chunks = written(ds.flat_map(mk.Chunks(seconds=2, tail="keep")))
+    assert drops(chunks.map(english)) == drops(written(chunks).map(english)) == ["cut_transcript"] * 2
+    assert drops(chunks.map(lambda sample: sample | {"caption": "Heard anew."}, english)) == []
+    crop = mk.Decode(clips=mk.clips.seconds(2, position="center"), sample_rate=RATE, channels=1)
+    assert drops(written(ds.map(crop)).map(english)) == ["cut_transcript"]
+    video = mk.from_items([{"video": sample_folder() / "videos/red_circle_right.mp4", "caption": "A tone."}])
+    pieces = video.flat_map(mk.Bucket(resolution=64, frames=8, extract="head"))
+    clip = video.map(mk.Decode(clips=mk.clips.window(8, position="center"), size=16, audio=True))
+    for ds in (pieces, written(pieces), written(clip), written(video.map(mk.Bucket(resolution=64, frames=8)))):
+        assert drops(ds.map(english)) == ["cut_transcript"]
+    assert drops(written(video).map(english)) == []
+
+
+def test_a_stored_cut_is_read(english):
+    stored = Path(__file__).with_name("stored") / "cut_text_v1"
+    for ds in (mk.from_shards(stored / "shard.tar"), mk.from_folder(stored / "folder")):
+        assert (len(list(ds)), drops(ds.map(english))) == (3, ["cut_transcript"] * 2)
+
+
+def test_a_function_that_crops_is_noticed(english):
+    ds = mk.from_items([sound(np.pad(noise(2 * RATE), RATE), caption="All of it.")])
+
+    def after(function):
+        return drops(ds.map(mk.Decode(sample_rate=RATE, channels=1), mk.Augment([function, mk.Gain()]), english))
+
+    assert after(lambda x: x[:, : 2 * RATE]) == after(lambda x: x[:, 20_001:] / 2) == ["cut_transcript"]
+    assert after(lambda x: x[:, RATE:-RATE]) == after(lambda x: x[:, ::2]) == []
+
+
+def test_the_recipe_loses_no_sample_in_silence():
+    extractor = transformers.ASTFeatureExtractor(max_length=100)
+    ds = mk.from_items([sound(noise(RATE), label=0), sound(noise(RATE // 2), label=0), sound(noise(2 * RATE), label=0)])
+    for slow in (mk.Speed(0.5), lambda wave: wave.repeat_interleave(2, 1)):
+        (batch,) = mk.recipes.speech(ds.take(2), extractor, augment=[slow], workers=0)
+        assert len(batch["key"]) == 2 and batch["input_values"][0, 90].std() > 0 < batch["input_values"][1, 90].std()
+    loader = mk.recipes.speech(ds, extractor, train=False, workers=0, max_failure_rate=1)
+    with pytest.warns(UserWarning, match="longer than the model's window"):
+        list(loader)
+    assert (loader.report().delivered, loader.report().failed) == (2, 1)
+
+
+def test_speech_that_is_over_budget_is_not_to_be_cropped(english):
+    ds = mk.from_items([sound(noise(2 * RATE), caption="a"), sound(noise(800), caption="b")]).map(english)
+    with pytest.warns(UserWarning, match="mk.Subtitles"):
+        list(mk.Loader(ds, batch_seconds=1, workers=0, max_failure_rate=1))

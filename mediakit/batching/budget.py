@@ -17,7 +17,7 @@ from .collate import Collate
 from .token_batches import round_up
 from ..core.clip import Clip
 from ..core.errors import MediaError
-from ..core.heard import Heard, seconds_in
+from ..core.heard import Heard, seconds_in, transcript_of
 from ..core.lazy_tensors import is_array
 from ..core.notes import Notes
 from ..core.notices import notify
@@ -121,7 +121,11 @@ class Budget:
             raise ValueError(f"{problem}; add mk.Decode or mk.Speech, or use batch_size=")
         length = ceil(1000 * seconds - 1e-6)
         if length > limit and not planned:  # a plan may rest on a guess, and a later step may crop the sample
-            message = f"{seconds:.2f} s do not fit in batch_seconds={self.batch_seconds:g}; see mk.clips.seconds"
+            is_speech = sample.get("video") is None and transcript_of(sample)
+            advice = (
+                "raise it, or cut sound and text together with mk.Subtitles" if is_speech else "see mk.clips.seconds"
+            )
+            message = f"{seconds:.2f} s do not fit in batch_seconds={self.batch_seconds:g}; {advice}"
             raise MediaError(message, reason="over_budget")
         return min(length, limit)
 

@@ -6,17 +6,11 @@
 __all__ = ['speech']
 
 # %% ../../nbs/recipes/speech.ipynb #be7ccd75
-import os
 from collections.abc import Sequence
 from typing import Any
 
 import mediakit as mk
-
-
-def _sounds(source: str | os.PathLike[str], has_classes: bool) -> mk.Dataset:
-    if os.path.isdir(os.path.expanduser(source)):
-        return mk.from_folder(source, media="audio", labels=has_classes)
-    return mk.from_table(source, media="audio", labels=has_classes)
+from ..sources.sound_sets import open_sounds
 
 
 class _SoundAlone(mk.Step):
@@ -31,11 +25,13 @@ class _SoundAlone(mk.Step):
 
 
 def speech(
-    source: str | os.PathLike[str] | mk.Dataset,  # A folder or a table of sounds with transcripts or classes
+    source: Any,  # Sounds with transcripts or classes: a folder, shards, whatever `from_table` takes, or a `Dataset`
     processor: Any,  # The processor of Whisper or of a CTC model, or a classifier's feature extractor
     *,
-    train: bool = True,  # Shuffle and augment; False gives every sound once, as it is
+    train: bool = True,  # Shuffle and augment; False gives every sound once, as it is, and fails one that is too long
     language: str | None = None,  # For Whisper, such as "en": the language of samples that have none in a column
+    # The column of each sample's language; by default any whose name says so. False gives every sample `language`
+    language_column: str | bool | None = None,
     task: str | None = None,  # For Whisper, "transcribe" (the default) or "translate", where no column says
     seconds: float | None = None,  # For a classifier: crop or pad each sound to this length
     augment: Sequence[Any] = (),  # Transforms of sound, such as `mk.Gain()`. `mk.SpecAugment()` is run on the features
@@ -44,10 +40,11 @@ def speech(
     **loader: Any,  # More options for `Loader`, such as `workers`, `seed` and `device`
 ) -> mk.Loader:
     "Batches whose `inputs` are the model's features, masks and labels."
-    step, has_classes = mk.Speech(processor, language=language, task=task), not hasattr(processor, "tokenizer")
+    too_long, has_classes = "drop" if train else "fail", not hasattr(processor, "tokenizer")
+    step = mk.Speech(processor, language=language, language_column=language_column, task=task, too_long=too_long)
     if seconds is not None and not has_classes:
         raise ValueError("seconds= would crop a sound under its whole transcript; cut long ones with mk.Subtitles")
-    ds = source if isinstance(source, mk.Dataset) else _sounds(source, has_classes)
+    ds = source if isinstance(source, mk.Dataset) else open_sounds(source, has_classes)
     of_waves = [own for own in augment if train and not isinstance(own, mk.SpecAugment)]
     of_features = [own for own in augment if train and isinstance(own, mk.SpecAugment)]
     if seconds is not None or of_waves:
@@ -55,7 +52,8 @@ def speech(
         position = "random" if train else "center"
         crop: dict[str, Any] = {} if seconds is None else {"clips": mk.clips.seconds(seconds, position=position)}
         ds = ds.map(_SoundAlone(), mk.Decode(only="audio", sample_rate=rate, channels=1, **crop))
-    ds = (ds.map(mk.Augment(of_waves, only="audio")) if of_waves else ds).map(step)
+    longest = min(filter(None, (step.max_seconds, batch_seconds)), default=None)
+    ds = (ds.map(mk.Augment(of_waves, only="audio", max_seconds=longest)) if of_waves else ds).map(step)
     ds = ds.map(mk.Augment(of_features, only="audio")) if of_features else ds
     options = {"shuffle": train, "uneven": "stop" if train else "keep", **loader}
     if batch_size is None and batch_seconds is None:

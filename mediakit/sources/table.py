@@ -21,7 +21,7 @@ from .containers.row_records import Container, row_source
 from .labels import Labels
 from .roles.roles import Roles, checked_roles
 from .roles.row_files import Root, RowFiles
-from .roles.sound_tables import refuse_lhotse, refuse_overlap, with_sounds_found
+from .roles.sound_tables import refuse_lhotse, refuse_missing_root, refuse_overlap, with_sounds_found
 from .roles.table_cells import Cells
 from .roles.table_columns import Columns, ReadRow, field_name
 from .roles.table_options import TableOptions
@@ -57,6 +57,7 @@ def _table(opened: Opened, prefix: str, options: TableOptions, cells: Cells, roo
         columns = replace(columns, reader=replace(columns.reader, files=replace(files, roots=roots)))
     if not options.roles:
         refuse_lhotse(opened, columns)
+    refuse_missing_root(opened, columns, rooted.roots, options.path)
     columns = with_sounds_found(opened, columns, has_root=bool(rooted.roots))
     spans = cells.spans.names if cells.spans else ()
     known: dict[Any, str] = {

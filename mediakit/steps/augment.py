@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from ..core.clip import Clip
-from ..core.errors import MediaError, check_choice, check_count
+from ..core.errors import MediaError, check_choice, check_count, check_positive
 from ..core.heard import Heard
 from ..core.identity import built_in
 from ..core.media import MEDIA_KINDS, PICTURE_KINDS, media_of
@@ -89,12 +89,17 @@ class Augment(Step):
     views: int = 1  # Draw this many times, for batches of `[B,V,...]`
 
     only: str | None = None  # "pictures" or "audio": give all the transforms to that, and pass over other samples
+    max_seconds: float | None = (
+        None  # Skip a transform where it would make a sound that fits this length longer than it
+    )
     global_rng = keeps_caption = varies = True
 
     def __post_init__(self) -> None:
         given = self.transforms if isinstance(self.transforms, list | tuple) else [self.transforms]
         object.__setattr__(self, "transforms", tuple(map(built_transform, given)))
         check_count("views", self.views)
+        if self.max_seconds is not None:
+            check_positive("max_seconds", self.max_seconds)
         if self.only is not None:
             check_choice("only", self.only, ("pictures", "audio"))
         is_sounds = [self.only == "audio" or (not self.only and takes_rate(own)) for own in self.transforms]
@@ -107,8 +112,9 @@ class Augment(Step):
             object.__setattr__(self, "global_rng", False)
 
     def identity(self) -> dict[str, Any]:
-        "An unused `only` is left out, so that what was stored without it stays current."
-        return {name: value for name, value in (Step.identity(self) or {}).items() if name != "only" or value}
+        "An unused option for sound is left out, so that what was stored without it stays current."
+        options = (Step.identity(self) or {}).items()
+        return {name: value for name, value in options if name not in ("only", "max_seconds") or value}
 
     def _those(self, for_sound: bool) -> list[Any]:
         "The transforms that are known to be for sound, or the others."
@@ -206,7 +212,7 @@ class Augment(Step):
             sample = self._with_pictures_varied(sample, rng)
         elif self.keep_original:
             sample = sample | {"unaugmented": sample[Notes.of(sample).get(Heard).field or "audio"]}
-        return with_sound_varied(sample, self._in_order(for_sound, rng), rng) if for_sound else sample
+        return with_sound_varied(sample, self._in_order(for_sound, rng), rng, self.max_seconds) if for_sound else sample
 
     def __call__(self, sample: Sample, rng: np.random.Generator | None = None) -> Sample:
         notes, rng = Notes.of(sample), np.random.default_rng(rng)

@@ -16,6 +16,7 @@ import numpy as np
 
 from ..core.errors import Filtered, MediaError, check_choice, check_count, check_positive, check_share
 from ..core.geometry import NO_BARS, Placement, inside_size
+from ..core.heard import with_cut_noted
 from ..core.identity import built_in
 from ..core.limits import MAX_PIXELS, Limits
 from ..core.notes import Notes
@@ -313,6 +314,7 @@ class Bucket(Step):
             firsts = starts(str(self.extract), total, length, self.stride, self.count)
             for span, clips in self._clips(video, firsts, length):
                 child = Notes.add(with_span(sample, span), OpenedVideo(), clips=clips, frames=length)
+                child = with_cut_noted(child) if length < total else child
                 yield self._placed(child, kind, whole, (length, size), rng)
 
     def __call__(self, sample: Sample, rng: np.random.Generator | None = None) -> Any:

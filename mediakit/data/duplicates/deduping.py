@@ -30,6 +30,13 @@ from ..running.job import Record, suffix
 
 # %% ../../../nbs/data/duplicates/deduping.ipynb #31c814ef
 _SIZE = ["height", "width", "bars", "file_bytes"]
+_TEXT = ["kind", "caption_length"]
+
+
+def _is_transcribed_sound(table: pd.DataFrame) -> NDArray[np.bool_]:
+    own = table.reindex(columns=_TEXT)
+    lengths = pd.to_numeric(own["caption_length"], errors="coerce").to_numpy(float, na_value=np.nan)
+    return np.asarray(own["kind"].astype(str).isin(["audio"]).to_numpy() & (lengths > 0))
 
 
 def _merit(table: pd.DataFrame, keep: str | None) -> NDArray[np.float64]:
@@ -42,7 +49,8 @@ def _merit(table: pd.DataFrame, keep: str | None) -> NDArray[np.float64]:
         weight = pd.to_numeric(size["file_bytes"], errors="coerce").to_numpy(float)
         # Of equals, the one that was compressed least. This adds less than one pixel.
         pixels = (sides - bars[:, :2] - bars[:, 2:]).prod(1)
-        return np.asarray(np.nan_to_num(pixels) + np.nan_to_num(np.log1p(weight)) / 64)  # a sound has no pixels
+        merit = np.nan_to_num(pixels) + _is_transcribed_sound(table)  # a sound has no pixels
+        return np.asarray(merit + np.nan_to_num(np.log1p(weight)) / 64)
     for name in (name for name in columns_in(keep) if name not in table.columns):
         raise ValueError(f"dedupe: keep={keep!r} needs a column {name!r}, and there is none")
     try:
@@ -96,7 +104,7 @@ def spare_copies(source: Stream, steps: Steps, keep: Any, by: str, threshold: fl
     "The keys to leave out."
     if not isinstance(keep, str | None):
         raise TypeError(f"keep is a column, an expression of columns or 'first', not {keep!r}")
-    names = [] if keep == "first" else _SIZE if keep is None else columns_in(keep)
+    names = [] if keep == "first" else [*_SIZE, *_TEXT] if keep is None else columns_in(keep)
     names, end = list(dict.fromkeys([by, *names])), _children_end(steps)
     filters = filter_chain(steps, "dedupe") if any(declared(step).filters for step in every_step(steps[end:])) else None
     if isinstance(source, Records) and not (end or filters):

@@ -98,7 +98,7 @@ REASONS = {
         ),
         "bad_prompt": (
             "Whisper does not know the sample's language or task, or its time tokens do not fit the tokenizer",
-            "Mend the cell that the message names",
+            "Mend the cell that the message names, or pass language_column=",
         ),
         "no_tokens": ("There are no stored tokens, and no tokenizer", "Pass a tokenizer"),
         "token_mismatch": ("Its stored tokens do not fit the tokenizer", "Tokenize it again"),
@@ -155,7 +155,7 @@ REASONS = {
         "min_frames": ("It gives fewer frames than the recipe needs", "Lower min_frames="),
         "no_frame_bucket": ("The trainer's file has no frame bucket for videos", "Add one to frame_buckets"),
         "too_long": (
-            "It has too many tokens, or too long a sound",
+            "It has too many tokens, or too long a sound; in an evaluation, the speech recipe fails it",
             "Raise max_length= or truncate; cut a sound by its subtitles",
         ),
         "undesirable": ("The record marks its answer as a bad one", "Pass undesirable='keep', if you want it"),

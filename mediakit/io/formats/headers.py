@@ -14,7 +14,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from difflib import SequenceMatcher
-from itertools import takewhile
+from itertools import takewhile, zip_longest
 from statistics import mean
 from typing import NamedTuple
 
@@ -130,6 +130,21 @@ def _likeness(one: str, other: str) -> float:
     return SequenceMatcher(None, one[:150].casefold(), other[:150].casefold()).ratio()
 
 
+def _are_alike(one: Sequence[str], other: Sequence[str]) -> bool:
+    "Of two columns, in the rows that have both."
+    pairs = [pair for pair in zip(one, other, strict=True) if all(pair)]
+    return bool(pairs) and mean(_likeness(*pair) for pair in pairs) > 0.75
+
+
+def _piped_columns(lines: list[str]) -> list[tuple[str, ...]]:
+    "A row may lack its last cell. A cell that few rows have comes of a stray `|`, unless it repeats the text."
+    rows = [[cell.strip() for cell in line.split("|")] for line in lines]
+    columns = list(zip_longest(*rows, fillvalue=""))
+    while 2 * sum(len(row) >= len(columns) for row in rows) <= len(rows) and not _are_alike(*columns[-2:]):
+        columns.pop()
+    return columns
+
+
 def piped_header(lines: list[str]) -> Header | None:
     "Names for lines of `id|text` with no header, as LJSpeech and other lists for speech synthesis have them."
     used = [(number, cells_of(line, "|")) for number, line in enumerate(lines) if line.strip(" |\n")]
@@ -141,10 +156,10 @@ def piped_header(lines: list[str]) -> Header | None:
     is_numbered = all(re.search(r"\d", own) for own in ids) and (is_alike or any(" " in cell for cell in rows[0]))
     if not (is_numbered or (names_a_file(ids[0]) and ids[0][-3:] == ids[-1][-3:])):
         return None
-    columns = list(zip(*(map(str.strip, lines[number].split("|")) for number, _ in used), strict=False))
-    texts = [n for n in range(1, len(columns)) if _is_prose(columns[n])]
+    columns = _piped_columns([lines[number] for number, _ in used])
+    texts = [n for n in range(1, len(columns)) if any(columns[n]) and _is_prose([*filter(None, columns[n])])]
     names = ["id", *(f"column_{n + 1}" for n in range(1, len(columns)))]
-    if len(texts) == 2 and mean(map(_likeness, columns[texts[0]], columns[texts[1]])) > 0.75:
+    if len(texts) == 2 and _are_alike(columns[texts[0]], columns[texts[1]]):
         names[texts.pop(0)] = "raw_text"  # the other has its numbers spelled out
     if len(texts) != 1:
         names[texts[0] if texts else 1] = "caption"

@@ -105,14 +105,15 @@ class Metadata:
         beside = RowFiles((os.path.dirname(self.tree.path(table)),))
         columns = self.options.table_columns(opened, Cells(), beside, prefers="file_name")
         columns = with_sounds_found(opened._replace(file=self.tree.path(table)), columns)
-        if (home := columns.reader.files.roots[0]) != (start := os.path.dirname(self.tree.path(table))):
-            folder = posixpath.join(folder, os.path.relpath(home, start).replace(os.sep, "/"))
+        start, homes = os.path.dirname(self.tree.path(table)), columns.reader.files.spread
+        inner = (os.path.relpath(home, start) for home in homes or columns.reader.files.roots[:1])
+        folders = [posixpath.join(folder, own.replace(os.sep, "/")) for own in inner]
         if columns.media is None:
             raise ValueError("it has no column of file names; name that, as in roles={'id': 'image'}")
         found: dict[str, int] = {}
         for index, name in self._named(opened, columns.media):
-            path = posixpath.normpath(posixpath.join(folder, name))
-            for key in [path] if path in files else by_stem.get(path, []):
+            paths = (posixpath.normpath(posixpath.join(own, name)) for own in folders)
+            for key in (key for path in paths for key in ([path] if path in files else by_stem.get(path, []))):
                 if found.setdefault(key, index) != index:
                     raise ValueError(f"it has several rows for {key}; mk.from_table gives a sample for each row")
         if not found and len(opened.rows):  # type: ignore[arg-type]

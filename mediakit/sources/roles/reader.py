@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from ...core.errors import MediaError
+from ...core.heard import CUT_TEXT, with_stored_cut
 from ...core.identity import built_in
 from ...core.item import Item
 from ...core.notes import NOTES, Notes, carried
@@ -31,7 +32,7 @@ from .files import Identify
 from .roles import Roles, columns_with, time_columns, with_roles
 from .row_files import RowFiles
 from .shard_fields import with_written_maps
-from ...steps.uncut import with_times_noted
+from ...steps.uncut import with_given_sound_uncut, with_times_noted
 from ...tokens.messages import MEDIA, ChatForm, bad_chat
 from ...tokens.pairs import is_pair, read_pair
 from ...tokens.records import Turns, are_turns, read_turns, turn_field
@@ -144,7 +145,10 @@ class RowReader:
         "The sample of a row that may be anything."
         if row.pop(f"table_{MULTI_HOT}", None) and isinstance(row.get("label"), list | np.ndarray):
             row["label"] = np.array(row["label"], np.float32)
-        if (stored := row.pop(f"table_{TARGETS}", None)) is not None:  # all three are from a folder that mediakit wrote
+        if (stored := row.pop(f"table_{CUT_TEXT}", None)) is not None:
+            sample = self.sample(row, has_captions=has_captions, needs_media=needs_media, is_chat=is_chat)
+            return with_stored_cut(sample, stored)
+        if (stored := row.pop(f"table_{TARGETS}", None)) is not None:  # all four are from a folder that mediakit wrote
             sample = self.sample(row, has_captions=has_captions, needs_media=needs_media, is_chat=is_chat)
             return with_written_maps(with_stored_targets(sample, stored), stored)
         if (stored := row.pop(f"table_{STORED}", None)) is not None:
@@ -156,6 +160,7 @@ class RowReader:
         return sample | aside
 
     def _read(self, row: Sample, has_captions: bool, needs_media: bool, is_chat: bool) -> Sample:
+        row = with_given_sound_uncut(row)
         if is_chat or holds_chat(row):
             return self._with_chat(row)
         for kind in (kind for kind in MEDIA if kind in self.roles.values() and kind in row):

@@ -62,6 +62,7 @@ class RowFiles:
     confined: bool = True  # A path must stay under one of `roots`
     trusted: bool = False  # The rows are the user's own, and their paths and URLs stay as they are
     endings: tuple[str, ...] = ()  # The extensions that a name may lack, best first
+    spread: tuple[str, ...] = ()  # Folders among `roots` that share the files between them
 
     def with_root(self, root: Root | None, options: FetchOptions) -> "RowFiles":
         "A copy that looks for files under the user's `root=`."
@@ -105,6 +106,8 @@ class RowFiles:
         if self.base and not self.roots:
             return self.base.locate(name)
         name = local_path(name[:])  # a slice is plain text, and no longer `Untrusted`
+        places = (os.path.join(folder, name + end) for folder in self.spread for end in ("", *self.endings))
+        name = next(filter(self.has, places), name)
         if self.endings and not name.endswith(self.endings) and not self.has(name):
             name += next((end for end in self.endings if self.has(name + end)), self.endings[0])
         return under_root(name, self.roots) if self.confined else os.path.join(self.roots[0], name)

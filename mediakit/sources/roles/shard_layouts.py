@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from ...core.errors import MediaError
+from ...core.heard import CUT_TEXT, with_stored_cut
 from ...core.identity import built_in
 from ...core.item import Item, Name, item_from_json
 from ...core.limits import LINE_BYTES
@@ -224,7 +225,7 @@ class ReadShard(SourceStep):
         if self.source_fps and not fields.get("fps") and isinstance(media.get("video"), FrameFiles):
             fields["fps"] = self.source_fps
         sample = fields | {own: value for own, value in others.items() if own[:1] != "_"} | media | sample
-        sample = with_meaning(sample, meta, self.roles)
+        sample = with_stored_cut(with_meaning(sample, meta, self.roles), meta.get(CUT_TEXT))
         return with_stored_targets(sample, meta[TARGETS]) if TARGETS in meta else sample
 
 # %% ../../../nbs/sources/roles/shard_layouts.ipynb #ca5f85f7

@@ -23,10 +23,10 @@ from ..containers.opening import Opened, Opener
 from ..containers.parquet_rows import ParquetRows
 from ..containers.row_records import cells_in, readable
 from ..containers.table_rows import PER_OBJECT, Rows
-from ..labels import Labels, are_numbers, as_in_training, classes_of, given_classes
-from .cell_values import is_missing
+from ..labels import Labels, are_numbers, as_in_training, classes_of, given_classes, training_beside
+from .cell_values import is_missing, media_kind_of
 from .chat_rows import may_hold_chats
-from .label_sets import has_several, label_name, names_in_cell, vector_length
+from .label_sets import has_several, is_plural, label_name, names_in_cell, vector_length
 from .object_columns import ObjectColumns, box_columns, object_columns, spread, with_members
 from .reader import PATH_NAMES, URL_NAMES, RowReader
 from .roles import Roles, columns_with
@@ -222,7 +222,21 @@ class TableOptions:
             return _label_cells(own[:8], label, 1000) if known else _label_cells(own, label)
 
         cells = cells_of(tables)
-        several = not box_columns(self.roles) and has_several(cells, label, known or ())
+        is_one_file = len(tables) == 1 and os.path.isfile(tables[0].file)
+
+        def may_have_several() -> bool:
+            if has_several(cells, label, known or ()):
+                return True
+            kinds = (self.media, *map(media_kind_of, first_row(tables[0].rows).values()))
+            if is_plural(label, cells) and {"image", "video"}.isdisjoint(kinds):
+                return True
+            if is_one_file and (training := training_beside(tables[0].file)):
+                with suppress(ValueError, MediaError):
+                    theirs = cells_of(replace(opener, split=None).open(training))
+                    return has_several(theirs, label, known or ()) and not vector_length(theirs)
+            return False
+
+        several = not box_columns(self.roles) and may_have_several()
         if several and (length := vector_length(cells)):
             return Classes(known or tuple(map(str, range(length))), True, True)
         if known:
@@ -240,7 +254,6 @@ class TableOptions:
         if all(name.isdecimal() for name in names) and not (several and names):
             problem = "the labels are numbers already, and numbering them anew could change them"
             raise ValueError(f"{problem}; pass types={{{label!r}: int}}")
-        is_one_file = len(tables) == 1 and os.path.isfile(tables[0].file)
         shared = as_in_training(tables[0].file, names, names_beside) if is_one_file else None
         return Classes(shared or classes_of(True, names, "the table"), several)
 

@@ -23,7 +23,7 @@ from ...core.heard import FixedLength, with_cut_noted
 from ...core.limits import Limits
 from ...core.notes import Notes
 from ...core.samples import Sample
-from ...core.span import GRACE, Span, bounds
+from ...core.span import GRACE, Span, bounds, holds_spans
 from ...decode.audio.audio import clip_sound, converted, padded, read_audio
 from ...decode.audio.track import open_track
 from ...decode.video.video import Video
@@ -165,6 +165,8 @@ def _read_files(decoding: Decoding, reader: SoundReader) -> None:
         decoding.set_views("audio", sounds)
     else:
         decoding.views = [view | {"audio": sounds if is_list else sounds[0]} for view in decoding.views]
+    if holds_spans(sample.get("span")):  # a source does not cut a sample again if that has notes
+        decoding.add_notes()
     if crop is not None:
         decoding.add_notes(FixedLength(True))
         decoding.views = decoding.views if is_whole else list(map(with_cut_noted, decoding.views))

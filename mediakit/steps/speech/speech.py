@@ -16,7 +16,7 @@ import torch
 from ...core.audio import Audio, real_wave
 from ...core.clip import Clip
 from ...core.errors import Filtered, MediaError, check_choice
-from ...core.heard import Heard, is_cut_under_text, transcript_of
+from ...core.heard import Heard, is_cut_under_text, transcript_of, with_short_clip_noted
 from ...core.identity import built_in, digest
 from ...core.limits import Limits
 from ...core.notes import Notes
@@ -26,7 +26,15 @@ from ...core.unused_fields import refuse_unread
 from ..field_readers.sound import SoundReader, planned_seconds
 from ..sample_media import media_in, span_in
 from .features import SoundFeatures
-from .transcripts import TASKS, WhisperLabels, ctc_labels, is_whispers, output_count
+from mediakit.steps.speech.transcripts import (
+    TASKS,
+    WhisperLabels,
+    ctc_labels,
+    is_whispers,
+    language_in,
+    output_count,
+    refuse_untranslated,
+)
 from ..uncut import check_sound_cut
 
 # %% ../../../nbs/steps/speech/speech.ipynb #bc01787f
@@ -41,14 +49,6 @@ def _sound_field(sample: Sample) -> str:
     if (count := len(media_in(sample, name))) != 1:
         raise MediaError(f"Speech needs one sound in each sample, and this has {count}", reason="media_count")
     return name
-
-
-def _is_of_short_clip(sample: Sample) -> bool:
-    "Whether the sound is that of a clip which leaves some of its video out."
-    clip, audio = sample.get("video"), sample.get("audio")
-    if not (isinstance(clip, Clip) and isinstance(audio, Audio) and sample.get("has_audio")):
-        return False
-    return clip.looped or (not clip.retimed and audio.duration < clip.duration - 0.1)
 
 
 def _cell(sample: Sample, column: str | None, *usual: str) -> Any:
@@ -69,14 +69,19 @@ class Speech(Step):
     _: KW_ONLY
     language: str | None = None  # For Whisper, such as "en": the language of samples that have none in a column
     task: str | None = None  # For Whisper, "transcribe" (the default) or "translate", where no column says
-    language_column: str | None = None  # The column of each sample's language; by default `language` or `locale`
+    # The column of each sample's language; by default any whose name says so. False gives every sample `language`
+    language_column: str | bool | None = None
     task_column: str | None = None  # The column of each sample's task; by default `task`
     config: Any = field(default=None, repr=False)  # The model's, if its limits on labels are not the usual ones
+    too_long: str = "drop"  # A sound or a transcript that the model cannot take: "drop" it, or "fail" it with a warning
     global_rng, decodes = False, True
 
     def __post_init__(self) -> None:
         if not hasattr(self._extractor, "sampling_rate"):
             raise TypeError(f"Speech takes a processor or feature extractor for sound, not {self.processor!r:.60}")
+        check_choice("too_long", self.too_long, ("drop", "fail"))
+        if self.language_column is True:
+            raise TypeError("language_column is a column's name, or False")
         if self.task is not None:
             check_choice("task", self.task, TASKS)
         if self._whisper is None and (self.language or self.task or self.language_column or self.task_column):
@@ -105,6 +110,11 @@ class Speech(Step):
     @property
     def _tokenizer(self) -> Any:
         return getattr(self.processor, "tokenizer", None)
+
+    @property
+    def max_seconds(self) -> float | None:
+        "The longest sound that the model takes; None if it takes any."
+        return self._features.most and self._features.most / self._features.rate
 
     @cached_property
     def _features(self) -> SoundFeatures:
@@ -156,7 +166,7 @@ class Speech(Step):
             refuse_unread(sample, "caption")
             advice = "for inputs with no transcript, pass Speech the processor's feature_extractor"
             raise MediaError(f"it has no transcript in caption, txt or text; {advice}", reason="no_text")
-        if is_cut_under_text(sample) or _is_of_short_clip(sample):
+        if is_cut_under_text(with_short_clip_noted(sample)):
             problem = "an earlier step has cut or looped the sound, and the transcript is that of the whole"
             raise MediaError(f"{problem}; leave that step out, or cut with mk.Subtitles", reason="cut_transcript")
         return text
@@ -164,11 +174,25 @@ class Speech(Step):
     def _labels(self, sample: Sample, text: str, heard: Heard, is_wave: bool) -> list[int]:
         if self._whisper is None:
             return ctc_labels(self._tokenizer, text, output_count(heard.length, is_wave, self.config))
-        language = _cell(sample, self.language_column, "language", "locale") or self.language
         task = _cell(sample, self.task_column, "task") or self.task or self._tokenizer.task or "transcribe"
-        return self._whisper(text, language or self._tokenizer.language, task)
+        if task == "translate":
+            refuse_untranslated(sample, text)
+        language = self.language or self._tokenizer.language
+        if self.language_column is None:
+            language = language_in(sample, task, language)
+        elif isinstance(self.language_column, str):
+            language = _cell(sample, self.language_column) or language
+        return self._whisper(text, language, task)
 
     def __call__(self, sample: Sample) -> Sample:
+        try:
+            return self._with_inputs(sample)
+        except Filtered as error:
+            if self.too_long == "fail":
+                raise MediaError(str(error), reason=error.reason) from None
+            raise
+
+    def _with_inputs(self, sample: Sample) -> Sample:
         refuse_unread(sample, "media")
         audio = self._sound(sample, name := _sound_field(sample))
         text = None if self._tokenizer is None else self._transcript(sample)

@@ -21,6 +21,7 @@ from ...core.cameras import cameras_to_read
 from ...core.clip import Clip
 from ...core.errors import MediaError
 from ...core.geometry import Fit
+from ...core.heard import CUT_TEXT, is_cut_under_text, text_mark, transcript_of, with_short_clip_noted
 from ...core.identity import built_in
 from ...core.lazy_tensors import is_array
 from ...core.limits import Limits
@@ -31,7 +32,7 @@ from ...core.span import holds_spans, own_spans
 from ...core.step import Step
 from ...core.targets.stored import take_targets
 from ...core.urls import redact_key, redacted, without_secrets
-from ...decode.formats import IMAGE_SUFFIXES, extension_of
+from ...decode.formats import AUDIO_SUFFIXES, IMAGE_SUFFIXES, VIDEO_SUFFIXES, extension_of
 from ...decode.image.pillow import open_picture, render
 from ...decode.video.frame_lists import media_source, video_source
 from ...decode.video.sequences import TimedFrames, folder_frames
@@ -55,6 +56,7 @@ from .targets import with_map_slots
 # %% ../../../nbs/stored/writing/members.ipynb #4ea46cec
 _OF_A_CROP = ("crop_top", "crop_left", "flip_x", "flip_y")
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+_MAY_SOUND = AUDIO_SUFFIXES | VIDEO_SUFFIXES
 
 
 def _with_size(sample: Sample) -> Sample:
@@ -163,7 +165,7 @@ class Members(Step):
         notes, videos = Notes.of(sample), media_in(sample, "video")
         if notes.clips and not all(isinstance(video, Clip) for video in videos):
             heard = Decode(only="video", audio=True, sample_rate=None, channels=None)(sample)
-            return {name: value for name, value in heard.items() if name != "has_audio"}
+            return {name: value for name, value in with_short_clip_noted(heard).items() if name != "has_audio"}
         is_planned = notes.crop and not any(map(is_decoded, media_in(sample, "image")))
         if not videos and (has_crop_left(sample) or (self.encoding and is_planned)):
             return Decode(only="image")(Notes.add(sample, clips=None))
@@ -171,7 +173,7 @@ class Members(Step):
 
     def _as_stored(self, sample: Sample) -> tuple[Sample, Sample, list[dict[str, Any]]]:
         "The sample with its media cut and encoded, what its JSON must say of that, and the encoded files' figures."
-        sample = self._decoded(sample)
+        sample = with_short_clip_noted(self._decoded(sample))
         if self.geometry:
             sample = at_size(sample, "image", self.geometry)
             is_sized = self.encoding and self.encoding.encode.size
@@ -232,6 +234,8 @@ class Members(Step):
         if "source_span" in meta:  # of an earlier shard, on whose own clock this span counts
             spans.pop("source_span", None)
         meta |= spans | targets
+        if is_cut_under_text(sample) and any(f".{name.rpartition('.')[2]}" in _MAY_SOUND for name in members):
+            meta[CUT_TEXT] = text_mark(meta if transcript_of(meta) else sample)
         members["json"] = json.dumps(meta | item, default=plain).encode()
         row = {name: meta[name] if isinstance(meta.get(name), str) else None for name in ("url", "caption")}
         row |= {
