@@ -66,7 +66,6 @@ website:
               - sources/table.ipynb
               - sources/roles/table_cells.ipynb
               - sources/sounds.ipynb
-              - sources/sound_sets.ipynb
               - sources/roles/roles.ipynb
               - sources/roles/boxes.ipynb
               - sources/shards.ipynb
@@ -177,6 +176,7 @@ website:
               - sources/roles/files.ipynb
               - sources/containers/folder_metadata.ipynb
               - sources/containers/transcripts.ipynb
+              - sources/sound_sets.ipynb
               - sources/labels.ipynb
               - sources/roles/cell_values.ipynb
               - sources/roles/chat_rows.ipynb

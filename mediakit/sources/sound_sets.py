@@ -47,7 +47,7 @@ def _by_classes(path: str, tree: Tree, sounds: list[str], others: list[str]) -> 
             f"{path}: a table lists these sounds, so pass {call} with its column of classes; {_BY_FOLDERS}"
         )
     ds = from_folder(path, media="audio", labels=True)
-    if len(classes := ds.classes or ()) < 2:
+    if len(classes := list(ds.classes or ())) < 2:
         advice = "pass the folder that holds a folder for each class, or a table of the classes"
         raise ValueError(f"{path}: the only class would be {classes[0]!r}; {advice}")
     return ds
