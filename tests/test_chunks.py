@@ -64,7 +64,8 @@ def test_chunks_of_spans_sounds_pictures_and_bad_files():
         {"video": movie([0])},
         {"video": b"no video"},
     ]
-    samples, report = run(mk.from_items(items).flat_map(mk.Chunks(seconds=2)).map(ENDS))
+    steps = mk.Decode(clips=[0, -1], only="video"), mk.Decode()  # a sound has no frames to number
+    samples, report = run(mk.from_items(items).flat_map(mk.Chunks(seconds=2)).map(*steps))
     assert [sample["key"] for sample in samples] == ["0@0", "0@1", "1@0", "1@1", "2@0"]
     assert [barcodes(sample["video"].frames) for sample in samples[:2]] == [[125, 174], [175, 224]]
     assert [seconds_heard(sample["audio"].samples, 44100, 1) for sample in samples[2:4]] == [[1, 2], [3, 4]]

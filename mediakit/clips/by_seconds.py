@@ -55,7 +55,7 @@ def crop_for_sound(sampler: Frames) -> seconds | None:
     if isinstance(sampler, window) and sampler.fps:
         short = "pad" if sampler.short == "stretch" else sampler.short
         return seconds(sampler.n / sampler.fps, position=sampler.position, short=short)
-    if getattr(sampler, "_covers_all", False):
+    if getattr(sampler, "_covers_all", False) or (isinstance(sampler, slice) and sampler.start is sampler.stop is None):
         return None
     advice = "crop it with clips=mk.clips.seconds(...), or decode it in a step of its own, with only='audio'"
     raise TypeError(f"clips={sampler!r:.60} chooses frames, and a sound has none; {advice}")

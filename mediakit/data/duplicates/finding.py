@@ -184,6 +184,6 @@ def duplicates(
     column = column_of(keyed(facts), by)
     if against is not None:
         kinds = zip(_by_kind(column), _by_kind(column_of(keyed(against), by)), strict=True)
-        found = pd.concat([_matches(own, other, threshold) for own, other in kinds])
+        found: pd.Series[Any] = pd.concat([_matches(own, other, threshold) for own, other in kinds])
         return found.reindex(column.index[column.index.isin(found.index)])
     return pd.Series(group_numbers(column, threshold), column.index, name="group")

@@ -79,7 +79,7 @@ def _pattern(slots: NDArray[Any]) -> NDArray[Any]:
     edges[[0, -1]] = -np.inf, np.inf
     sums = np.pad(slots.cumsum(0), ((1, 0), (0, 0)))
     upto = np.array([np.interp(edges, np.arange(len(sums)), band) for band in sums.T]).T
-    return np.round(4 * _decibels(upto[2:] - upto[:-2], 30))
+    return np.asarray(np.round(4 * _decibels(upto[2:] - upto[:-2], 30)))
 
 # %% ../../../nbs/data/duplicates/sound_prints.ipynb #a9e0ae77
 class SoundPrint:

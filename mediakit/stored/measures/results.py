@@ -46,7 +46,8 @@ class Measured(pd.DataFrame):
 
 
 def _columns(rounds: Rounds, keys: list[str]) -> dict[str, pa.ChunkedArray]:
-    columns, spare = {}, set[str]()  # a user's own column takes the place of a spare one
+    columns: dict[str, pa.ChunkedArray] = {}
+    spare = set[str]()  # a user's own column takes the place of a spare one
     for place, measure in enumerate(rounds.measures):
         rows = rounds.store.rows(measure.folder, [rounds.tokens[key][place] for key in keys])
         # A column that only other runs' samples had is not this table's.
