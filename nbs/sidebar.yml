@@ -183,6 +183,7 @@ website:
               - sources/roles/files.ipynb
               - sources/containers/folder_metadata.ipynb
               - sources/containers/transcripts.ipynb
+              - sources/sound_sets.ipynb
               - sources/labels.ipynb
               - sources/roles/cell_values.ipynb
               - sources/roles/chat_rows.ipynb
