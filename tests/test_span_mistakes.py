@@ -37,7 +37,7 @@ def test_masks_that_would_not_fit_their_pictures():
         with pytest.raises(ValueError, match="before mk"):
             augment(wide)
     assert mk.Augment("RandomInvert")(wide)["bool_masked_pos"] is wide["bool_masked_pos"]
-    with pytest.raises(ValueError, match="found no picture"):
+    with pytest.raises(ValueError, match="found nothing to vary"):
         mk.Augment("RandomInvert", views=2)({"latents": [1]})
 
 

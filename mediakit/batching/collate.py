@@ -144,15 +144,22 @@ _LISTS = attrgetter("pictures", "aligned", "listed", "views", "cameras", "patche
 class Collate:
     "Joins samples into a `Batch`. torch's `DataLoader` takes it as its `collate_fn`."
 
-    pad_frames: str = "zeros"  # Pad a short clip with "zeros", or "repeat" its last frame
-    frame_buckets: Sequence[int] = ()  # Pad the number of frames up to one of these
+    # What a clip that is shorter than the batch's longest is padded with: "zeros", or "repeat" for its last frame
+    pad_frames: str = "zeros"
+    # Pad each batch's frames up to one of these lengths, so that a compiled model meets few shapes
+    frame_buckets: Sequence[int] = ()
     pad_id: int | None = None  # What `input_ids` is padded with; by default the pad token of `Chat`'s tokenizer
     side: str = "right"  # Where token padding goes: "right" or "left". That of prompts is always on the left
     pad_to_multiple_of: int = 1  # Pad the number of tokens up to a multiple of this
-    pack: bool = False  # Join the samples' tokens into one row, with no padding between them
-    config: Any = field(default=None, repr=False, compare=False)  # The model's, to prove that packing is safe
-    inputs: Mapping[str, str] | Sequence[str] | None = None  # For `batch.inputs`: each argument's name, and its field
-    inputs_only: bool = False  # Keep only `batch.inputs`
+    # Put the samples' tokens end to end in one row, with no padding. Position ids keep the samples from attending to
+    # each other
+    pack: bool = False
+    # With `pack`: `model.config`, by which a model that would let packed samples see each other is refused
+    config: Any = field(default=None, repr=False, compare=False)
+    # What `batch.inputs` holds: from each of the model's argument names to a field of the batch
+    inputs: Mapping[str, str] | Sequence[str] | None = None
+    # Make a batch of only what `batch.inputs` would hold, for a trainer that passes the whole batch to the model
+    inputs_only: bool = False
 
     @cached_property
     def _packer(self) -> Packer | None:

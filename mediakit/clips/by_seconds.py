@@ -24,7 +24,7 @@ from ..core.timeline import Frames, Selection, Timeline
 class seconds:
     "A stretch of this many seconds, of a sound or of a video."
 
-    length: float  # Seconds
+    length: float  # Its length in seconds
     _: KW_ONLY
     position: str | float = "random"  # "random", "start", "center", "end", or a number from 0, the start, to 1
     short: str = "pad"  # A file that is too short: "pad" it, "loop" it, or raise an "error"

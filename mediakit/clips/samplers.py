@@ -117,7 +117,7 @@ class window:
     n: int  # The number of frames
     _: KW_ONLY
     fps: float | None = None  # None takes the video's own frames
-    stride: int = 1  # Of those, every `stride`-th
+    stride: int = 1  # Take only every `stride`-th of those frames
     position: str | float = "random"  # "random", "start", "center", "end", or a number from 0, the start, to 1
     short: str = "stretch"  # A video too short: "stretch" it over the `n` frames, "loop" it, or raise an "error"
     tolerance: float = 0  # Seconds within which a frame that is cheaper to decode may be taken instead

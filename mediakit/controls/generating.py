@@ -165,14 +165,14 @@ def _version_of(maker: Any) -> str:
 
 # %% ../../nbs/controls/generating.ipynb #6ad34fb2
 def generate(
-    ds: Dataset,  # Of files that are not decoded, as `mk.from_folder` gives
+    ds: Dataset,  # A dataset with no `Decode` step, as `mk.from_folder` gives
     folder: str | os.PathLike[str],  # Where the controls go
     maker: Maker,  # A preset such as `mk.controls.edges()`, a transformers pipeline, or a function of a PIL image
     *,
     version: str | int | None = None,  # Stands for the maker's code and model. Change it to make every control again
     progress: bool = True,  # Show a progress bar
-    workers: int = 0,  # Each loads its own copy of a model
-    executor: str = "process",  # What the workers are: "process", "thread" or "ray"
+    workers: int = 0,  # How many worker processes make controls. Each loads its own copy of the model
+    executor: str = "process",  # Run each worker as a "process", as a "thread", or on a "ray" cluster
 ) -> Report:
     "Make the controls that are missing or out of date. Of several ranks, one does it while the others wait."
     home = store_folder("generate", ds, folder)

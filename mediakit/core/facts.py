@@ -19,7 +19,7 @@ class Facts:
     width: int | None = None  # In pixels, as displayed
     frames: int | None = None  # How many a video shows
     fps: float | None = None  # The average rate
-    duration: float | None = None  # Seconds
+    duration: float | None = None  # Its length in seconds
     transparent: bool | None = None  # Whether it can be; None for "pictures", where each frame has its own say
     sample_rate: int | None = None  # Of a sound, or of a video's sound track
     channels: int | None = None  # Of a sound, or of a video's sound track

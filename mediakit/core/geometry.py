@@ -60,7 +60,7 @@ class Placement:
 
     scaled: tuple[int, int]  # The `(height, width)` that the picture is scaled to
     size: tuple[int, int]  # The `(height, width)` of the result
-    fill: tuple[int, int, int] = (0, 0, 0)  # The colour of padding
+    fill: tuple[int, int, int] = (0, 0, 0)  # The colour of the borders that `fit="pad"` adds
     filter: str = "bilinear"  # "bilinear", "bicubic", "lanczos", "area" or "nearest"
     corner: tuple[int, int] | None = None  # The top and left of the cut; None is the centre
     flip_x: bool = False  # Flip it left to right

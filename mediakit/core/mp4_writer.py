@@ -27,8 +27,8 @@ from .timeline import Indices, Seconds
 class Encode:
     "How a writer encodes video."
 
-    size: int | None = None  # The shorter side; a smaller video stays as it is
-    fps: float | None = None  # Give it this constant rate, of the nearest frames
+    size: int | None = None  # Scale each video so that its shorter side is this; a smaller video stays as it is
+    fps: float | None = None  # Give the video this constant frame rate, by taking the nearest frames
     quality: int = 80  # From 1 to 100, as for JPEG; x264's crf, or for keyframes only its qp, is 51 - 0.4 * quality
     audio: bool = True  # False leaves a video's sound out, and so does not fail if that is damaged
     keyframes_only: bool = False  # For reading single frames: each is decoded alone, and the file is larger

@@ -19,8 +19,8 @@ from .errors import MediaError
 class Span:
     "From `start` up to `end`, in seconds from the first displayed frame."
 
-    start: float = 0.0  # Seconds
-    end: float | None = None  # Seconds; None is the file's own end
+    start: float = 0.0  # Where it starts, in seconds
+    end: float | None = None  # Where it ends, in seconds; None is the file's own end
 
     def __post_init__(self) -> None:
         for name in ("start",) if self.end is None else ("start", "end"):

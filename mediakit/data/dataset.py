@@ -92,7 +92,8 @@ class Dataset(Visible):
 
     def map(
         self,
-        *steps: StepFunction,  # Run in this order, on each sample that is read
+        # Functions from a sample to a sample. They run in this order, each time that a sample is read
+        *steps: StepFunction,
     ) -> "Dataset":
         "Add steps, each a function from a sample to a sample."
         for step in steps:
@@ -115,9 +116,11 @@ class Dataset(Visible):
 
     def filter(
         self,
-        keep: Callable[..., object],  # True for a sample to keep; it may take `rng`, as a step does
+        # A function that gives True for a sample to keep. If it has a parameter `rng`, that is a seeded NumPy generator
+        keep: Callable[..., object],
         *,
-        reason: str | None = None,  # For the report; by default the function's name
+        # The word under which the report counts the dropped samples; by default the function's name
+        reason: str | None = None,
     ) -> "Dataset":
         "Drop the samples that `keep` refuses. They still count in `len`, since nothing has run yet."
         if not callable(keep):
@@ -126,7 +129,9 @@ class Dataset(Visible):
 
     def flat_map(
         self,
-        function: Callable[..., Iterable[Sample]],  # It may take `rng`, as a step does
+        # From one sample to a list of them, or a generator. If it has a parameter `rng`, that is a seeded NumPy
+        # generator
+        function: Callable[..., Iterable[Sample]],
     ) -> "Dataset":
         "Make any number of samples of each one. Child `n` of `key` is `key@n`, with its own random draws."
         _check_callable(function, "what flat_map takes")
@@ -153,7 +158,7 @@ class Dataset(Visible):
 
     def repeat(
         self,
-        times: int | None = None,  # None repeats without end
+        times: int | None = None,  # How many times each record comes; None repeats without end
     ) -> "Dataset":
         "Every record `times` times, or without end and in a new order each lap. Copies get keys `key#n`."
         if times is not None:
@@ -186,9 +191,9 @@ class Dataset(Visible):
 
     def split(
         self,
-        fraction: float,  # The share that is held out
+        fraction: float,  # The share for the validation set, such as 0.1
         *,
-        stratify: Column | None = None,  # Hold out that share of each value of this column
+        stratify: Column | None = None,  # Hold out that share of each value of this column, such as "label"
         # Keep the records that share a value of this column on one side; by default those that share a file or a chat
         group: Column | None = None,
         seed: int = 0,  # Fixes which records are held out
@@ -210,7 +215,8 @@ class Dataset(Visible):
         # Keys, a dataset, a report, or the path of a saved report. A sample's repeats go with it
         keys: "Iterable[str] | Dataset | Report | str | os.PathLike[str]",
         *,
-        partial: bool = False,  # Some or all of them may not be here. Otherwise keys of which none is here are refused
+        # True accepts keys that are not in the dataset. Otherwise some of those give a warning, and all an error
+        partial: bool = False,
     ) -> "Dataset":
         "Without the samples that have these keys, are in this dataset, or were dropped by this (saved) report."
         records, strangers, is_report = self._records, list[str](), False
@@ -237,7 +243,7 @@ class Dataset(Visible):
         self,
         table: Any,  # A `DataFrame` indexed by key, such as `mk.measure` gives; a named `Series`; or a Parquet file
         *,
-        partial: bool = False,  # Records may have no row, and then get empty columns
+        partial: bool = False,  # True accepts records that have no row in the table, and gives them empty columns
     ) -> "Dataset":
         "With the table's columns in each record that has a row there."
         from mediakit.data.joining import join, with_class_numbers  # this and the next two need pandas
@@ -355,7 +361,8 @@ class Dataset(Visible):
         self,
         *,
         seed: int = 0,  # Fixes the steps' random draws, and a stream's order
-        on_error: str = "raise",  # "raise", or "replace" a bad or filtered sample with another, and log it
+        # For a bad or filtered sample: "raise" an error, or "replace" it with another sample and log that
+        on_error: str = "raise",
         shuffle: bool = False,  # Shuffle a stream. With random access, the `DataLoader`'s sampler does that
         rank: int | None = None,  # For a stream, as in `Loader`
         world_size: int | None = None,  # For a stream, as in `Loader`

@@ -249,9 +249,11 @@ def _classes(datasets: list[Dataset]) -> tuple[str, ...] | None:
 
 
 def mix(
-    datasets: Sequence[Dataset] | Mapping[str, Dataset],  # A list, or a dict whose names lead the keys
+    # A list of datasets, or a dict of them by name. Each sample's key then starts with its dataset's name
+    datasets: Sequence[Dataset] | Mapping[str, Dataset],
     *,
-    weights: Sequence[float] | None = None,  # Each one's share, evenly interleaved; None puts them end to end
+    # Each dataset's share of the samples, such as [3, 1]. None puts the datasets end to end
+    weights: Sequence[float] | None = None,
 ) -> Dataset:
     "One dataset of all of `datasets`."
     if not isinstance(datasets, Sequence | Mapping):

@@ -82,46 +82,78 @@ class Loader:
     @naming_torch_options
     def __init__(
         self,
-        ds: Dataset,  # The records and their steps
+        ds: Dataset,  # The dataset to load, such as `mk.from_folder(path).map(mk.Decode(size=224))`
         *,
-        # The most samples in a batch, where `Bucket` sets none; 1 if there is no other limit
+        # The most samples in a batch. With no `batch_` option it is 1. A `mk.Bucket` with a `batch_size` of its own
+        # overrides it
         batch_size: int | None = None,
-        batch_frames: int | None = None,  # The most frames in a batch, padding included
-        batch_seconds: float | None = None,  # The most seconds of sound or video in a batch, padding included
-        batch_tokens: int | None = None,  # The most tokens in a batch, padding included
-        shuffle: bool = False,  # A new order in each epoch
-        spread: bool = False,  # Put at most one clip of a file in each batch
-        seed: int = 0,  # With the epoch, it fixes the order and every random draw
+        # Fill each batch up to this many video frames, padding included, so that short clips come in larger batches
+        batch_frames: int | None = None,
+        # Fill each batch up to this many seconds of sound or video, padding included
+        batch_seconds: float | None = None,
+        batch_tokens: int | None = None,  # Fill each batch up to this many text tokens, padding included
+        shuffle: bool = False,  # Shuffle the samples, in a new order for each epoch
+        # Where several samples are cut from one file, put no two of them in one batch, as a contrastive loss needs
+        spread: bool = False,
+        seed: int = 0,  # Fixes the order and every random augmentation. Each epoch still differs from the one before
         drop_last: bool = False,  # Drop the last batch if it is not full. With buckets, that applies to each bucket
-        fill_batches: bool = False,  # Fill a short batch with repeats of its samples, flagged in `is_repeat`
-        steps: int | None = None,  # The number of batches in every epoch
-        max_samples: int | None = None,  # End the epoch once this rank has delivered this many
-        ordered: bool = True,  # False takes samples as they finish, which is not repeatable
-        shuffle_buffer: int = 4096,  # How many records of a stream are shuffled together
-        # How many samples may wait for others of their length; by default 1,024, or 16,384 in buckets
+        # Fill a batch that is not full with repeats of its samples, so that its shape is fixed. `batch["is_repeat"]`
+        # flags them
+        fill_batches: bool = False,
+        # Make every epoch exactly this many batches long. If the data runs out first, it is read again in a new order
+        steps: int | None = None,
+        max_samples: int | None = None,  # End the epoch once this rank has been given this many samples
+        # False uses each sample as soon as it is ready. A slow file then holds nothing up, but runs no longer give
+        # equal batches
+        ordered: bool = True,
+        # A stream cannot be shuffled whole, so this many records at a time are held in memory and shuffled
+        shuffle_buffer: int = 4096,
+        # To cut padding, a batch is made of samples of similar length or shape. It is chosen among this many upcoming
+        # samples: by default 1,024, or 16,384 with buckets
         group_window: int | None = None,
-        buffer_bytes: int = 2**28,  # The most memory for each of `shuffle_buffer` and `group_window`
-        workers: int | None = None,  # None is this rank's share of the cores; 0 runs in the caller, for debugging
-        executor: str = "process",  # What the workers are: "process", "thread" or "ray"
-        timeout: float | None = 300,  # Seconds for one sample in a worker process, before the worker is replaced
-        prefetch_bytes: int = 2**29,  # About how much downloaded data, and as much decoded, may wait
-        # This process's place among the ranks; by default from `torch.distributed`, then `RANK`
+        # The most bytes that the samples in `shuffle_buffer` may take, and likewise those in `group_window`
+        buffer_bytes: int = 2**28,
+        # How many worker processes run the steps, as `num_workers` in torch. None takes the machine's cores, divided
+        # among its ranks. 0 runs the steps in your own process, for debugging
+        workers: int | None = None,
+        executor: str = "process",  # Run each worker as a "process", as a "thread", or on a "ray" cluster
+        # A worker that spends more seconds than this on one sample is replaced. None waits for ever
+        timeout: float | None = 300,
+        # The loader works ahead of your loop until about this many bytes of decoded samples are waiting, and as many of
+        # downloads. Lower it to save memory
+        prefetch_bytes: int = 2**29,
+        # This process's number in a run on several GPUs. By default it is taken from `torch.distributed`, or else from
+        # the variable `RANK`
         rank: int | None = None,
-        world_size: int | None = None,  # The number of ranks; by default from `torch.distributed`, then `WORLD_SIZE`
-        group: Any = None,  # In place of `rank`: the process group, or mesh dimension, whose ranks get different data
-        # Split the data into this many fixed streams,
-        # so that the batches are the same for any number of ranks that divides it
+        # How many ranks the run has. By default it is taken from `torch.distributed`, or else from the variable
+        # `WORLD_SIZE`
+        world_size: int | None = None,
+        # With tensor or context parallelism, in place of `rank`: the data-parallel process group, or that dimension of
+        # the device mesh
+        group: Any = None,
+        # Only for resuming on another number of GPUs with the very same batches. The data is split into this many fixed
+        # parts, which the ranks share out, so the number of ranks must divide it
         lanes: int | None = None,
-        # In a process group, all ranks "stop" together, after sharing out what is left; or each may "keep" going.
-        # By default they stop, unless the samples are prompts for `generate`
+        # What happens when ranks have unequal numbers of batches. With "stop", all end together and a few samples are
+        # left over, as DDP training needs. With "keep", each goes on to its own end, as evaluation needs. The default
+        # is "stop", except for prompts for `generate`
         uneven: str | None = None,
-        collate: Callable[..., Any] | None = None,  # From a list of samples to a batch; `Collate()` by default
-        device: torch.device | str | int | None = None,  # Where the batches are sent, such as "cuda"
-        # Make pixels float, on the device: "imagenet", "clip", "signed", or `(mean, std)`
+        # A function from a list of samples to a batch, as `collate_fn` in torch. The default, `mk.Collate()`, stacks
+        # and pads
+        collate: Callable[..., Any] | None = None,
+        # Move each batch to this device, such as "cuda". Memory is pinned for you
+        device: torch.device | str | int | None = None,
+        # Convert uint8 pixels to floats on the device: with the "imagenet" or "clip" statistics, "signed" for -1 to 1,
+        # or your own `(mean, std)`. None leaves them uint8
         normalize: Normalize | None = None,
-        after: Iterable[Callable[..., Any]] = (),  # Functions from batch to batch, run last. They may take `rng`
-        on_error: str = "skip",  # "skip" a sample with a `MediaError` and report it, or "raise"
-        max_failure_rate: float = 0.8,  # Give up once a larger share of the samples has failed; 1 never gives up
+        # Functions from a batch to a batch, such as mixup, which run last, on the device. One with a parameter `rng`
+        # gets a seeded NumPy generator
+        after: Iterable[Callable[..., Any]] = (),
+        # For a file that cannot be read: "skip" it and name it in `report()`, or "raise" its `MediaError`. A bug in a
+        # step always raises
+        on_error: str = "skip",
+        # Raise an error once more than this share of the samples has failed. 1 never does
+        max_failure_rate: float = 0.8,
     ) -> None:
         after = tuple(after) if isinstance(after, Iterable) else (after,)
         self._options = {name: value for name, value in locals().items() if name not in ("self", "ds")}

@@ -30,7 +30,7 @@ def _vectors(ds: Dataset, column: str) -> tuple[Dataset, Vectors]:
 
 
 def likeness(
-    ds: Dataset,  # With a column of embeddings
+    ds: Dataset,  # A dataset with a column of embeddings
     phrase: str | None = None,  # Words to compare each sample with; the model must have a text tower
     *,
     key: str | None = None,  # In place of a phrase: the sample to compare the others with
@@ -59,7 +59,7 @@ def doubts_in(ds: Dataset, vectors: Vectors, label: str) -> pd.DataFrame:
 
 
 def label_doubts(
-    ds: Dataset,  # With a column of embeddings, and one of labels
+    ds: Dataset,  # A dataset with a column of embeddings, and one of labels
     label: str = "label",  # The column of labels
     *,
     column: str = "embedding",  # The column of embeddings
@@ -70,7 +70,7 @@ def label_doubts(
 
 # %% ../../nbs/meaning/scores.ipynb #fc188c0d
 def layout(
-    ds: Dataset,  # With a column of embeddings
+    ds: Dataset,  # A dataset with a column of embeddings
     *,
     column: str = "embedding",  # The column of embeddings
 ) -> pd.DataFrame:

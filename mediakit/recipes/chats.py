@@ -28,9 +28,10 @@ def vlm_chats(
     too_long: str = "fewer_frames",  # What a longer chat gets: "fewer_frames", "truncate" or "drop"
     chat: dict[str, Any] | None = None,  # More options for `Chat`
     pack: bool = False,  # Put a batch's samples end to end in one row, with no padding
-    config: Any = None,  # The model's, to prove that packing is safe
-    batch_tokens: int | None = None,  # The most tokens in a batch, padding included
-    shuffle: bool = True,  # A new order in each epoch
+    # With `pack`: `model.config`, by which a model that would let packed samples see each other is refused
+    config: Any = None,
+    batch_tokens: int | None = None,  # Fill each batch up to this many text tokens, padding included
+    shuffle: bool = True,  # Shuffle the samples, in a new order for each epoch
     seed: int = 0,  # Fixes the order, a mixture's subsets and all other draws
     **loader: Any,  # More options for `Loader`, such as `batch_size`, `workers` and `device`
 ) -> mk.Loader:

@@ -30,7 +30,7 @@ def video_classes(
     *,
     train: bool = True,  # Shuffle, and draw each clip and crop; False takes the centre
     views: mk.Views | None = None,  # For testing, such as mk.Views(clips=5, crops=3)
-    frames: int = 16,  # How many a clip has
+    frames: int = 16,  # How many frames a clip has
     stride: int = 4,  # Every so many of the video's own frames; a short video is looped
     size: int = 224,  # The side of the square frames
     flip: bool = True,  # In training, mirror half of the clips

@@ -206,9 +206,11 @@ def diffusion_folder(
     encoders: Mapping[str, mk.Encoder] | None = None,
     # Where the encoders' outputs are kept: a folder, or a dict of `folder` and other options for `mk.cache`
     cache: str | os.PathLike[str] | Mapping[str, Any] | None = None,
-    short_batches: str = "keep",  # Or "drop", or "fill" with repeats that are flagged in `is_repeat`
+    # What to do with a batch that is not full: "keep" it, "drop" it, or "fill" it with repeats that are flagged in
+    # `is_repeat`
+    short_batches: str = "keep",
     batch_size: int = 1,  # The most samples in a batch, where a `Bucket` sets none
-    shuffle: bool = True,  # A new order in each epoch
+    shuffle: bool = True,  # Shuffle the samples, in a new order for each epoch
     after: Iterable[Callable[[Any], Any]] = (),  # Functions from batch to batch, run after the encoders
     **options: Any,  # Those of `FolderOptions`, for every folder that does not set them, and those of `Loader`
 ) -> mk.Loader:

@@ -51,13 +51,15 @@ def video_latents(
     fetch: mk.Fetch | None = None,  # How to download; by default `mk.Fetch()`
     quality: mk.Quality | None = None,  # Filters out poor videos; by default nothing is filtered
     size: int | tuple[int, int] = 256,  # Of the frames: `(height, width)`, or a square's side
-    fit: str = "crop",  # How a picture gets that size: "crop", "pad", "stretch", "shorter" or "longer"
-    n_frames: int = 17,  # How many are spread over each video; causal video VAEs take 4n+1
+    # For a picture of another shape than `size`: "crop" its centre, "pad" it, or "stretch" it. "shorter" and "longer"
+    # keep its shape, and make that side as long as `size`
+    fit: str = "crop",
+    n_frames: int = 17,  # How many frames are spread over each video; causal video VAEs take 4n+1
     max_samples: int | None = None,  # How many this rank delivers in an epoch
     shuffle_buffer: int = 4096,  # For a stream; a table with random access is shuffled whole
     keep_video: bool = False,  # Leave the pixels in the batch, beside the latents
     batch_size: int = 4,  # The most videos in a batch
-    shuffle: bool = True,  # A new order in each epoch
+    shuffle: bool = True,  # Shuffle the samples, in a new order for each epoch
     after: Iterable[Callable[[Any], Any]] = (),  # Functions from batch to batch, run after the encoder
     **loader: Any,  # More options for `Loader`, such as `device` and `workers`
 ) -> mk.Loader:

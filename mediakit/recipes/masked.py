@@ -22,12 +22,12 @@ def masked_video(
     source: str | os.PathLike[str] | mk.Dataset,  # A folder, or a dataset of undecoded videos
     *,
     mask: mk.MaskPatches | None = None,  # Which patches are hidden; by default `mk.MaskPatches("tube")`
-    frames: int = 16,  # How many a clip has
+    frames: int = 16,  # How many frames a clip has
     stride: int = 4,  # Every so many of the video's own frames; a short video is looped
     size: int = 224,  # The side of the square frames
     normalize: Any = "imagenet",  # As in `Loader`. VideoMAE's loss undoes just "imagenet"
     batch_size: int = 8,  # The most clips in a batch
-    shuffle: bool = True,  # A new order in each epoch
+    shuffle: bool = True,  # Shuffle the samples, in a new order for each epoch
     **loader: Any,  # More options for `Loader`, such as `workers`, `seed` and `device`
 ) -> mk.Loader:
     "Batches of `pixel_values`, which are `[B,T,3,H,W]`, and `bool_masked_pos`, which is `[B,patches]`."

@@ -46,19 +46,22 @@ def vlm_shards(
     system: str | None = None,  # For samples with no system prompt of their own
     prompts: Mapping[str, str] | None = None,  # The question for an empty user turn, by the sample's `source`
     max_length: int | None = None,  # The most tokens in a sample
-    too_long: str = "drop",  # Or "truncate" a longer one
+    too_long: str = "drop",  # What to do with a sample that has too many tokens: "drop" it, or "truncate" it
     fps: float = 1,  # Frames a second to take of a video
     max_frames: int = 64,  # The most frames of a video
     keep: str = "start",  # Of a longer video, the "start"; or thin it over the "whole"
     min_frames: int = 1,  # Filter out what has fewer; an image counts with its copies, and text alone is kept
     replicate_image_frames: int = 1,  # How many frames an image fills
     size: int = 224,  # The side of the square frames
-    fit: str = "crop",  # How a picture gets that size: "crop", "pad", "stretch", "shorter" or "longer"
+    # For a picture of another shape than `size`: "crop" its centre, "pad" it, or "stretch" it. "shorter" and "longer"
+    # keep its shape, and make that side as long as `size`
+    fit: str = "crop",
     frame_buckets: Iterable[int] = (),  # Lengths to pad a batch to, such as (1, 8, 16, 32, 64), for few distinct shapes
-    batch_frames: int | None = 512,  # The most frames in a batch, padding included
+    # Fill each batch up to this many video frames, padding included, so that short clips come in larger batches
+    batch_frames: int | None = 512,
     batch_size: int | None = 64,  # The most samples in a batch
     normalize: Any = "imagenet",  # As in `Loader`: "imagenet", "clip", "signed" or `(mean, std)`. None keeps uint8
-    shuffle: bool = True,  # A new order in each epoch
+    shuffle: bool = True,  # Shuffle the samples, in a new order for each epoch
     **loader: Any,  # More options for `Loader`, such as `batch_tokens`, `workers` and `device`
 ) -> mk.Loader:
     "Batches for supervised or preference training."

@@ -22,7 +22,7 @@ def video_text(
     source: str | os.PathLike[str] | mk.Dataset,  # A folder of videos and subtitles, or undecoded, captioned videos
     tokenizer: Any,  # The model's own; it gets the bare caption
     *,
-    frames: int = 8,  # How many a clip has, spread over its span
+    frames: int = 8,  # How many frames a clip has, spread over its span
     size: int = 224,  # The side of the square frames
     audio: bool = True,  # Also give the span's sound, in one channel
     sample_rate: int = 16000,  # Of that sound, in Hz

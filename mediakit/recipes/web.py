@@ -33,15 +33,17 @@ def web_media(
     fetch: mk.Fetch | None = None,  # How to download; by default `mk.Fetch()`
     quality: mk.Quality | None = None,  # Filters out poor pictures; by default `mk.Quality()`
     size: int | tuple[int, int] = 256,  # Of the pictures: `(height, width)`, or a square's side
-    fit: str = "pad",  # How a picture gets that size: "crop", "pad", "stretch", "shorter" or "longer"
-    fill: Any = "white",  # The colour of padding
+    # For a picture of another shape than `size`: "crop" its centre, "pad" it, or "stretch" it. "shorter" and "longer"
+    # keep its shape, and make that side as long as `size`
+    fit: str = "pad",
+    fill: Any = "white",  # The colour of the borders that `fit="pad"` adds
     filter: str | tuple[str, str] = ("bilinear", "bicubic"),  # For shrinking, which is antialiased, and for enlarging
-    n_frames: int = 16,  # How many are spread over each video
+    n_frames: int = 16,  # How many frames are spread over each video
     extra_steps: Iterable[Transform] = (),  # Run on each decoded sample
     endless: bool = False,  # Go round again, reshuffled, for ever
     numpy: bool = False,  # NumPy arrays with channels last, as JAX takes them
     batch_size: int = 32,  # The most samples in a batch
-    shuffle: bool = True,  # A new order in each epoch
+    shuffle: bool = True,  # Shuffle the samples, in a new order for each epoch
     after: Iterable[Callable[[Any], Any]] = (),  # Functions from batch to batch, run last
     **loader: Any,  # More options for `Loader`, such as `collate`, `rank`, `world_size` and `prefetch_bytes`
 ) -> mk.Loader:

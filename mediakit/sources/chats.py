@@ -194,7 +194,7 @@ def from_chats(
     subset: str = "all",  # As in `Dataset.subset`, counted in conversations
     seed: int = 0,  # For a random subset
     encoding: str | None = None,  # Such as "gbk", for a file that is not Unicode
-    split: str | None = None,  # Of a Hugging Face dataset or a folder, such as "train"
+    split: str | None = None,  # Which split of a Hugging Face dataset or folder to read, such as "train"
     stream: bool = False,  # Read the rows in order, with no random access, for sets too large to shuffle whole
     storage_options: Mapping[str, Any] | None = None,  # For reading the table itself, as in `from_shards`
 ) -> Dataset:

@@ -248,12 +248,15 @@ def from_folder(
     # A local folder, which is searched at any depth; or a zip or tar archive, or a list or pattern of those
     folder: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
     *,
-    # Of "image", "video" and "audio"; by default sound only where there is nothing else
+    # Which kinds of file to list: any of "image", "video" and "audio". By default sounds are listed only if the folder
+    # has nothing else
     media: Collection[str] | None = None,
     skip: Iterable[str | os.PathLike[str]] = (),  # Folders inside it to pass over, such as one of masks
-    labels: Labels = False,  # True gives a `label` by the top folder; a list gives the classes in their order
+    # True takes each subfolder for a class, as `ImageFolder` does, and gives its number as `label`. A list of names
+    # also fixes their order
+    labels: Labels = False,
     roles: Roles | None = None,  # What a column of its metadata is for, where that cannot be told: {"titel": "caption"}
-    encoding: str | None = None,  # Of the caption files, such as "cp1251", if they are not Unicode
+    encoding: str | None = None,  # The encoding of caption files that are not Unicode, such as "cp1251"
 ) -> Dataset:
     "A dataset of the media files under `folder`."
     check_encoding(encoding)

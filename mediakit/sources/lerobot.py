@@ -77,10 +77,12 @@ def _has_files(layout: Layout, camera: str, places: Iterable[int]) -> bool:
 def from_lerobot(
     root: str | os.PathLike[str],  # The folder that holds `meta/`, or a name on the Hub such as "lerobot/pusht@v3.0"
     *,
-    windows: Mapping[str, Iterable[int]] | None = None,  # For some fields, their offsets in frames from the sample's
+    # To give a field for several frames: their offsets from the sample's own, as in {"action": range(50)} for the next
+    # 50 actions
+    windows: Mapping[str, Iterable[int]] | None = None,
     # The numbers of those to read. A dict also trims them: {3: slice(10, -10)}
     episodes: Iterable[int] | Mapping[int, slice | range] | None = None,
-    cameras: Sequence[str] | None = None,  # Those to read; by default all
+    cameras: Sequence[str] | None = None,  # The cameras to read; by default all
     names: Mapping[str, str] | None = None,  # Other names for its fields, so that it can be mixed with another set
     joints: Mapping[str, Sequence[str]] | None = None,  # For some fields, the joints to give, by name and in this order
     fps: float | None = None,  # The rate that `windows` counts in; by default the set's, which must be a multiple of it

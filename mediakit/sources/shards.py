@@ -218,10 +218,11 @@ def from_shards(
     stream: bool = False,  # Read local tars from end to end too, which suits slow disks
     source_fps: float | None = None,  # The rate of stored frames, unless a sample has `fps`; 1 if not given
     buckets: bool = False,  # Batch by the buckets that were stored with latents; local shards tell that themselves
-    index_folder: str | os.PathLike[str] | None = None,  # By default in the user's cache folder
+    # Where the index of each local shard is kept; by default in the user's cache folder
+    index_folder: str | os.PathLike[str] | None = None,
     storage_options: Mapping[str, Any] | None = None,  # For fsspec; over HTTP, `{"headers": ...}`
     cache: str | os.PathLike[str] | None = None,  # A local folder that keeps remote shards for later epochs and runs
-    cache_bytes: int = 100 * 2**30,  # The most that it holds
+    cache_bytes: int = 100 * 2**30,  # The most bytes that `cache` holds
     patience: float = 300,  # Seconds for which to wait out a server that is down or busy
     missing: str = "raise",  # "raise" if a streamed shard is not there, or "skip" it and report it as one failure
 ) -> Dataset:

@@ -77,23 +77,30 @@ def _table(opened: Opened, prefix: str, options: TableOptions, cells: Cells, roo
 def from_table(
     source: Any,  # Files, globs or URLs; a table in memory; a Hugging Face dataset or its name; or a list of those
     *,
-    url: str | None = None,  # The column of URLs, paths or bytes
-    caption: str | bool | None = None,  # Its column; False if there is none
+    # The column that holds each row's media, as a path, a URL or bytes. By default it is found by its name and its
+    # values
+    url: str | None = None,
+    # The column of captions, or False if there is none. By default it is found by its name
+    caption: str | bool | None = None,
     # "image", "video" or "audio"; by default the column's name, the URL and the content decide
     media: str | None = None,
     roles: Roles | None = None,  # What a column is for, where that cannot be told: {"bild": "image", "thumb": "carry"}
-    root: Root | None = None,  # For paths: folders, zip or tar archives, or a URL; by default the file's folder
+    # Where the table's relative paths start: folders, zip or tar archives, or a URL. By default it is the table's own
+    # folder
+    root: Root | None = None,
     path: str | None = None,  # In place of `url`, a template such as "{id}_{start:06d}.mp4"
-    span: tuple[str, str] | str | bool | None = None,  # The columns of the start and the end, or one of pairs; or False
-    types: Mapping[str, Callable[[Any], Any]] | None = None,  # Such as {"label": int}
+    # To cut each row's video or sound: the columns of its start and its end, or one column of pairs. False cuts nothing
+    span: tuple[str, str] | str | bool | None = None,
+    # A CSV file's cells are text. This converts some columns, as in {"label": int}
+    types: Mapping[str, Callable[[Any], Any]] | None = None,
     labels: Labels = False,  # True numbers the names in the column `label`; a list gives the classes in their order
-    columns: Sequence[str] | None = None,  # The names, for a text file with no header
-    delimiter: str | None = None,  # One character; by default the file tells
-    encoding: str | None = None,  # Such as "cp1251", for a text file that is not Unicode
-    split: str | None = None,  # Of a Hugging Face dataset or media folder, such as "train"
+    columns: Sequence[str] | None = None,  # The columns' names, for a text file that has no header
+    delimiter: str | None = None,  # The character between cells; by default it is told from the file
+    encoding: str | None = None,  # The encoding of a text file that is not Unicode, such as "cp1251"
+    split: str | None = None,  # Which split of a Hugging Face dataset or folder to read, such as "train"
     stream: bool = False,  # Read the rows in order, with no random access, for tables too large to shuffle whole
     storage_options: Mapping[str, Any] | None = None,  # For reading the table itself, as in `from_shards`
-    patience: float = 300,  # Seconds for which to wait out its server, once that has answered
+    patience: float = 300,  # If the table's server goes down after it has answered once, wait this many seconds for it
 ) -> Dataset:
     "A dataset of a table's rows."
     if media is not None:

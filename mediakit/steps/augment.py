@@ -84,11 +84,13 @@ class Augment(Step):
     # or an albumentations pipeline
     transforms: Any
     _: KW_ONLY
-    shuffle: bool = False  # Run them in a random order
-    keep_original: bool = False  # Keep the picture, or else the sound, as it was, as `unaugmented`
-    views: int = 1  # Draw this many times, for batches of `[B,V,...]`
+    shuffle: bool = False  # Run the transforms in a random order
+    keep_original: bool = False  # Also keep the picture, or the sound, as it was before, in the field `unaugmented`
+    # Make this many differently augmented copies of each sample, as for SimCLR or DINO. Batches are then `[B,V,...]`
+    views: int = 1
 
-    only: str | None = None  # "pictures" or "audio": give all the transforms to that, and pass over other samples
+    # "pictures" or "audio": apply the transforms to that kind of field alone, and leave a sample that has none as it is
+    only: str | None = None
     max_seconds: float | None = (
         None  # Skip a transform where it would make a sound that fits this length longer than it
     )

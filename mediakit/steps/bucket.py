@@ -48,7 +48,7 @@ def bucket_size(
     height: int,  # The picture's height in pixels
     width: int,  # The picture's width in pixels
     resolution: int,  # The bucket's area is at most `resolution` squared
-    multiple: int,  # Both sides are multiples of this
+    multiple: int,  # Height and width are cropped to multiples of this, as the model needs
 ) -> tuple[int, int]:
     "The size near this shape that the model accepts."
     for name, value in {"height": height, "width": width, "multiple": multiple}.items():
@@ -80,9 +80,9 @@ def _chance(probability: float, rng: np.random.Generator) -> bool:
 class Bucket(Step):
     "Plans the size and the crop of a sample's `image` or `video`, or the length of its `audio`."
 
-    resolution: int = 512  # A bucket's area is at most this squared
-    multiple: int = 64  # Both sides are multiples of this
-    crop: str = "center"  # Which part is kept: "center" or "random"
+    resolution: int = 512  # Each picture is scaled down to an area of at most this squared, in about its own shape
+    multiple: int = 64  # Height and width are cropped to multiples of this, as the model needs
+    crop: str = "center"  # Which part of the picture that crop keeps: "center" or "random"
     square: bool = False  # Cut every picture square
     scale: float = 1  # Choose the bucket as if the picture were this many times its size
     random_scale: float = 1  # Zoom in by a random factor of up to this before cropping
@@ -90,12 +90,14 @@ class Bucket(Step):
     flip_y: float = 0  # The chance of a top-bottom flip
     audio_multiple: float = 0.001  # A sound file is cut to a multiple of this many seconds
     sizes: Sequence[Sequence[int]] | None = None  # In place of `resolution`: each `(height, width)` that may be chosen
-    frames: int | Sequence[int] | None = None  # The lengths that a video may have. An image's is 1
+    # The numbers of frames that a clip may have, such as (1, 17, 33). An image has 1
+    frames: int | Sequence[int] | None = None
     fps: float | None = None  # The rate of those frames; by default the video's own are taken
     extract: str | None = None  # Make several samples of a video: "head", "chunk", "slide" or "uniform"
     stride: int = 1  # Frames from one start to the next, for "slide"
     count: int = 1  # Clips of each length, for "uniform"
-    batch_size: int | Mapping[Any, int] | None = None  # In place of the loader's; by length, size, or both
+    # Overrides the loader's batch size: one number, or a dict by a bucket's frames, its size, or both
+    batch_size: int | Mapping[Any, int] | None = None
     max_pixels: int = MAX_PIXELS  # A larger frame fails as `too_large`, before it takes any memory
 
     buckets = keeps_caption = True
@@ -188,7 +190,7 @@ class Bucket(Step):
 
     def rate_for(
         self,
-        timeline: Timeline,  # The video's
+        timeline: Timeline,  # The video's `Timeline`
     ) -> float | None:
         "The rate at which such a video is sampled."
         return self.fps

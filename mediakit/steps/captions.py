@@ -47,12 +47,13 @@ class HeldBack(NamedTuple):
 class Captions(Step):
     "Sets `caption` and its variants."
 
-    extension: str = ".txt"  # Of the caption file beside each sample
+    extension: str = ".txt"  # The extension of the caption file that lies beside each picture
     # A JSON file from media files' names to their captions, which comes before caption files
     json_map: str | os.PathLike[str] | None = None
     default: str = ""  # The caption of a sample that has none
     replacements: Mapping[str, str] = field(default_factory=dict)  # Each text to replace, and what takes its place
-    trigger: str | None = None  # The word that stands for `[trigger]`, or else is put in front
+    # A word for the model to learn. It replaces `[trigger]` in a caption, or else is put in front
+    trigger: str | None = None
     dropout: float = 0  # The chance that the whole caption is replaced by the trigger alone
     tag_dropout: float = 0  # The chance that each tag is left out
     shuffle_tags: bool = False  # Put the tags in a new order each time
@@ -61,7 +62,7 @@ class Captions(Step):
     max_random_triggers: int = 1  # From none to this many of `random_triggers` are added
     class_word: str | None = None  # Also give `caption_class`, with this word in place of the trigger
     self_reference: bool = False  # Also give `caption_self`, with `<Picture 1>` or `<Video 1>` in place of the trigger
-    encoding: str | None = None  # Of the files that it reads; give `from_folder` the same
+    encoding: str | None = None  # The encoding of caption files that are not Unicode; give `from_folder` the same
     global_rng, needs_torch, may_change = False, False, ("json_map",)
 
     def __post_init__(self) -> None:

@@ -49,8 +49,11 @@ class ChatStep(ChatOptions, Step):
     "What `Chat` and `Preference` share."
 
     processor: Any = field(repr=False)  # A transformers processor or fast tokenizer
-    markers: bool = field(default=True, kw_only=True)  # False leaves the media out of a bare tokenizer's text
-    pixels: PixelBudget | None = field(default=None, kw_only=True)  # Decode the pictures here, within this budget
+    # With a tokenizer that has no processor, False writes no placeholders for images and videos
+    markers: bool = field(default=True, kw_only=True)
+    # An `mk.PixelBudget`: this step then decodes the pictures itself, at the size and frame rate that Qwen-VL's own
+    # code would choose
+    pixels: PixelBudget | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()

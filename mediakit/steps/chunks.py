@@ -44,7 +44,9 @@ class Chunks(Step):
     seconds: float | None = None  # The length of a part
     frames: int | None = None  # Or its length in frames: the video's own, or at `fps`
     fps: float | None = None  # Each part is then just long enough for `frames` at this rate
-    stride: float | None = None  # From one start to the next, in the same unit; by default the length
+    # From one part's start to the next one's, in seconds or frames as the length is. By default the parts do not
+    # overlap
+    stride: float | None = None
     tail: str = "drop"  # What is left at the end: "drop" it, "keep" it as a shorter part, or "overlap" the part before
     max_pixels: int = MAX_PIXELS  # A larger frame fails as `too_large`, before it takes any memory
 

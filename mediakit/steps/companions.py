@@ -72,16 +72,22 @@ _ONLY_FOR = {
 class Companions(Step):
     "Finds one kind of companion for each sample."
 
-    kind: str  # "control", "unconditional", "inpaint", "mask", "reference", "classes" or "depth"
-    # Where they lie, under their pictures' names. A list has a slot for each
+    # What the file that goes with each picture is: "classes" for a segmentation map, "depth", a loss "mask", a
+    # "control", "unconditional" or "inpaint" image, or a "reference"
+    kind: str
+    # The folder of those files, which are named as their pictures are. With a list of folders, a sample gets a file
+    # from each
     folder: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None = None
     _: KW_ONLY
-    name: str | None = None  # The field; by default the kind
-    pattern: str | Sequence[str] | None = None  # Its name, such as "{stem}-masklabel"; beside the picture by default
+    name: str | None = None  # The field to put it in; by default the field is named after `kind`
+    # The file's name, such as "{stem}-masklabel". With no `folder`, it lies beside the picture
+    pattern: str | Sequence[str] | None = None
     column: str | Sequence[str] | None = None  # The field that holds its path, URL, bytes or picture
-    optional: bool = False  # Flag a missing one in `<field>_present`, and do not fail the sample
+    optional: bool = False  # A sample that has no such file does not fail, and `<field>_present` is false for it
     draw: int = 0  # Take this many other files of the sample's own folder, at random
-    size: Size | str | Bucket | None = None  # None is aligned, and for drawn files the "same" as the sample's picture
+    # The size to give it. By default it is cropped and resized along with the picture, and a reference or a drawn file
+    # gets the "same" size
+    size: Size | str | Bucket | None = None
     fit: str = "crop"  # How it gets to `size`, as in `Decode`
     background: Colour = "black"  # The colour under transparent parts
     alpha: bool = False  # A mask from the alpha channel: the picture's own, if there is no `folder`

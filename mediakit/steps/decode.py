@@ -48,30 +48,45 @@ _EIGHT, _RATE, _STEREO = uniform(8), Default(44100), Default(2)
 class Decode(Step):
     "Decodes `image`, `video` and `audio`, with the options of `Video`, `read_image` and `read_audio`."
 
-    # Which frames of a video, or which part of a sound: a sampler from `mk.clips`, a slice, or indices
+    # Which frames of each video to read, or which part of a sound: a sampler such as `mk.clips.uniform(8)`, a slice, or
+    # frame numbers
     clips: Frames = field(default=_EIGHT)
-    # `(height, width)` or a square's side; None keeps the displayed size, or takes a `Bucket`'s
+    # Resize to this `(height, width)`, or to a square with this side. None keeps the picture's size, unless an earlier
+    # step such as `mk.Bucket` chose one
     size: Size | None = None
-    fit: str = "crop"  # How a picture gets to `size`: "crop", "pad", "stretch", "shorter" or "longer"
-    fill: Colour = 0  # The colour of padding
-    # "bilinear", "bicubic", "lanczos", "area" or "nearest"; a pair is (shrinking, enlarging)
+    # For a picture of another shape than `size`: "crop" its centre, "pad" it, or "stretch" it. "shorter" and "longer"
+    # keep its shape, and make that side as long as `size`
+    fit: str = "crop"
+    fill: Colour = 0  # The colour of the borders that `fit="pad"` adds
+    # The interpolation for resizing: "bilinear", "bicubic", "lanczos", "area" or "nearest"; or a pair, for shrinking
+    # and for enlarging
     filter: Resampling = "bilinear"
-    background: Colour = "white"  # Behind an image's transparent parts
-    rendering: Rendering | None = None  # For raw values, an untagged video's matrix, or deinterlacing
-    draft: bool = False  # Skip the video codec's deblocking: faster, and slightly blockier
+    background: Colour = "white"  # The colour that shows through an image's transparent parts
+    # Rarely needed. By default colours are converted to sRGB, as a player shows them, and interlaced frames are made
+    # whole. An `mk.Rendering` changes that
+    rendering: Rendering | None = None
+    draft: bool = False  # Decode videos faster, at the price of slightly blocky frames
     backend: str | Backend = "pyav"  # The video reader: "pyav", "decord", or a name given to `mk.register_reader`
-    only: str | None = None  # "image", "video" or "audio", to give each its own options in its own step
-    images_as_video: bool = False  # Give a lone image as a `video` of one frame, so that all batches look alike
-    image_frames: int = 1  # With `images_as_video`, how many frames an image fills
-    views: Views | None = None  # Several clips and crops of each video, from one decode
-    fields: Sequence[str] | None = None  # The fields of several cameras, to read at the same times in place of `video`
-    audio: bool | None = None  # True also gives each clip its sound; None decodes only sound files; False, no sound
+    # Decode only the field "image", "video" or "audio", and leave the others as files. Use one `Decode` for each to
+    # give them different options
+    only: str | None = None
+    # Put an image in the field `video`, as a clip of one frame, so that images and videos can share a batch
+    images_as_video: bool = False
+    image_frames: int = 1  # With `images_as_video`, repeat each image to this many frames
+    # For testing with several clips and crops of each video, such as `mk.Views(clips=5, crops=3)`. The batch gains an
+    # axis
+    views: Views | None = None
+    # For a sample with several cameras: the fields that hold their videos. All are read at the same times
+    fields: Sequence[str] | None = None
+    # True also decodes the sound that goes with each video's clip. None decodes only sound files, and False no sound at
+    # all
+    audio: bool | None = None
     sample_rate: int | None = _RATE  # Sound is resampled to this; None keeps the file's
-    channels: int | None = _STEREO  # Of sound: 1 or 2; None keeps the file's
-    peak: float | None = None  # Scale the sound so that its loudest sample is this
-    keep_pitch: bool = True  # Keep the pitch when a retimed clip's sound is stretched
+    channels: int | None = _STEREO  # Mix sound to 1 or 2 channels; None keeps the file's
+    peak: float | None = None  # Scale each sound so that its largest amplitude is this, such as 1
+    keep_pitch: bool = True  # If a sampler slows or speeds a clip, its sound is stretched to fit. True keeps the pitch
     max_pixels: int = MAX_PIXELS  # A larger frame fails as `too_large`, before it takes any memory
-    max_bytes: int = MAX_BYTES  # The most memory for one read; more fails as `too_large`
+    max_bytes: int = MAX_BYTES  # A sample that would take more bytes than this once decoded fails as `too_large`
     global_rng, keeps_caption, may_change = False, True, ("max_pixels", "max_bytes")
     needs_torch, decodes = False, True
 

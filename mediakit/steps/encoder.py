@@ -92,10 +92,13 @@ def from_uint8(value: Tensor) -> Tensor:
 class Encoder:
     "A step from batch to batch that adds a model's outputs."
 
-    load: Callable[[], Any]  # Gives the model, on first use: a torch module, or a function of a `Batch`
+    # A function that gives the model, and is called when that is first needed. The model is a torch module, or a
+    # function of a `Batch`
+    load: Callable[[], Any]
     _: KW_ONLY
     inputs: Sequence[str] = ("pixels",)  # The fields that the model is given
-    version: str | int | None = None  # A cache needs it. Change it when the model does
+    # Any name for this model's weights. A cache needs one, and encodes again when it changes
+    version: str | int | None = None
     name: str = "latents"  # The field of the outputs. A cache uses the name that it is listed under
     channels_first: bool = False  # Give video as `[B,3,T,H,W]`, as a VAE always gets it
     as_uint8: bool = False  # The outputs lie from -1 to 1: round them to 256 levels, and store a byte each

@@ -75,7 +75,8 @@ class Normalize(Step):
     "Scales each field that it has statistics of."
 
     statistics: Mapping[str, Mapping[str, Any]]  # As `mk.statistics` gives them, as arrays or as lists
-    mode: str | Mapping[str, str] = "mean_std"  # Or "min_max" or "q01_q99"; a dict has one for each field to scale
+    # How to scale: "mean_std", "min_max" or "q01_q99". A dict gives the fields to scale, each with its mode
+    mode: str | Mapping[str, str] = "mean_std"
     global_rng = needs_torch = keeps_numbers = False
 
     def __post_init__(self) -> None:

@@ -75,7 +75,7 @@ class PixelBudget:
 
     def frames(
         self,
-        timeline: Timeline,  # The video's
+        timeline: Timeline,  # The video's `Timeline`
         rng: Generator | None = None,  # For a random sampler in `clips`
     ) -> Selection:
         "The frames of a video. It is a sampler."

@@ -45,7 +45,8 @@ class Quality(Step):
     "Filters `image` and `video`, decoded or not."
 
     min_side: int = 128  # A shorter side than this, in pixels, is filtered as `too_small`
-    max_aspect: float | None = 2.4  # The most for the longer side over the shorter; None allows any
+    # Filter a picture whose longer side is over this many times its shorter; None allows any
+    max_aspect: float | None = 2.4
     drop_blank: bool = True  # Filter pictures of one flat colour
     max_pixels: int = MAX_PIXELS  # A larger frame fails as `too_large`, before it takes any memory
     global_rng, keeps_caption, may_change = False, True, ("max_pixels",)

@@ -41,8 +41,9 @@ class RandomResizedCrop(Step):
 
     size: Size  # `(height, width)`, or a square's side
     _: KW_ONLY
-    scale: tuple[float, float] = (0.08, 1.0)  # The least and the most of the picture's area
-    ratio: tuple[float, float] = (3 / 4, 4 / 3)  # Of the crop's width to its height
+    # The least and the most of the picture's area that the crop covers, as shares
+    scale: tuple[float, float] = (0.08, 1.0)
+    ratio: tuple[float, float] = (3 / 4, 4 / 3)  # The least and the most for the crop's width over its height
     flip_x: float = 0  # The chance of a left-right flip
     max_pixels: int = MAX_PIXELS  # A larger frame fails as `too_large`, before it takes any memory
 

@@ -54,7 +54,8 @@ class Tokenize(Step):
     system: str | None = None  # For samples with no system prompt of their own
     prompts: Mapping[str, str] = field(default_factory=dict)  # The question for a sample that has none, by its `source`
     prompt: str = "Describe this."  # The question for any other sample that has none
-    train_on: str = "assistant"  # Which turns are supervised: "assistant", "all", or the "last" reply
+    # Which turns the loss is taken on: every "assistant" reply, the "last" one, or "all" turns
+    train_on: str = "assistant"
     preference: bool = False  # Encode both sides of a preference pair
     max_length: int | None = None  # The most tokens in a sample
     too_long: str = "drop"  # Over `max_length`: "drop" the sample, or "truncate" it

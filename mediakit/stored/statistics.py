@@ -100,12 +100,13 @@ def _as_in_files(ds: Dataset, name: str) -> Iterator[Any] | None:
 
 # %% ../../nbs/stored/statistics.ipynb #03d13e2b
 def statistics(
-    ds: Dataset,  # With any steps that change the fields
-    fields: Sequence[str] | str,  # Of numbers, arrays or decoded pictures
+    ds: Dataset,  # The dataset, with any steps that change the fields
+    fields: Sequence[str] | str,  # The names of the fields: numbers, arrays or decoded pictures
     *,
     stored: bool = False,  # Give those that a LeRobot set came with, and compute nothing
     progress: bool = True,  # Show a progress bar, if the samples have to be made
-    workers: int | None = None,  # Processes for that; None is this rank's share of the cores, and 0 the caller
+    # How many worker processes make the samples. None takes the machine's cores; 0 works in your own process
+    workers: int | None = None,
 ) -> dict[str, Figures]:
     "For each field: arrays of its `min`, `max`, `mean`, `std`, `count`, and `q01` to `q99`."
     fields = [fields] if isinstance(fields, str) else list(fields)

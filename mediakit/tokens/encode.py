@@ -90,7 +90,7 @@ def encode_chat(
     messages: Sequence[Message],  # An image part holds a tensor, a PIL image or a path; a video part a `Clip`
     processor: Any,  # A transformers processor or fast tokenizer
     *,
-    # Which turns are supervised: "assistant", "last", "all", or a set of roles
+    # Which turns the loss is taken on: every "assistant" reply, the "last" one, "all" turns, or a set of roles
     train_on: str | Collection[str] = "assistant",
     tools: Sequence[Any] | None = None,  # For the template
     **options: Any,  # `Chat`'s, from `clip_text` to `boxes`, such as `max_length` and `video_as`

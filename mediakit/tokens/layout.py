@@ -45,7 +45,7 @@ _FRAMES = Unchosen("frames")
 class Layout:
     "The media options of `encode_chat` and `Chat`."
 
-    # Leads each clip. The times are MM:SS; there are also {start_seconds} and {end_seconds}
+    # The text that is put before each clip. Its times are MM:SS; there are also {start_seconds} and {end_seconds}
     clip_text: str = "\nClip from {start} to {end}:"
     video_intro: str = ""  # Text before a video. It may use {clips} and {frames}, in words, and {duration}, as H:MM:SS
     video_outro: str = ""  # Text after a video, with the same fields

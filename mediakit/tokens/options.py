@@ -22,11 +22,12 @@ from .messages import bad_chat
 class ChatOptions(Layout):
     "The options of `encode_chat` and `Chat`, with those of `Layout`."
 
-    # Which turns are supervised: "assistant", "last", "all", or a set of roles
+    # Which turns the loss is taken on: every "assistant" reply, the "last" one, "all" turns, or a set of roles
     train_on: str | Collection[str] = "assistant"
     max_length: int | None = None  # The most tokens in a sample
     too_long: str = "drop"  # Over `max_length`: "drop" the sample, "truncate" it, or take "fewer_frames"
-    generate: bool = False  # Give the prompt for the last reply, with no labels
+    # For inference: leave out the last reply, and give the prompt for `model.generate`, with no labels
+    generate: bool = False
     plain: bool | None = None  # True joins the turns' text with no chat template
     chat_template_kwargs: Mapping[str, Any] | None = None  # Variables for the template, unless a record has its own
     boxes: str | BoxWriter | None = None  # How boxes and points are written; by default as the processor's model does

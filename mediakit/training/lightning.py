@@ -108,7 +108,7 @@ def _unpickled() -> Any:
 
 def LightningData(
     train: OneLoader | None = None,  # A loader, or a function that makes one
-    val: Loaders = (),  # The same, or a list or dict of those
+    val: Loaders = (),  # For validation: a loader or a function that makes one, or a list or dict of those
     *,
     test: Loaders = (),  # As `val`, for `trainer.test`
     predict: Loaders = (),  # As `val`, for `trainer.predict`

@@ -148,14 +148,17 @@ def _profile(loader: OneByOne) -> Profile:
 
 
 def check(
-    ds: Dataset,  # With the steps that training will use, or none
+    ds: Dataset,  # The dataset, with the steps that training will use, or with none
     *,
     limit: int | None = None,  # Only the first this many records
     progress: bool = True,  # Show a progress bar
     seed: int = 0,  # Fixes the steps' random draws
-    workers: int | None = None,  # None is this rank's share of the cores; 0 runs in the caller
-    executor: str = "process",  # What the workers are: "process", "thread" or "ray"
-    timeout: float | None = 300,  # Seconds for one sample in a worker process, before the worker is replaced
+    # How many worker processes to use. None takes the machine's cores, divided among its ranks; 0 works in your own
+    # process
+    workers: int | None = None,
+    executor: str = "process",  # Run each worker as a "process", as a "thread", or on a "ray" cluster
+    # A worker that spends more seconds than this on one sample is replaced. None waits for ever
+    timeout: float | None = 300,
 ) -> Report:
     "A dry run of one epoch of `ds`, on this rank alone."
     return dry_run(ds, limit, progress, seed=seed, workers=workers, executor=executor, timeout=timeout)[0]

@@ -145,12 +145,15 @@ REASONS = {
     "Filtered out": {
         "filtered": ("Your own step left it out. ds.filter gives its function's name, or its reason=", "Nothing"),
         "query": ("It does not match ds.query", "Nothing"),
-        "too_small": ("The picture has a side under the least", "Lower that, if you want it"),
-        "aspect_ratio": ("The picture is too narrow", "Raise max_aspect="),
-        "blank": ("The picture is all one colour", "Pass drop_blank=False, if you want it"),
+        "too_small": ("A side of the picture is too short", "To keep it, lower min_side= of mk.Quality"),
+        "aspect_ratio": ("The picture is too narrow", "To keep it, raise max_aspect= of mk.Quality"),
+        "blank": (
+            "The picture or the shot is all one colour",
+            "To keep such pictures, pass mk.Quality(drop_blank=False)",
+        ),
         "too_short": (
             "The video cannot fill the clip, the chunk or any bucket; a sampler fails it",
-            "Ask for less, or let the sampler pad",
+            "Ask for fewer frames or seconds, or give the sampler short='loop'",
         ),
         "min_frames": ("It gives fewer frames than the recipe needs", "Lower min_frames="),
         "no_frame_bucket": ("The trainer's file has no frame bucket for videos", "Add one to frame_buckets"),
@@ -158,8 +161,8 @@ REASONS = {
             "It has too many tokens, or too long a sound; in an evaluation, the speech recipe fails it",
             "Raise max_length= or truncate; cut a sound by its subtitles",
         ),
-        "undesirable": ("The record marks its answer as a bad one", "Pass undesirable='keep', if you want it"),
-        "box_cropped": ("The crop would lose a box or a point of the chat", "Pad in place of cropping"),
+        "undesirable": ("The record marks its answer as a bad one", "To keep it, pass undesirable='keep' to mk.Chat"),
+        "box_cropped": ("The crop would lose a box or a point of the chat", "Pass fit='pad' to mk.Decode"),
         "no_caption": (
             "It has no caption where one is looked for, and has text elsewhere",
             "Name the right extension, or the column with roles=",

@@ -64,7 +64,8 @@ class Report(Visible):
     left_over: int = 0  # Dropped by `drop_last`, or because `steps` or another rank ended the epoch
     pending: int = 0  # Read, but in no batch yet. Work that is only prefetched is not counted as read
     timings: dict[str, float] = field(default_factory=dict)  # Busy seconds by step or stage, over all workers
-    padding_waste: dict[str, float] = field(default_factory=dict)  # The share of "frames", of "tokens" and of "sound"
+    # The share of the batches' "frames", "tokens" and "sound" that was padding
+    padding_waste: dict[str, float] = field(default_factory=dict)
     notices: tuple[str, ...] = ()  # What the source or a step warned of, such as columns that it did not use
     prepared: dict[str, float] = field(default_factory=dict)  # From a writer with `video=`: size, PSNR and read speed
     _reasons: Counter[tuple[str, str]] = field(default_factory=Counter)

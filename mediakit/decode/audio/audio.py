@@ -35,7 +35,7 @@ def read_audio(
     channels: int | None = None,  # 1 or 2; None keeps the file's
     start: float = 0,  # Where the range begins, in seconds
     end: float | None = None,  # Where it ends; a sound that ends sooner gives fewer samples
-    max_bytes: int = MAX_BYTES,  # The most memory for one read; more fails as `too_large`
+    max_bytes: int = MAX_BYTES,  # A sample that would take more bytes than this once decoded fails as `too_large`
 ) -> Audio:
     "Decode a range of a file's sound."
     check_sound(sample_rate, channels)

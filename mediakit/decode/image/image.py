@@ -41,15 +41,18 @@ def read_image(
     source: Source | Any,  # A path, a URL, bytes or a binary file; a PIL image, or a uint8 array or tensor
     *,
     size: Size | Placement | None = None,  # `(height, width)` or a square's side; None keeps the displayed size
-    fit: str = "crop",  # How the picture gets to `size`: "crop", "pad", "stretch", "shorter" or "longer"
-    fill: Colour = 0,  # The colour of padding
-    # "bilinear", "bicubic", "lanczos", "area" or "nearest"; a pair is (shrinking, enlarging)
+    # For a picture of another shape than `size`: "crop" its centre, "pad" it, or "stretch" it. "shorter" and "longer"
+    # keep its shape, and make that side as long as `size`
+    fit: str = "crop",
+    fill: Colour = 0,  # The colour of the borders that `fit="pad"` adds
+    # The interpolation for resizing: "bilinear", "bicubic", "lanczos", "area" or "nearest"; or a pair, for shrinking
+    # and for enlarging
     filter: Resampling = "bilinear",
     mode: str = "RGB",  # "RGB", "L" for grey, or "RGBA" to keep transparency
     background: Colour = "white",  # What shows through transparent parts
     rendering: Rendering | None = None,  # `raw=True` ignores a colour profile
     max_pixels: int = MAX_PIXELS,  # A larger frame fails as `too_large`, before it takes any memory
-    max_bytes: int = MAX_BYTES,  # The most memory for one read; more fails as `too_large`
+    max_bytes: int = MAX_BYTES,  # A sample that would take more bytes than this once decoded fails as `too_large`
 ) -> "Tensor":
     "Decode an image, turned upright and in sRGB."
     check_choice("mode", mode, ("RGB", "RGBA", "L"))

@@ -44,7 +44,7 @@ class Video(Visible):
         backend: str | Backend = "pyav",  # The reader: "pyav", "decord", or a name given to `mk.register_reader`
         fps: float | None = None,  # The rate of a folder, list or array of frames; 1 if not given
         max_pixels: int = MAX_PIXELS,  # A larger frame fails as `too_large`, before it takes any memory
-        max_bytes: int = MAX_BYTES,  # The most memory for one read; more fails as `too_large`
+        max_bytes: int = MAX_BYTES,  # A sample that would take more bytes than this once decoded fails as `too_large`
     ) -> None:
         self._found = find_backend(backend)
         if fps is not None:
@@ -110,12 +110,17 @@ class Video(Visible):
         frames: Frames,  # A sampler, a slice, or indices in any order with repeats
         *,
         size: Size | Placement | None = None,  # `(height, width)` or a square's side; None keeps the displayed size
-        fit: str = "crop",  # How a frame gets to `size`: "crop", "pad", "stretch", "shorter" or "longer"
-        fill: Colour = 0,  # The colour of padding
-        # "bilinear", "bicubic", "lanczos", "area" or "nearest"; a pair is (shrinking, enlarging)
+        # For a frame of another shape than `size`: "crop" its centre, "pad" it, or "stretch" it. "shorter" and "longer"
+        # keep its shape, and make that side as long as `size`
+        fit: str = "crop",
+        fill: Colour = 0,  # The colour of the borders that `fit="pad"` adds
+        # The interpolation for resizing: "bilinear", "bicubic", "lanczos", "area" or "nearest"; or a pair, for
+        # shrinking and for enlarging
         filter: Resampling = "bilinear",
-        rendering: Rendering | None = None,  # For raw values, an untagged file's matrix, or deinterlacing
-        draft: bool = False,  # Skip the codec's deblocking: faster, and slightly blockier
+        # Rarely needed. By default colours are converted to sRGB, as a player shows them, and interlaced frames are
+        # made whole. An `mk.Rendering` changes that
+        rendering: Rendering | None = None,
+        draft: bool = False,  # Decode faster, at the price of slightly blocky frames
         rng: np.random.Generator | int | None = None,  # For a random sampler
         threads: int = 1,  # Decode from this many keyframes at a time; the pixels are the same
     ) -> Clip:

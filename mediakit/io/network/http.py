@@ -39,23 +39,26 @@ class FetchOptions:
 
     timeout: float = 30  # Seconds for one try, from connecting to the last byte; waiting for a turn is not counted
     connect_timeout: float = 5  # Seconds for making a connection
-    retries: int = 2  # More tries after a passing fault
+    retries: int = 2  # How many more times to try after a fault that may pass, such as a time-out or a 503
     backoff: float = 0.25  # About how many seconds before the first retry; it doubles
     max_wait: float = 10  # The longest pause, whatever Retry-After says
     patience: float = 0  # Go on trying for this many seconds, past `retries` and `max_wait`
     max_bytes: int = 2**28  # For one file, after decompression
-    concurrency: int = 256  # Requests in flight
-    per_host: int = 128  # Requests in flight to one host
+    concurrency: int = 256  # The most downloads at one time
+    per_host: int = 128  # The most downloads at one time from one host
     user_agent: str = f"mediakit/{__version__}"  # The `User-Agent` header
     # Sent with each request, but not after a redirect to another site
     headers: Mapping[str, str] = field(default_factory=dict, repr=False)
     # A proxy's URL; by default from `http_proxy`, `https_proxy`, `all_proxy` and `no_proxy`
     proxy: str | None = field(default=None, repr=False)
     honor_robots: bool = True  # Refuse files whose `X-Robots-Tag` opts out
-    allow_private: bool | Collection[str] = False  # True for all addresses, or networks such as ["10.1.0.0/16"]
-    # Those that are allowed, or None for all. Any but http and https goes to fsspec
+    # Links to private addresses, such as localhost, are refused. True allows them all, and a list such as
+    # ["10.1.0.0/16"] those networks
+    allow_private: bool | Collection[str] = False
+    # The URL schemes that are allowed, or None for all. Any but http and https goes to fsspec
     schemes: Collection[str] | None = ("http", "https")
-    storage_options: Mapping[str, Any] = field(default_factory=dict, repr=False)  # For fsspec
+    # Passed to fsspec, such as an S3 endpoint
+    storage_options: Mapping[str, Any] = field(default_factory=dict, repr=False)
 
     def __post_init__(self) -> None:
         for name in ("timeout", "connect_timeout", "backoff", "max_wait"):

@@ -90,7 +90,7 @@ def from_kohya(
     *,
     reg: str | os.PathLike[str] | None = None,  # Its `reg_data_dir`
     caption_extension: str | None = None,  # By default ".caption", and then ".txt"
-    encoding: str | None = None,  # Of the caption files, such as "shift_jis", if they are not Unicode
+    encoding: str | None = None,  # The encoding of caption files that are not Unicode, such as "shift_jis"
 ) -> Dataset:
     "A dataset of the folders in `root`, each repeated as its name says."
     check_encoding(encoding)

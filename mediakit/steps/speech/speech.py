@@ -72,7 +72,8 @@ class Speech(Step):
     # The column of each sample's language; by default any whose name says so. False gives every sample `language`
     language_column: str | bool | None = None
     task_column: str | None = None  # The column of each sample's task; by default `task`
-    config: Any = field(default=None, repr=False)  # The model's, if its limits on labels are not the usual ones
+    # `model.config`, if the model's limits on labels are not the usual ones
+    config: Any = field(default=None, repr=False)
     too_long: str = "drop"  # A sound or a transcript that the model cannot take: "drop" it, or "fail" it with a warning
     global_rng, decodes = False, True
 

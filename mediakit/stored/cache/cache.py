@@ -64,22 +64,26 @@ def _check_used(plans: Collection[CachePlan], encoders: Mapping[str, Encoder]) -
 
 # %% ../../../nbs/stored/cache/cache.ipynb #f725750c
 def cache(
-    ds: Dataset,  # With the steps that decode it
+    ds: Dataset,  # The dataset, with the steps that decode it
     folder: str | os.PathLike[str] | None,  # Where the entries are stored; None keeps them in memory alone
     *,
-    # By the name of their outputs; each needs a `version`. With none, the decoded samples themselves are stored
+    # Frozen models, as a dict from a field's name to an `mk.Encoder` with a `version`. With none, the decoded samples
+    # themselves are stored
     encoders: Mapping[str, Encoder] | None = None,
-    variants: int | None = None,  # How many draws of the random steps are stored for each sample
+    variants: int | None = None,  # How many differently augmented versions of each sample are stored
     keep: Collection[str] = (),  # Beside encoders' outputs, store "pixels" or "audio" (as int16); "urls" keeps queries
     memory: bool = False,  # Hold each entry in memory once it has been read; a `Loader` then starts no workers
-    normalize: Normalize | None = "signed",  # Of the pixels that the encoders get
+    normalize: Normalize | None = "signed",  # How the pixels are scaled for the encoders, as in `Loader`
     device: torch.device | str | int | None = None,  # Where the encoders run; None leaves each where it is
     batch_size: int = 8,  # The most rows in one call of an encoder
     seed: int = 0,  # Fixes the draws of the variants
     progress: bool = True,  # Show a progress bar
-    workers: int | None = None,  # Processes that decode; None is this rank's share of the cores, and 0 the caller
-    executor: str = "process",  # What the workers are: "process", "thread" or "ray"
-    timeout: float | None = 300,  # Seconds for one sample in a worker, before the worker is replaced
+    # How many worker processes decode. None takes the machine's cores, divided among its ranks; 0 works in your own
+    # process
+    workers: int | None = None,
+    executor: str = "process",  # Run each worker as a "process", as a "thread", or on a "ray" cluster
+    # A worker that spends more seconds than this on one sample is replaced. None waits for ever
+    timeout: float | None = 300,
     rank: int | None = None,  # Which share this process fills first; by default its rank in `torch.distributed`
     world_size: int | None = None,  # How many processes share the work; by default all the ranks
 ) -> Dataset:

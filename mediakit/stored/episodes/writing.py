@@ -116,12 +116,14 @@ _SINGLE_FRAMES = Encode(keyframes_only=True)
 
 def write_lerobot(
     ds: Dataset,  # From `mk.from_lerobot`, with no steps
-    folder: str | os.PathLike[str],  # A new or empty one
+    folder: str | os.PathLike[str],  # A new or empty folder
     *,
     video: Encode = _SINGLE_FRAMES,  # How to encode the cameras; by default at their own size, as keyframes only
     overwrite: bool = False,  # Replace a set that `write_lerobot` has made there
     progress: bool = True,  # Show a progress bar
-    workers: int | None = None,  # Processes that encode; None is this rank's share of the cores, and 0 the caller
+    # How many worker processes encode. None takes the machine's cores, divided among its ranks; 0 works in your own
+    # process
+    workers: int | None = None,
 ) -> Report:
     "Write the dataset's episodes as a LeRobot set of version 3.0. The report counts episodes."
     home = store_folder("write_lerobot", ds, folder).resolve()

@@ -119,16 +119,19 @@ def _write_metadata(names: Names, keys: list[str], keep_urls: bool) -> None:
 
 def write_folder(
     ds: Dataset,  # The samples, after their steps
-    folder: str | os.PathLike[str],  # A new or empty one, or an earlier run's
+    folder: str | os.PathLike[str],  # A new or empty folder, or one that an earlier run wrote
     *,
     video: Encode | None = None,  # Encode each video again, so that it is fast to read
     update: bool = False,  # Delete the files of samples that have left the dataset; without it, those are refused
     max_removed: float = 0.5,  # Refuse an update that would delete a larger share of the samples; 1 allows any
     keep_urls: bool = False,  # Store URLs with their queries and passwords, which may be secret
     progress: bool = True,  # Show a progress bar
-    workers: int | None = None,  # None is this rank's share of the cores; 0 runs in the caller
-    executor: str = "process",  # What the workers are: "process", "thread" or "ray"
-    timeout: float | None = 3600,  # Seconds for one sample in a worker process, before the worker is replaced
+    # How many worker processes to use. None takes the machine's cores, divided among its ranks; 0 works in your own
+    # process
+    workers: int | None = None,
+    executor: str = "process",  # Run each worker as a "process", as a "thread", or on a "ray" cluster
+    # A worker that spends more seconds than this on one sample is replaced. None waits for ever
+    timeout: float | None = 3600,
 ) -> Report:
     "Write `ds` into `folder`, or bring that up to date."
     home, keys = store_folder("write_folder", ds, folder).resolve(), list[str]()

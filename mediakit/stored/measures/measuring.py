@@ -57,23 +57,32 @@ _CLIPS = segments(8)
 
 
 def measure(
-    ds: Dataset,  # Of files that are not decoded, or of their spans
+    ds: Dataset,  # A dataset with no `Decode` step: of files, or of spans of files
     folder: str | os.PathLike[str] | None,  # Where the results are kept for later runs; None stores nothing
     *,
     measures: Any = (),  # A list of names, functions and `Encoder`s, and of dicts that name those
     clips: Frames = _CLIPS,  # The frames that your own measures get
     size: Size | None = 224,  # Their size, as in `Decode`
-    fit: str = "crop",  # How a picture gets to `size`: "crop", "pad", "stretch", "shorter" or "longer"
+    # For a picture of another shape than `size`: "crop" its centre, "pad" it, or "stretch" it. "shorter" and "longer"
+    # keep its shape, and make that side as long as `size`
+    fit: str = "crop",
     normalize: Normalize | None = "signed",  # What an encoder's pixels become, as in `Loader`; None leaves them uint8
     device: torch.device | str | int | None = None,  # Where the encoders run
     batch_size: int = 8,  # Samples in each call of an encoder
     max_pixels: int = MAX_PIXELS,  # A larger frame fails as `too_large`, before it takes any memory
     progress: bool = True,  # Show a progress bar
-    workers: int | None = None,  # None is this rank's share of the cores; 0 runs in the caller
-    executor: str = "process",  # What the workers are: "process", "thread" or "ray"
-    timeout: float | None = 3600,  # Seconds for one sample in a worker process, before the worker is replaced
-    rank: int | None = None,  # This process's place among the ranks; by default from `torch.distributed`, then `RANK`
-    world_size: int | None = None,  # The number of ranks; by default from `torch.distributed`, then `WORLD_SIZE`
+    # How many worker processes to use. None takes the machine's cores, divided among its ranks; 0 works in your own
+    # process
+    workers: int | None = None,
+    executor: str = "process",  # Run each worker as a "process", as a "thread", or on a "ray" cluster
+    # A worker that spends more seconds than this on one sample is replaced. None waits for ever
+    timeout: float | None = 3600,
+    # This process's number in a run on several GPUs. By default it is taken from `torch.distributed`, or else from the
+    # variable `RANK`
+    rank: int | None = None,
+    # How many ranks the run has. By default it is taken from `torch.distributed`, or else from the variable
+    # `WORLD_SIZE`
+    world_size: int | None = None,
 ) -> Measured:
     "Measure what `folder` lacks, and give a row for each good sample."
     check_dataset("measure", ds)

@@ -129,15 +129,17 @@ def _changes(comparison: Comparison, update: bool) -> tuple[Changes | None, list
 # %% ../../../nbs/stored/shards/shards.ipynb #9602cb35
 def write_shards(
     ds: Dataset,  # The samples, after their steps
-    folder: str | os.PathLike[str],  # A new one, or an earlier run's
+    folder: str | os.PathLike[str],  # A new folder, or one that an earlier run wrote
     *,
     max_count: int = 10_000,  # The most samples in a shard
     max_bytes: int = 2**30,  # The largest size of a shard's file
     video: Encode | None = None,  # Encode each video again, so that it is fast to read
-    frames: Frames | None = None,  # Or a sampler: store these frames as JPEG in place of each video
+    frames: Frames | None = None,  # A number of frames, or a sampler: store those frames as JPEG in place of each video
     size: Size | None = None,  # Resize images and those frames, as JPEG; and encode videos so, if `video` has no size
-    fit: str = "longer",  # How a picture gets to `size`: "crop", "pad", "stretch", "shorter" or "longer"
-    fill: Colour = 0,  # The colour of padding
+    # For a picture of another shape than `size`: "crop" its centre, "pad" it, or "stretch" it. "shorter" and "longer"
+    # keep its shape, and make that side as long as `size`
+    fit: str = "longer",
+    fill: Colour = 0,  # The colour of the borders that `fit="pad"` adds
     quality: int = 90,  # Of the JPEGs that `frames` and `size` make, from 1 to 100
     tokenizer: Any = None,  # Store token ids too; `ds.map(mk.Tokenize(...))` does the same with more options
     shuffle: bool = False,  # Write the samples in a random order
@@ -147,11 +149,11 @@ def write_shards(
     max_removed: float = 0.5,  # Refuse an update that would take out a larger share of the samples; 1 allows any
     keep_urls: bool = False,  # Store URLs with their queries and passwords, which may be secret
     progress: bool = True,  # Show a progress bar
-    workers: int | None = None,  # As in `Loader`. It may change between runs
-    executor: str = "process",  # What the workers are: "process", "thread" or "ray"
+    workers: int | None = None,  # How many worker processes to use, as in `Loader`. The number may change between runs
+    executor: str = "process",  # Run each worker as a "process", as a "thread", or on a "ray" cluster
     timeout: float | None = 300,  # Seconds for one sample. Raise it to encode videos of more than a few minutes
     ordered: bool = True,  # False writes samples as they finish, which is not repeatable
-    max_failure_rate: float = 0.8,  # Give up once a larger share of the samples has failed; 1 never gives up
+    max_failure_rate: float = 0.8,  # Raise an error once more than this share of the samples has failed. 1 never does
 ) -> Report:
     "Write `ds` into `folder`, or finish doing so."
     home = store_folder("write_shards", ds, folder)

@@ -203,11 +203,18 @@ def update(
     *,
     max_removed: float = 0.5,  # Refuse to remove a larger share of the stored samples; 1 allows any
     progress: bool = True,  # Show a progress bar
-    workers: int | None = None,  # None is this rank's share of the cores; 0 runs in the caller
-    executor: str = "process",  # What the workers are: "process", "thread" or "ray"
-    timeout: float | None = 300,  # Seconds for one sample in a worker process, before the worker is replaced
-    rank: int | None = None,  # This process's place among the ranks; by default from `torch.distributed`, then `RANK`
-    world_size: int | None = None,  # The number of ranks; by default from `torch.distributed`, then `WORLD_SIZE`
+    # How many worker processes to use. None takes the machine's cores, divided among its ranks; 0 works in your own
+    # process
+    workers: int | None = None,
+    executor: str = "process",  # Run each worker as a "process", as a "thread", or on a "ray" cluster
+    # A worker that spends more seconds than this on one sample is replaced. None waits for ever
+    timeout: float | None = 300,
+    # This process's number in a run on several GPUs. By default it is taken from `torch.distributed`, or else from the
+    # variable `RANK`
+    rank: int | None = None,
+    # How many ranks the run has. By default it is taken from `torch.distributed`, or else from the variable
+    # `WORLD_SIZE`
+    world_size: int | None = None,
 ) -> Report:
     "Make `store` hold what `ds` gives, writing only what is missing or out of date."
     if not isinstance(store, Store) or not hasattr(store, "folder"):
