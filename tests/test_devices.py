@@ -2,6 +2,7 @@
 
 import re
 import threading
+from collections import UserDict
 from datetime import timedelta
 from pathlib import Path
 
@@ -71,6 +72,56 @@ def test_tensors_of_any_layout_arrive(device):
     (batch,) = mk.Loader(mk.from_items([{}]), workers=0, device=device, collate=lambda _: {"nested": [odd]})
     assert places(batch["nested"][0]) == {device}
     assert_close(batch["nested"][0], odd, check_device=False)
+
+
+@on_each
+def test_sparse_tensors_and_a_mapping_of_your_own_arrive(device):
+    class Fields(UserDict):
+        def __copy__(self):  # shares its contents, as the default copy of many a mapping does
+            (twin := Fields()).data = self.data
+            return twin
+
+    dense = torch.eye(3)
+    fields = Fields(dense=dense, sparse=dense.to_sparse())
+    (batch,) = mk.Loader(mk.from_items([{}]), workers=0, device=device, collate=lambda _: fields)
+    assert places(batch) == {device}
+    assert batch["dense"].cpu().equal(dense) and batch["sparse"].to_dense().cpu().equal(dense)
+
+
+@off_the_cpu
+@pytest.mark.parametrize("lacking", [0, 1])
+def test_an_encoder_on_the_device_copes_with_a_row_that_lacks_its_input(device, lacking):
+    items = [{"image": None if n == lacking else torch.ones(3, 8, 8, dtype=torch.uint8)} for n in range(2)]
+    encoder = mk.Encoder(lambda: lambda given: given["image"].float()[:, :, ::2, ::2], inputs=["image"])
+    (batch,) = mk.Loader(mk.from_items(items), batch_size=2, workers=0, device=device, after=[encoder])
+    assert batch["latents"].shape == (2, 3, 4, 4) and places(batch) == {device}
+
+
+def test_another_device_gets_no_float64_and_is_used_by_the_training_thread_alone(monkeypatch):
+    threads, to = set(), torch.Tensor.to
+
+    def noting(tensor, *args, **options):
+        if (result := to(tensor, *args, **options)).is_meta:
+            threads.add(threading.current_thread())
+        return result
+
+    monkeypatch.setattr(torch.Tensor, "to", noting)
+    ds = pictures().take(2).map(lambda sample: sample | {"weight": 0.5})
+    with mk.Loader(ds, batch_size=2, workers=1, executor="thread", device="meta", normalize="signed") as loader:
+        (batch,) = loader
+    assert threads == {threading.current_thread()}
+    assert batch["weight"].dtype == batch["image"].dtype == torch.float32
+    assert mk.Collate()(list(ds)).to("meta")["weight"].dtype == torch.float32
+
+
+@on_each
+def test_kept_pixels_arrive_and_a_profile_times_their_transfer(device, tmp_path):
+    kept = mk.cache(pictures(), tmp_path, **QUIET)
+    loader = mk.Loader(kept, batch_size=2, workers=0, device=device, normalize="signed")
+    for batch, raw in zip(loader, mk.Loader(pictures(), batch_size=2, workers=0), strict=True):
+        assert_close(batch["image"].cpu(), raw["image"] / 127.5 - 1)
+    profile = loader.profile(batches=2, step=lambda batch: batch["image"].square().sum())
+    assert profile.seconds["transfer"] > 0 and profile.seconds["training"] > 0
 
 
 @pytest.mark.gpu

@@ -18,7 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..core.batch import Batch, map_tensors
+from ..core.batch import Batch, map_tensors, moved
 from ..core.clip import Clip
 from ..core.errors import check_choice
 from ..core.padding import new_tensor
@@ -69,7 +69,19 @@ def _staged(tensor: Tensor, pin: bool = True) -> Tensor:
 
 
 def _pinned(tensor: Tensor) -> Tensor:
-    return _staged(tensor) if tensor.is_cpu and tensor.layout == torch.strided and not tensor.is_pinned() else tensor
+    return _staged(tensor) if tensor.is_cpu and not tensor.is_pinned() else tensor
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    "Only these can be pinned and handed from one stream to another."
+    return tensor.layout == torch.strided and not tensor.is_nested
+
+
+def _taken_over(tensor: Tensor, stream: torch.cuda.Stream) -> Tensor:
+    if not _is_dense(tensor):
+        return tensor.to(stream.device)
+    tensor.record_stream(stream)  # or the copy stream could reuse its memory
+    return tensor
 
 
 def _byte_tensors(value: Any, axes: int = 4) -> Iterator[Tensor]:
@@ -131,25 +143,38 @@ class Transfer:
             if self.stream is None or self.stream.device.index != index:
                 self.stream = torch.cuda.Stream(index)  # type: ignore[no-untyped-call]
 
+    @property
+    def _waits_for_caller(self) -> bool:
+        "A device such as Apple's MPS must not be used from a second thread while the model runs."
+        return self.device is not None and self.device.type not in ("cpu", "cuda")
+
+    def _arrived(self, batch: Any) -> Any:
+        if (device := self.device) is not None:
+            batch = map_tensors(lambda tensor: moved(tensor, device), batch)
+        return batch if self.statistics is None else self._normalize(batch)
+
     def send(self, batch: Any) -> tuple[Any, torch.cuda.Event | None]:
+        "The part that may run in the background."
+        if self._waits_for_caller:
+            return batch, None
         if not self.is_cuda:
-            moved = batch if self.device is None else map_tensors(lambda t: t.to(self.device), batch)
-            return moved if self.statistics is None else self._normalize(moved), None
+            return self._arrived(batch), None
         if self.stream is None:  # a replay, before any epoch
             self.choose_gpu()
         stream: Any = self.stream
         # The device too, or leaving the stream would start CUDA on this thread's own GPU, the first.
         with torch.cuda.device(stream.device), torch.cuda.stream(stream):
-            sent = map_tensors(lambda t: _pinned(t).to(stream.device, non_blocking=True), batch)
+            sent = map_tensors(lambda t: _pinned(t).to(stream.device, non_blocking=True) if _is_dense(t) else t, batch)
             return sent, stream.record_event()
 
     def receive(self, sent: tuple[Any, torch.cuda.Event | None]) -> Any:
+        "The part for the training thread."
         batch, copied = sent
         if copied is None:
-            return batch
+            return self._arrived(batch) if self._waits_for_caller else batch
         current = torch.cuda.current_stream(copied.device)
         current.wait_event(copied)
-        map_tensors(lambda t: t.record_stream(current), batch)  # or the copy stream could reuse their memory
+        batch = map_tensors(lambda tensor: _taken_over(tensor, current), batch)
         return batch if self.statistics is None else self._normalize(batch)
 
     @contextmanager

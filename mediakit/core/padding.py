@@ -26,7 +26,8 @@ def to_tensors(name: str, values: Sequence[Any]) -> list[Tensor]:
         found = " and ".join(sorted(f"{rank}-D {dtype}" for dtype, rank in kinds))
         raise ValueError(f"{name!r} cannot be stacked: the samples hold {found or 'nothing'}")
     dtype, rank = kinds.pop()
-    return [torch.zeros([0] * rank, dtype=dtype) if row is None else row for row in rows]
+    device = next(row.device for row in rows if row is not None)
+    return [torch.zeros([0] * rank, dtype=dtype, device=device) if row is None else row for row in rows]
 
 # %% ../../nbs/core/padding.ipynb #d95356b3
 def new_tensor(like: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
