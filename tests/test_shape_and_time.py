@@ -181,8 +181,8 @@ def test_a_sound_that_is_too_long_is_refused_before_it_is_read(tmp_path, monkeyp
     with open(path := tmp_path / "long.wav", "wb") as file:  # a sparse file
         file.write(wav_header(5 * 3600))
         file.truncate(44 + 5 * 3600 * 32000)
-    wave, decoded = track._wave, []
-    monkeypatch.setattr(track, "_wave", lambda frame: decoded.append(frame.samples) or wave(frame))
+    wave, decoded = track.wave_of, []
+    monkeypatch.setattr(track, "wave_of", lambda frame: decoded.append(frame.samples) or wave(frame))
     with pytest.raises(mk.MediaError, match=r"long\.wav: .*mk\.Span.*max_bytes=") as caught:
         mk.Decode()({"audio": path})
     assert caught.value.reason == "too_large" and sum(decoded) < 5 * 16000
