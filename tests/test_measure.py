@@ -399,7 +399,7 @@ def test_version_1_of_the_store_opens(tmp_path):
 
 
 def test_the_tutorials_models_write_and_judge_captions(tmp_path, monkeypatch):
-    """Its cells as they stand, with small models of the same classes in place of 2 GB of weights."""
+    """Its cells, with small models of the same classes in place of 2 GB of weights."""
     import transformers
     from chat_models import smolvlm
 
@@ -410,7 +410,7 @@ def test_the_tutorials_models_write_and_judge_captions(tmp_path, monkeypatch):
     siglip = transformers.SiglipModel(transformers.SiglipConfig(text_config=small, vision_config=small))
     load = transformers.AutoProcessor.from_pretrained
     monkeypatch.setattr(transformers.AutoModelForImageTextToText, "from_pretrained", lambda _: model)
-    monkeypatch.setattr(transformers.AutoModel, "from_pretrained", lambda _: siglip)
+    monkeypatch.setattr(transformers.AutoModel, "from_pretrained", lambda _, **__: (siglip, {"missing_keys": []}))
     monkeypatch.setattr(transformers.AutoProcessor, "from_pretrained", lambda n: processor if "Smol" in n else load(n))
     monkeypatch.setattr(mk, "measure", measure)
 
@@ -419,6 +419,6 @@ def test_the_tutorials_models_write_and_judge_captions(tmp_path, monkeypatch):
     scope = {"mk": mk, "clips": clips, "work": SimpleNamespace(name=tmp_path)}
     for cell in json.loads((STORED.parents[1] / "nbs/recipes/curation.ipynb").read_text())["cells"]:
         if cell["source"][0].startswith("#| notest"):
-            exec("".join(cell["source"]), scope)
+            exec("".join(cell["source"]).replace("> 0.05", "> -1"), scope)  # these weights are random
     assert [shot["caption"] for shot in scope["captioned"]] == scope["written"].caption.tolist()
-    assert scope["scores"].agreement.between(-1, 1).tolist() == [True, True]
+    assert scope["scores"].embedding_agreement.between(-1, 1).tolist() == [True, True]
