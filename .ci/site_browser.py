@@ -27,7 +27,7 @@ FIRST_HITS = {
     "data loader is slow": "guides/questions.html",
     "multi gpu": "guides/questions.html",
     "train test split": "guides/questions.html",
-    "validation": "guides/questions.html",
+    "validation": "data/splits.html",
     "pin_memory": "guides/from_dataloader.html",
     "image classification": "guides/concepts.html",
     "TypeError: after flat_map, a dataset has no length and no random access; iterate over it": "data/dataset.html",
