@@ -108,8 +108,8 @@ class Loader:
         ordered: bool = True,
         # A stream cannot be shuffled whole, so this many records at a time are held in memory and shuffled
         shuffle_buffer: int = 4096,
-        # To cut padding, a batch is made of samples of similar length or shape. It is chosen among this many upcoming
-        # samples: by default 1,024, or 16,384 with buckets
+        # With buckets or a limit such as `batch_tokens`, a batch is made of samples of similar length or shape. It is
+        # chosen among this many upcoming samples: by default 1,024, or 16,384 with buckets
         group_window: int | None = None,
         # The most bytes that the samples in `shuffle_buffer` may take, and likewise those in `group_window`
         buffer_bytes: int = 2**28,
@@ -131,12 +131,12 @@ class Loader:
         # With tensor or context parallelism, in place of `rank`: the data-parallel process group, or that dimension of
         # the device mesh
         group: Any = None,
-        # Only for resuming on another number of GPUs with the very same batches. The data is split into this many fixed
-        # parts, which the ranks share out, so the number of ranks must divide it
+        # Set it from the first run on, if the batches must stay the very same on another number of GPUs. The data is
+        # split into this many fixed parts, so the number of ranks must divide it
         lanes: int | None = None,
         # What happens when ranks have unequal numbers of batches. With "stop", all end together and a few samples are
         # left over, as DDP training needs. With "keep", each goes on to its own end, as evaluation needs. The default
-        # is "stop", except for prompts for `generate`
+        # is "stop", unless the dataset has `mk.Chat(generate=True)`
         uneven: str | None = None,
         # A function from a list of samples to a batch, as `collate_fn` in torch. The default, `mk.Collate()`, stacks
         # and pads

@@ -186,7 +186,9 @@ def from_chats(
     path: Any,  # Files, globs or URLs; a table in memory; a Hugging Face dataset or its name; or a list of those
     *,
     root: Root | None = None,  # Where media paths start: a folder, archives or a URL; by default the file's folder
-    roles: Roles | None = None,  # What a column is for, where that cannot be told: {"bild": "image", "thumb": "carry"}
+    # What a column is for, where that cannot be told, as in {"bild": "image", "thumb": "carry"}. "carry" passes a
+    # column on unread, and `ds.schema` shows each column's role
+    roles: Roles | None = None,
     modality: str | None = None,  # "text", "image", "multiimage" or "video"; by default each record's fields decide
     system: str | None = None,  # For chats with no system turn of their own
     source_fps: float | None = None,  # The rate of folders of frames, unless a record has `fps`; 1 if not given

@@ -255,7 +255,9 @@ def from_folder(
     # True takes each subfolder for a class, as `ImageFolder` does, and gives its number as `label`. A list of names
     # also fixes their order
     labels: Labels = False,
-    roles: Roles | None = None,  # What a column of its metadata is for, where that cannot be told: {"titel": "caption"}
+    # What a column of the folder's `metadata.csv`, `.jsonl` or `.parquet` is for, where that cannot be told, as in
+    # {"titel": "caption"}
+    roles: Roles | None = None,
     encoding: str | None = None,  # The encoding of caption files that are not Unicode, such as "cp1251"
 ) -> Dataset:
     "A dataset of the media files under `folder`."

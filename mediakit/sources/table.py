@@ -84,12 +84,15 @@ def from_table(
     caption: str | bool | None = None,
     # "image", "video" or "audio"; by default the column's name, the URL and the content decide
     media: str | None = None,
-    roles: Roles | None = None,  # What a column is for, where that cannot be told: {"bild": "image", "thumb": "carry"}
+    # What a column is for, where that cannot be told, as in {"bild": "image", "thumb": "carry"}. "carry" passes a
+    # column on unread, and `ds.schema` shows each column's role
+    roles: Roles | None = None,
     # Where the table's relative paths start: folders, zip or tar archives, or a URL. By default it is the table's own
     # folder
     root: Root | None = None,
     path: str | None = None,  # In place of `url`, a template such as "{id}_{start:06d}.mp4"
-    # To cut each row's video or sound: the columns of its start and its end, or one column of pairs. False cuts nothing
+    # To cut each row's video or sound: the columns of its start and its end in seconds, or one column of pairs. By
+    # default they are found by their names, and False cuts nothing
     span: tuple[str, str] | str | bool | None = None,
     # A CSV file's cells are text. This converts some columns, as in {"label": int}
     types: Mapping[str, Callable[[Any], Any]] | None = None,

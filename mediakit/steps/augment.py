@@ -80,8 +80,8 @@ def _with_crops(sample: Sample, lead: str, crops: Mapping[str, Any]) -> Sample:
 class Augment(Step):
     "Runs transforms on a decoded `image`, `video` or `audio`."
 
-    # A list of torchvision v2 transforms, dicts that name them, transforms of sound and functions;
-    # or an albumentations pipeline
+    # A list of torchvision v2 transforms, dicts such as {"name": "ColorJitter", "hue": 0.1}, transforms of sound such
+    # as `mk.Gain()`, and functions of the picture or the sound. Or an albumentations pipeline
     transforms: Any
     _: KW_ONLY
     shuffle: bool = False  # Run the transforms in a random order

@@ -88,15 +88,20 @@ class Bucket(Step):
     random_scale: float = 1  # Zoom in by a random factor of up to this before cropping
     flip_x: float = 0  # The chance of a left-right flip
     flip_y: float = 0  # The chance of a top-bottom flip
-    audio_multiple: float = 0.001  # A sound file is cut to a multiple of this many seconds
+    # A sound is cut down to a multiple of this many seconds. Raise it, such as to 1, so that more sounds have equal
+    # lengths and can share a batch
+    audio_multiple: float = 0.001
     sizes: Sequence[Sequence[int]] | None = None  # In place of `resolution`: each `(height, width)` that may be chosen
     # The numbers of frames that a clip may have, such as (1, 17, 33). An image has 1
     frames: int | Sequence[int] | None = None
     fps: float | None = None  # The rate of those frames; by default the video's own are taken
-    extract: str | None = None  # Make several samples of a video: "head", "chunk", "slide" or "uniform"
+    # Cut several clips from each video: one of each length from its "head"; or one after another ("chunk"), overlapping
+    # ("slide") or evenly spread ("uniform")
+    extract: str | None = None
     stride: int = 1  # Frames from one start to the next, for "slide"
     count: int = 1  # Clips of each length, for "uniform"
-    # Overrides the loader's batch size: one number, or a dict by a bucket's frames, its size, or both
+    # Overrides the loader's batch size: a number, or a dict whose keys are frame counts, `(height, width)` or `(frames,
+    # height, width)`. Other buckets keep the loader's
     batch_size: int | Mapping[Any, int] | None = None
     max_pixels: int = MAX_PIXELS  # A larger frame fails as `too_large`, before it takes any memory
 

@@ -67,11 +67,15 @@ def cache(
     ds: Dataset,  # The dataset, with the steps that decode it
     folder: str | os.PathLike[str] | None,  # Where the entries are stored; None keeps them in memory alone
     *,
-    # Frozen models, as a dict from a field's name to an `mk.Encoder` with a `version`. With none, the decoded samples
-    # themselves are stored
+    # Frozen models to run once, as a dict from the name of the output field to an `mk.Encoder` with a `version`. With
+    # none, the decoded samples themselves are stored
     encoders: Mapping[str, Encoder] | None = None,
-    variants: int | None = None,  # How many differently augmented versions of each sample are stored
-    keep: Collection[str] = (),  # Beside encoders' outputs, store "pixels" or "audio" (as int16); "urls" keeps queries
+    # Needed if a step is random: this many augmented versions of each sample are stored, and each epoch gives one of
+    # them in turn
+    variants: int | None = None,
+    # With `encoders`, only their outputs are stored. Add "pixels" or "audio" to store the decoded pictures or sound
+    # too, and "urls" to store links whole, with any secret in them
+    keep: Collection[str] = (),
     memory: bool = False,  # Hold each entry in memory once it has been read; a `Loader` then starts no workers
     normalize: Normalize | None = "signed",  # How the pixels are scaled for the encoders, as in `Loader`
     device: torch.device | str | int | None = None,  # Where the encoders run; None leaves each where it is
