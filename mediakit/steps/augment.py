@@ -91,9 +91,8 @@ class Augment(Step):
 
     # "pictures" or "audio": apply the transforms to that kind of field alone, and leave a sample that has none as it is
     only: str | None = None
-    max_seconds: float | None = (
-        None  # Skip a transform where it would make a sound that fits this length longer than it
-    )
+    # A model's window, such as Whisper's 30. A transform that would stretch a sound past it is skipped for that sound
+    max_seconds: float | None = None
     global_rng = keeps_caption = varies = True
 
     def __post_init__(self) -> None:
