@@ -86,6 +86,11 @@ def pytest_generate_tests(metafunc):
             metafunc.parametrize(f"{kind}_case", [(root / name, expected[name]) for name in names], ids=names)
 
 
+@pytest.fixture
+def in_a_folder_of_its_own(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
 @pytest.fixture(autouse=True)
 def _no_indexes_kept(monkeypatch):
     """What a test opens must not depend on the tests before it."""

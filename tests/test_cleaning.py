@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from exploring import content, kept, result, shown
 from helpers import is_before, keys, movie, noise, picture, run, saved, script, write_files, write_tar
 from lab import wait_until
 from PIL import Image
@@ -21,30 +22,7 @@ from mediakit.testing.samples import sample_folder
 
 STORED = Path(__file__).with_name("stored")
 QUIET = {"workers": 0, "progress": False}
-
-
-@pytest.fixture(autouse=True)
-def in_a_folder_of_its_own(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
-def content(ds):
-    return [(sample["key"], sample.get("caption")) for sample in ds]
-
-
-def result(explorer):
-    """Keys and captions, which the dataset and the code must agree on."""
-    exec(explorer.code, scope := {"mk": mk, "ds": explorer.choice.explored})
-    assert content(scope["clean"]) == content(explorer.dataset) and not explorer.alert.value
-    return content(explorer.dataset)
-
-
-def kept(explorer):
-    return [key for key, _ in result(explorer)]
-
-
-def shown(explorer):
-    return [record.key for record in explorer.page.records]
+pytestmark = pytest.mark.usefixtures("in_a_folder_of_its_own")
 
 
 def with_columns(**columns):

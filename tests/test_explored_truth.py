@@ -5,33 +5,25 @@ import random
 import subprocess
 from pathlib import Path
 
+import exploring
 import pandas as pd
 import pytest
+from exploring import tiles
 from helpers import movie, picture, run, script, write_files, write_tar
 
 import mediakit as mk
 
 STORED = Path(__file__).with_name("stored")
 QUIET = {"workers": 0, "progress": False}
-
-
-@pytest.fixture(autouse=True)
-def in_a_folder_of_its_own(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+pytestmark = pytest.mark.usefixtures("in_a_folder_of_its_own")
 
 
 def content(ds):
-    return {sample["key"]: sample.get("caption") for sample in ds}
+    return dict(exploring.content(ds))
 
 
 def result(explorer):
-    exec(explorer.code, scope := {"mk": mk, "ds": explorer.choice.explored})
-    assert content(scope["clean"]) == content(explorer.dataset) and not explorer.alert.value
-    return content(explorer.dataset)
-
-
-def tiles(explorer):
-    return [tile.record.key for tile in explorer.grid.tiles]
+    return dict(exploring.result(explorer))
 
 
 def shown_as_kept(explorer):

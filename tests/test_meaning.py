@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 import torch
 import transformers
+from exploring import kept, tiles
 from helpers import noise, write_files
 from PIL import Image
 
@@ -15,11 +16,7 @@ from mediakit.meaning import vectors
 
 QUIET = {"workers": 0, "progress": False}
 SMALL = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
-
-
-@pytest.fixture(autouse=True)
-def in_a_folder_of_its_own(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+pytestmark = pytest.mark.usefixtures("in_a_folder_of_its_own")
 
 
 @pytest.fixture(scope="module")
@@ -40,20 +37,6 @@ def siglip(tmp_path_factory):
         return output.image_embeds.numpy(), output.text_embeds.numpy()
 
     return folder, reference
-
-
-def keys(ds):
-    return [sample["key"] for sample in ds]
-
-
-def kept(explorer):
-    exec(explorer.code, scope := {"mk": mk, "ds": explorer.choice.explored})
-    assert keys(scope["clean"]) == keys(explorer.dataset) and not explorer.alert.value
-    return keys(explorer.dataset)
-
-
-def tiles(explorer):
-    return [tile.record.key for tile in explorer.grid.tiles]
 
 
 @pytest.mark.parametrize("normalize", ["signed", None])

@@ -114,8 +114,10 @@ def _with_stamps(frame: pd.DataFrame, table: Any) -> pd.DataFrame:
 
 def with_class_numbers(table: Any, classes: Sequence[str], partial: bool) -> pd.DataFrame | Any:
     "If the table's `label` holds the names of classes, it gets their numbers, as the dataset's own labels have."
-    if not isinstance(table, pd.DataFrame | pd.Series) or "label" not in (frame := keyed(table)):
+    is_labels = isinstance(table, pd.Series) and table.name == "label"
+    if not (is_labels or (isinstance(table, pd.DataFrame) and "label" in table)):
         return table
+    frame = keyed(table)
     names, numbers = frame["label"].dropna(), {name: number for number, name in enumerate(classes)}
     if pd.api.types.infer_dtype(names) != "string":
         return table

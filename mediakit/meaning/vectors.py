@@ -55,7 +55,8 @@ class Vectors:
             advice = "join one from mk.measure(ds, folder, measures=mk.meaning.embedding(model))"
             raise ValueError(f"the dataset has no column {column!r} of vectors; {advice}")
         cells = table[column].to_numpy()[rows]
-        if any(not isinstance(cell, np.ndarray | list | tuple) or len(cell) != np.size(cells[0]) for cell in cells):
+        length = np.size(cells[0])
+        if any(not isinstance(cell, (np.ndarray, list, tuple)) or len(cell) != length for cell in cells):
             raise ValueError(f"the column {column!r} must hold vectors of one length")
         matrix = torch.from_numpy(np.concatenate(cells, dtype=np.float32)).view(len(rows), -1)
         lengths = matrix.norm(dim=1, keepdim=True)
@@ -93,10 +94,10 @@ class Vectors:
         if len(voters) < 2:
             raise ValueError("to doubt a label, at least two samples must have both a label and an embedding")
         sizes = torch.bincount(own[voters], minlength=int(own.max()) + 1)
-        doubts, likely = torch.empty(len(own)), torch.empty_like(own)
+        doubts, likely, numbers = torch.empty(len(own)), torch.empty_like(own), torch.arange(len(own))
         for block, _, places in _nearest(vectors, vectors[voters], _NEIGHBOURS + 1):
             mine, near = own[block].clamp(min=0)[:, None], voters[places]
-            is_other = near != torch.arange(len(own))[block, None]
+            is_other = near != numbers[block, None]
             ranks = is_other.cumsum(1)
             # The samples of a small class must not be outvoted for its being small.
             weights = (is_other & (ranks <= (sizes[mine] - 1).clamp(3, _NEIGHBOURS))) / (ranks + 2)

@@ -18,6 +18,7 @@ from ..data.dataset import Dataset
 from ..data.items import each_record
 from ..data.joining import Joined
 from ..data.records import Chosen, Records, Stream
+from ..data.running.chain import Chain
 from ..data.running.job import Record, ancestors
 from ..decode.stamps import content_of, part_of, span_of
 from ..sources.episodes.frames import ReadFrame
@@ -83,7 +84,10 @@ class Fitted:
 
     def refresh(self) -> bool:
         "Take in what another explorer has written, and tell whether there was anything."
-        if (verdicts := MarkFile.read(self.path).verdicts) == self.verdicts:
+        return self._follow(MarkFile.read(self.path).verdicts)
+
+    def _follow(self, verdicts: list[Verdict]) -> bool:
+        if verdicts == self.verdicts:
             return False
         self._take(verdicts)
         self.rows, self.applied = {}, set()
@@ -95,6 +99,11 @@ class Fitted:
             self._fit(records, rows_named(records, {*self.by_key, *self.by_item}))
             self._fit(records, rows_named(records, self._follow_moved_rows()))
         return True
+
+    @cached_property
+    def splitting(self) -> Chain:
+        "The steps that make the children."
+        return splitting_chain(self.ds._steps)
 
     @cached_property
     def _whole_source(self) -> tuple[Records, dict[str, list[int]]]:
@@ -176,7 +185,7 @@ class Fitted:
             return
         if changes.get("drop") is False and any(each.drop for each in self._inherited(record)):
             raise ValueError(f"all of {child.parent.key!r} is marked; unmark it in the dataset before flat_map")
-        later = {own.ending: fields for own, fields in children_of(splitting_chain(self.ds._steps), child.parent, 1)}
+        later = {own.ending: fields for own, fields in children_of(self.splitting, child.parent, 1)}
         if later.keys() != child.family or span_of(later[child.ending]) != span_of(record.fields):
             problem = f"{record.key!r} is another clip in each epoch"
             raise ValueError(f"{problem}; mark its whole file, in the dataset before flat_map")
@@ -185,7 +194,7 @@ class Fitted:
         "Set `drop`, `caption` or `frames` of these records, and save. `each` has further changes by row."
         keys = set[str]()
         with MarkFile.editing(self.path) as file:
-            self.refresh()
+            self._follow(file.verdicts)
             verdicts, replaced = set(self.verdicts), set[Verdict]()
             for row, record in records.items():
                 self._check_child(record, changes)

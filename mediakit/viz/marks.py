@@ -20,7 +20,7 @@ from ..core.identity import digest
 from ..core.notes import Notes
 from ..core.step import Steps, declared, every_step
 from ..data.added_columns import CORRECTED, PACE, JoinedColumns, caption_length, filled, is_empty, pace
-from ..data.child_records import ChildRecords, OneChild, children_of, splitting_chain
+from ..data.child_records import ChildRecords, OneChild, children_of
 from ..data.dataset import Dataset
 from ..data.joining import Joined, KeyedRows, keyed, with_column_steps
 from ..data.named import by_parent
@@ -164,7 +164,7 @@ class _MarkedStream(Relay):
     drops: bool = True  # False only corrects the records' own captions
 
     def _with_marked_children(self, record: Record) -> Record:
-        for child, fields in children_of(splitting_chain(self.fitted.ds._steps), record):
+        for child, fields in children_of(self.fitted.splitting, record):
             if child.ending and (verdict := self.fitted.of(own := child.record(record, fields))):
                 record = OneChild.of(with_caption(own, verdict.caption)).parent or record
                 record = without(record, frozenset([child.ending] if verdict.drop else []))

@@ -116,8 +116,10 @@ class Pager(Explorer):
             return
         found = self.choice.row_of(key)
         if found not in self.listing.order or not self._matching(self.ds._indexed.record(found)):
-            self.search.value, self.rule.value, self.show.value, self.selected = "", "", "all", None
-            self._list()
+            self.search.value, self.rule.value, self.show.value = "", "", "all"
+            if self.selected is not None:  # no control lists the rows again for this
+                self.selected = None
+                self._list()
         self._start(self.listing.pages(0, found))
 
     def _start(self, work: Pages, key: str | None = None) -> None:
