@@ -1,5 +1,6 @@
 """Measuring, checking, drawing, marking and trimming a robot's episodes."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -129,7 +130,7 @@ def test_marks_and_trims_are_those_of_the_source(good, tmp_path):
     explorer = mk.explore(ds.join(pd.DataFrame({"score": [1, 2, 3]}, KEYS[:3])), marks=path)
     assert [tile.record.key for tile in explorer.grid.tiles] == KEYS[:3]
     explorer.mark(0)
-    assert len(explorer.dataset) == 40
+    assert json.loads(path.read_text())["version"] == 4 and len(explorer.dataset) == 40
     assert len(mk.Marks(path).apply(ds.repeat(2))) == 80
     explorer.trim(1, slice(2, -10))
     explorer.trim_idle_ends()

@@ -233,7 +233,7 @@ def test_a_step_with_a_large_table_or_a_settings_name_leaves_the_state_small_and
         return mk.Loader(mk.from_items([{}]).map(Labels(table)).flat_map(seed), **options)
 
     loader().load_state_dict(state := saved(loader()))
-    assert len(json.dumps(state)) < 2000  # the table alone has 100 kB
+    assert len(json.dumps(state)) < 1100  # the table alone has 100 kB
     for other, words in ((loader(last=1), r"Labels\.table was"), (loader(seed=1), "seed was 0 and is 1")):
         with pytest.raises(ValueError, match=words):
             other.load_state_dict(state)
