@@ -622,8 +622,10 @@ website:
               - recipes/objects.ipynb
           - section: Commands
             contents:
-              - cli/checking.ipynb
               - cli/commands.ipynb
+              - cli/checking.ipynb
+              - cli/kinds.ipynb
+              - cli/sources.ipynb
               - cli/measuring.ipynb
               - cli/messages.ipynb
               - cli/upkeep.ipynb

@@ -15,7 +15,7 @@ import torch
 from helpers import keys, levels, movie, picture, reason, run, saved, write_files, write_tar
 
 import mediakit as mk
-from mediakit.cli.checking import kind_of
+from mediakit.cli.kinds import kind_of
 from mediakit.core.notes import Notes
 from mediakit.io.archives import index as archive_index
 from mediakit.io.archives import members, unpacked

@@ -325,7 +325,7 @@ def test_info_and_prune(project, capsys):
     assert (
         "deleted: 7 " in command("prune") and len(project.entries()) == 8 and stray.exists() and project.check() == {}
     )
-    assert main(["cache", "prune", str(project.data)]) == 1 and "holds no cache" in capsys.readouterr().err
+    assert main(["cache", "prune", str(project.data)]) == 2 and "holds no cache" in capsys.readouterr().err
 
 
 FILLER = """

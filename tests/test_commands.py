@@ -9,12 +9,14 @@ from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
+import pandas as pd
 import pytest
 from helpers import movie, picture, write_files, write_tar
 from make_corpus import ffmpeg
 
 import mediakit as mk
 from mediakit.cli.commands import main
+from mediakit.cli.kinds import KINDS
 
 
 @pytest.fixture
@@ -30,8 +32,9 @@ def test_pictures_beside_a_tar_are_not_passed_as_clear(tmp_path, run):
     write_files(tmp_path, {"a.jpg": b"broken", "b.jpg": picture(0), "c.zip": b"", "b.txt": "a cat"})
     write_tar(tmp_path / "0.tar", {"x.jpg": picture(0)})
     status, said = run("check", tmp_path)
-    assert status == 1 and "2 .jpg, 1 .zip; --kind folder" in said
-    assert run("check", tmp_path, "--kind", "shards")[0] == 0
+    assert status == 2 and "choose with --kind folder" in said
+    status, said = run("check", tmp_path, "--kind", "shards")
+    assert status == 0 and "2 .jpg, 1 .zip" in said
     said = run("check", tmp_path, "--kind", "folder")[1]
     assert "1 failed" in said and "1 .tar" in said and "1 .txt" not in said
 
@@ -39,11 +42,11 @@ def test_pictures_beside_a_tar_are_not_passed_as_clear(tmp_path, run):
 def test_a_stray_tar_is_named_in_the_page_and_stops_the_commands_that_write(tmp_path, run):
     folder = write_files(tmp_path / "in", {"a.jpg": picture(0), "b.jpg": picture(9)})
     write_tar(folder / "old.tar", {"x.jpg": picture(0)})
-    run("check", folder, "--html", tmp_path / "a.html")
+    run("check", folder, "--kind", "shards", "--html", tmp_path / "a.html")
     assert "passes over these files: 2 .jpg" in (tmp_path / "a.html").read_text()
     for command in ("prepare", "measure"):
         status, said = run(command, folder, tmp_path / command)
-        assert status == 1 and "choose with --kind" in said and not (tmp_path / command).exists()
+        assert status == 2 and "choose with --kind" in said and not (tmp_path / command).exists()
         status, said = run(command, folder, tmp_path / command, "--kind", "folder")
         assert status == 0 and "2 delivered" in said and "1 .tar" in said
 
@@ -56,6 +59,13 @@ def test_a_stray_tar_is_named_in_the_page_and_stops_the_commands_that_write(tmp_
         ("check a.csv --delimiter ab", "--delimiter is one character"),
         ("check in --root x", "--root is not for this kind"),
         ("check in --span a", "--span is not for this kind"),
+        ("check in --reg in", "--reg is not for this kind"),
+        ("check in --role a image --kind kohya", "--role is not for this kind"),
+        ("prepare in out --url a --kind folder", "--url is not for this kind"),
+        ("measure in out --no-timestamps", "--no-timestamps is not for this kind"),
+        ("measure in out --measures blur", "not 'blur'"),
+        ("measure nothere out", "nothere: No such file"),
+        ("demo nothere", "nothere"),
         ("prepare in out --fit pad", "--fit is for resizing"),
         ("check nothere", "mediakit: nothere: No such file"),
         ("prepare in out --size 0", "--size must be"),
@@ -65,7 +75,68 @@ def test_a_stray_tar_is_named_in_the_page_and_stops_the_commands_that_write(tmp_
 )
 def test_a_wrong_flag_is_named(tmp_path, monkeypatch, run, words, expected):
     monkeypatch.chdir(write_files(tmp_path, {"a.csv": "path\nin/a.jpg", "in/a.jpg": picture(0)}))
-    assert expected in run(*words.split())[1]
+    status, said = run(*words.split())
+    assert status == 2 and expected in said
+
+
+def test_check_takes_every_source_that_has_a_path():
+    in_memory = {"from_items", "from_sequence", "from_stream"}
+    sources = {name for name in dir(mk) if name.startswith("from_")} - in_memory
+    assert sources == {f"from_{kind}" for kind in KINDS if kind != "file"}
+
+
+KOHYA = {
+    "train/3_ohwx dog/a.jpg": picture(0),
+    "train/3_ohwx dog/a.caption": "ohwx dog, sitting",
+    "train/3_ohwx dog/b.jpg": picture(9),
+    "reg/1_dog/c.jpg": picture(5),
+}
+
+
+def test_kohya_folders_are_checked_with_their_repeats_and_captions(tmp_path, run):
+    write_files(tmp_path, KOHYA)
+    status, said = run("check", tmp_path / "train")
+    assert status == 0 and "2 read" in said and "--kind kohya" in said
+    saved = tmp_path / "a.csv"
+    assert run("check", tmp_path / "train", "--kind", "kohya", "--reg", tmp_path / "reg", "--save", saved)[0] == 0
+    assert pd.read_csv(saved).caption.value_counts().to_dict() == {"ohwx dog, sitting": 3, "ohwx dog": 3, "dog": 6}
+
+
+def test_a_trainers_file_is_checked_and_its_refusals_name_flags(tmp_path, run):
+    subset = f"[[datasets]]\nfancy = 1\n[[datasets.subsets]]\nimage_dir = '{tmp_path}/set'\nnum_repeats = 2\n"
+    write_files(tmp_path, {"a.toml": subset, "set/a.jpg": picture(0), "set/a.txt": "a dog"})
+    command = ["check", tmp_path / "a.toml", "--defaults", "resolution", "64", "--save", tmp_path / "a.csv"]
+    status, said = run(*command)
+    assert status == 2 and "pass --defaults 'caption_extension' .txt" in said
+    command += ["--defaults", "caption_extension", ".txt"]
+    status, said = run(*command)
+    assert status == 2 and "pass --ignore 'fancy'" in said
+    assert run(*command, "--ignore", "fancy")[0] == 0
+    assert pd.read_csv(tmp_path / "a.csv").caption.tolist() == ["a dog", "a dog"]
+
+
+def test_a_tables_report_shows_each_rows_file_and_marks_a_cut_off_video(tmp_path, run):
+    ffmpeg("-f lavfi -i testsrc2=s=96x64:r=25:d=4 -c:v libx264 -g 25", whole := tmp_path / "whole.mkv")
+    table = "path,start_sec,end_sec\nwhole.mkv,0,0.5\nshort.mkv,0,0.5\nbad.mkv,0,0.5"
+    write_files(
+        tmp_path, {"a.csv": table, "short.mkv": whole.read_bytes()[: whole.stat().st_size // 2], "bad.mkv": b"no"}
+    )
+    outputs = "--html", tmp_path / "a.html", "--save", tmp_path / "report.csv"
+    assert run("check", tmp_path / "a.csv", "--span", "start_sec", "end_sec", *outputs)[0] == 1
+    saved = pd.read_csv(tmp_path / "report.csv").sort_values("key")
+    assert [Path(file).name for file in saved.source] == ["whole.mkv", "short.mkv", "bad.mkv"]
+    page = (tmp_path / "a.html").read_text()
+    tiles = page[page.index("<img", page.index("Dataset")) : page.index("reasons: 1")]
+    assert re.findall(r"cut off|\w+\.mkv", tiles)[:4] == ["whole.mkv", "whole.mkv", "cut off", "short.mkv"]
+
+
+def test_a_links_secret_stays_out_of_the_report(tmp_path, run):
+    with members_only(write_files(tmp_path, {"a.jpg": picture(0)})) as url:
+        write_files(tmp_path, {"a.csv": f"url\n{url}/a.jpg?token=hush"})
+        outputs = "--html", tmp_path / "a.html", "--save", tmp_path / "report.csv"
+        assert run("check", tmp_path / "a.csv", "--allow-private", *outputs)[0] == 0
+    for text in ((tmp_path / name).read_text() for name in ("a.html", "report.csv")):
+        assert f"{url}/a.jpg" in text and "hush" not in text
 
 
 def test_the_page_names_flags_too(tmp_path, run):

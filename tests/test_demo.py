@@ -25,12 +25,12 @@ def test_the_demo_on_a_fresh_machine(tmp_path, monkeypatch):
     assert np.asarray(Image.open(tmp_path / "mediakit-demo.jpg")).std() > 20
 
 
-@pytest.mark.parametrize("content, words", [(None, "no images or videos"), (b"", "1 failed (empty)")])
-def test_the_demo_explains_a_useless_folder(tmp_path, content, words):
+@pytest.mark.parametrize("content, status, words", [(None, 2, "no images or videos"), (b"", 1, "1 failed (empty)")])
+def test_the_demo_explains_a_useless_folder(tmp_path, content, status, words):
     if content is not None:
         (tmp_path / "a.mp4").write_bytes(content)
     done = demo(tmp_path, ".")
-    assert done.returncode == 1 and words in done.stderr and "Traceback" not in done.stderr
+    assert done.returncode == status and words in done.stderr and "Traceback" not in done.stderr
 
 
 def test_the_sample_captions_are_true(tmp_path):

@@ -152,9 +152,9 @@ def test_a_written_folder_loses_only_what_has_left_and_only_when_told(tmp_path, 
     assert main(prepare) == 0
     (raw / "0.jpg").unlink()
     (raw / "3.jpg").write_bytes(b"broken")
-    assert main(prepare) == 1 and "pass --update" in capsys.readouterr().err and held() == "0123"
+    assert main(prepare) == 2 and "pass --update" in capsys.readouterr().err and held() == "0123"
     assert main([*prepare, "--update"]) == 0 and held() == "123"
     for name in ("2.jpg", "3.jpg"):
         (raw / name).unlink()
-    assert main([*prepare, "--update"]) == 1 and "pass --max-removed 1" in capsys.readouterr().err and held() == "123"
+    assert main([*prepare, "--update"]) == 2 and "pass --max-removed 1" in capsys.readouterr().err and held() == "123"
     assert main([*prepare, "--update", "--max-removed", "1"]) == 0 and held() == "1"

@@ -385,8 +385,8 @@ def test_the_command(tmp_path, capsys):
     assert main(command) == 0 and "3 read = 2 delivered + 0 filtered + 1 failed" in capsys.readouterr().out
     assert set(ALL) < set(pd.read_parquet(tmp_path / "out/table.parquet"))
     assert pd.read_csv(tmp_path / "out/failures.csv").key.tolist() == ["bad.jpg"]
-    assert main([*command, "--measures", "blur"]) == 1 and "not 'blur'" in capsys.readouterr().err
-    assert main(["measure", str(tmp_path / "empty"), str(tmp_path / "none"), "--workers", "0"]) == 1
+    assert main([*command, "--measures", "blur"]) == 2 and "not 'blur'" in capsys.readouterr().err
+    assert main(["measure", str(tmp_path / "empty"), str(tmp_path / "none"), "--workers", "0"]) == 2
 
 
 def test_version_1_of_the_store_opens(tmp_path):

@@ -226,9 +226,9 @@ def test_the_command_takes_folders_and_shards(tmp_path, capsys):
     video, image = sorted(mk.from_shards(tmp_path / "two"), key=lambda sample: "image" in sample)
     facts = mk.probe(video["video"])
     assert (facts.frames, facts.height, video["caption"], image["image"]) == (4, 32, "dark", picture(9))
-    assert run(tmp_path / "one", tmp_path / "one", "--encode") == 1 and "other settings" in capsys.readouterr().err
+    assert run(tmp_path / "one", tmp_path / "one", "--encode") == 2 and "other settings" in capsys.readouterr().err
     assert (
-        run(tmp_path / "raw", tmp_path / "x", "--files", "--size", "8") == 1 and "--size is" in capsys.readouterr().err
+        run(tmp_path / "raw", tmp_path / "x", "--files", "--size", "8") == 2 and "--size is" in capsys.readouterr().err
     )
 
 

@@ -12,7 +12,7 @@ from scipy.ndimage import binary_opening
 from torchvision import tv_tensors
 
 import mediakit as mk
-from mediakit.cli.checking import kind_of
+from mediakit.cli.kinds import kind_of
 from mediakit.cli.commands import main
 from mediakit.testing.samples import write_video
 from mediakit.testing.shapes import CLASSES, shapes_folder

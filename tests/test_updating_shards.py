@@ -230,7 +230,7 @@ def test_prepare_updates_when_it_is_asked(tmp_path, capsys):
     command = ["prepare", str(tmp_path / "in"), str(tmp_path / "out"), "--workers", "0"]
     assert main(command) == 0
     write_files(tmp_path, {"in/a.txt": "new", "in/b.png": picture(2)})
-    assert main(command) == 1 and "--update" in capsys.readouterr().err
+    assert main(command) == 2 and "--update" in capsys.readouterr().err
     assert main([*command, "--update"]) == 0 and "1 added" in capsys.readouterr().out
     assert held(tmp_path / "out") == {"a.png": "new", "b.png": ""}
 

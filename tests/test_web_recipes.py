@@ -262,9 +262,9 @@ def test_prepare_resumes_and_retries_only_what_might_pass(tmp_path, capsys):
             assert sorted(server.requests) == sorted(f"/{n}" for n in asked)
             assert written() == [n for n in range(60) if n % 10 and n not in busy]
         assert json.loads((out / "report.json").read_text())["reasons"] == {"http_404": 6}
-        assert main([*command, "--size", "8"]) == 1 and "other settings" in capsys.readouterr().err
+        assert main([*command, "--size", "8"]) == 2 and "other settings" in capsys.readouterr().err
         assert (
             main([*command[:2], str(tmp_path / "guarded"), "--workers", "0"]) == 1
             and "blocked" in capsys.readouterr().err
         )
-        assert main(["prepare", "none.csv", str(out)]) == 1 and "none.csv: no such file" in capsys.readouterr().err
+        assert main(["prepare", "none.csv", str(out)]) == 2 and "none.csv: no such file" in capsys.readouterr().err

@@ -101,6 +101,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
             return _run(options)
     except (mk.MediaError, OSError, ValueError, ImportError) as error:
         say(f"mediakit: {error_text(error, options)}", options, sys.stderr)
-        return 2 if options.command == "check" else 1
+        return 1 if isinstance(error, mk.MediaError) and error.reason == "too_many_failures" else 2
     except KeyboardInterrupt:
         return 130

@@ -11,8 +11,9 @@ import warnings
 from pathlib import Path
 
 import mediakit as mk
-from .checking import add_source_options, kind_of, name_passed_over, source_of
+from .kinds import kind_of, unread_files
 from .messages import say
+from .sources import add_source_options, source_of
 
 # %% ../../nbs/cli/measuring.ipynb #8248b5ef
 _EVERY = "cuts,motion,sharpness,brightness,bars,fingerprint,loudness,clipping,silence"
@@ -30,8 +31,11 @@ def measure(options: argparse.Namespace) -> int:
     "Run the command, and give its exit status."
     from mediakit.stored.measures.by_episode import first_episodes
 
-    ds = source_of(options) if options.limit is None else first_episodes(source_of(options), options.limit)
-    name_passed_over(options.path, kind := options.kind or kind_of(options.path), bool(options.kind))
+    kind = options.kind or kind_of(options.path)
+    for notice in unread_files(options.path, kind, bool(options.kind)):
+        warnings.warn(notice, stacklevel=1)
+    ds = source_of(options, kind)
+    ds = ds if options.limit is None else first_episodes(ds, options.limit)
     default = "" if kind == "lerobot" else _EVERY
     asked = default if options.measures is None else options.measures
     names, executor = asked.replace(",", " ").split(), "ray" if options.ray else "process"

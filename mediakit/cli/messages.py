@@ -15,7 +15,7 @@ from ..io.formats.text import storable
 # %% ../../nbs/cli/messages.ipynb #f778a1a9
 _ARGUMENT = re.compile(
     r"(?<=[\s(])(?P<call>(?:mk\.)?(?:Fetch|from_\w+|write_shards)\()?(?P<name>[a-z_]+)="
-    r"(?P<value>True|False|\d+(?![\d.]*\w)|'[^'\s]*'|\('[^']*', '[^']*'\)|(?=[\s,;.)]|$))(?(call)\))"
+    r"(?P<value>True|False|\d+(?![\d.]*\w)|'[^'\s]*'|[(\[]'[^']*'(?:, '[^']*')*[)\]]|(?=[\s,;.)]|$))(?(call)\))"
 )
 _OTHER_NAMES = {"path": "template"}  # `path` is the positional argument
 
@@ -25,6 +25,8 @@ def with_flags(text: str, options: argparse.Namespace) -> str:
 
     def flag(found: re.Match[str]) -> str:
         name, value = found["name"], found["value"]
+        if value == "False" and hasattr(options, f"no_{name}"):
+            return f"--no-{name}"
         if not hasattr(options, _OTHER_NAMES.get(name, name)) or (value == "False" and name != "span"):
             return found[0]
         words = {"True": [], "False": ["none"]}.get(value, re.findall(r"'[^']*'|\d+", value))
@@ -33,10 +35,13 @@ def with_flags(text: str, options: argparse.Namespace) -> str:
     def setting(found: re.Match[str]) -> str:
         return f"--{found[1].replace('_', '-')}" if hasattr(options, found[1]) else found[0]
 
-    def roles(found: re.Match[str]) -> str:
-        return " ".join(f"--role {name} {role}" for name, role in re.findall(r"('[^']*'): '(\w+)'", found[1]))
+    def pairs(found: re.Match[str]) -> str:
+        if not hasattr(options, found[1]):
+            return found[0]
+        flag, entries = found[1].replace("roles", "role"), re.findall(r"('[^']*'): '?([^',]+)", found[2])
+        return " ".join(f"--{flag} {name} {'true' if value == 'True' else value}" for name, value in entries)
 
-    text = re.sub(r"roles=\{([^}]*)\}", roles, text) if hasattr(options, "roles") else text
+    text = re.sub(r"(roles|defaults)=\{([^}]*)\}", pairs, text)
     return re.sub(r"(?<= )steps\.\d+\.(\w+)(?= was )", setting, _ARGUMENT.sub(flag, text))
 
 

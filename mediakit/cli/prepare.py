@@ -9,13 +9,13 @@ __all__ = ['add_options', 'prepare']
 import argparse
 import sys
 import warnings
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import mediakit as mk
-from .checking import add_layout_options, kind_of, name_passed_over, span_option
+from .kinds import kind_of, unread_files
 from .messages import say
+from .sources import add_layout_options, dataset_of, span_option
 from ..core.errors import extra
 
 # %% ../../nbs/cli/prepare.ipynb #a26b8584
@@ -40,7 +40,7 @@ def add_options(command: argparse.ArgumentParser) -> None:
     add("--labels", action="store_true", help="number the class folders, or the values of the column `label`")
     add("--root", metavar="FOLDER", help="where local paths start, and must stay")
     add("--split", help="of a hub name or a folder of splits")
-    add("--stream", action="store_true", help="read the input in order, with no index")
+    add("--stream", action="store_true", default=None, help="read the input in order, with no index")
     add = command.add_argument_group("downloads").add_argument
     add("--timeout", type=float, metavar="SECONDS", help="for one try (30)")
     add("--retries", type=int, help="more tries for a link (2)")
@@ -89,7 +89,7 @@ _FOR_SHARDS = ("size", "fit", "fill", "quality", "max_count", "max_bytes", "retr
 
 
 def _refuse(options: dict[str, Any], why: str) -> None:
-    for name in (name for name, value in options.items() if value is not False):
+    for name in (name for name, value in options.items() if value is not False):  # a switch that is off is False
         raise ValueError(f"--{name.replace('_', '-')} is {why}")
 
 
@@ -104,23 +104,14 @@ def _source(paths: list[str], kind: str | None, options: dict[str, Any]) -> mk.D
     is_chosen = kind is not None
     if kind is None and (kind := kind_of(paths[0])) == "folder":
         kind = "table" if options.keys() & _FOR_TABLES or _holds_only_tables(paths[0]) else kind
-    if kind in ("coco", "yolo"):
-        taken = "root" if kind == "coco" else "split"
-        _refuse({name: value for name, value in options.items() if name != taken}, f"for a table, not for {kind}")
-        read: Callable[..., mk.Dataset] = mk.from_coco if kind == "coco" else mk.from_yolo
-        sets = [read(path, **{name: value for name, value in options.items() if name == taken}) for path in paths]
-        return mk.mix(sets) if sets[1:] else sets[0]
-    if kind not in ("folder", "shards"):
-        return mk.from_table(paths, **options)
-    for path in paths:
-        name_passed_over(path, kind, is_chosen)
-    own = {"folder": ("media", "labels", "encoding"), "shards": ("stream",)}[kind]
-    _refuse({name: value for name, value in options.items() if name not in own}, f"for a table, not for a {kind}")
-    given = {name: options[name] for name in own if options.get(name)}
+    if kind not in ("folder", "shards", "coco", "yolo"):
+        return dataset_of(paths, "table", options)
+    for notice in (notice for path in paths for notice in unread_files(path, kind, is_chosen)):
+        warnings.warn(notice, stacklevel=1)
     if kind == "shards":
-        return mk.from_shards(paths if paths[1:] else paths[0], **given)
-    folders = [mk.from_folder(path, **given) for path in paths]
-    return mk.mix(folders) if folders[1:] else folders[0]
+        return dataset_of(paths if paths[1:] else paths[0], kind, options)
+    sets = [dataset_of(path, kind, options) for path in paths]
+    return mk.mix(sets) if sets[1:] else sets[0]
 
 
 _LONGEST = 3600  # Seconds in which a video must be encoded

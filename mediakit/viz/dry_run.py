@@ -6,6 +6,7 @@
 __all__ = ['read_headers', 'decode', 'summarise', 'check', 'dry_run']
 
 # %% ../../nbs/viz/dry_run.ipynb #d1eb44bc
+import os
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
@@ -15,7 +16,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from ..core.cameras import cameras_to_read
-from ..core.errors import MediaError
+from ..core.errors import MediaError, redact
 from ..core.heard import Heard
 from ..core.limits import Limits
 from ..core.media import media_of
@@ -24,7 +25,7 @@ from ..core.samples import SIDES, Sample
 from ..core.span import Span, bounds
 from ..core.step import Branch, StepFunction, Steps
 from ..data.dataset import Dataset
-from ..data.reports.report import Report
+from ..data.reports.report import Report, unnamed_file
 from ..data.streams import Laps
 from ..decode.audio.blocks import blocks_of
 from ..decode.probing import probe, video_facts
@@ -64,11 +65,17 @@ class _ObjectCounts(NamedTuple):
     columns: Mapping[str, Any] = {}
 
 
+def _file(sample: Sample, source: Any) -> str | None:
+    "Where `source` lies or, if it is bytes, where they came from."
+    places = source, sample.get("__url__"), sample.get("url")
+    return next((redact(os.fspath(place)) for place in places if isinstance(place, str | os.PathLike)), None)
+
+
 def read_headers(sample: Sample) -> Sample:
     if not Notes.of(sample).get(_HeaderFacts).columns:
         with suppress(MediaError):  # decoding will say so, under its own limits
             for kind, source in list(_undecoded(sample).items())[:1]:
-                facts = {"kind": kind} | _facts(sample, kind, source, Limits())
+                facts = {"kind": kind, "source": _file(sample, source)} | _facts(sample, kind, source, Limits())
                 sample = Notes.add(sample, _HeaderFacts(facts))
     if not (notes := Notes.of(sample)).get(_ObjectCounts).columns:  # before `Decode` cuts boxes and leaves some out
         header = notes.get(_HeaderFacts).columns
@@ -102,6 +109,8 @@ def decode(sample: Sample) -> Sample:
 def summarise(sample: Sample) -> Sample:
     notes = Notes.of(sample)
     row = {"key": sample["key"], **notes.get(_HeaderFacts).columns, **notes.get(_ObjectCounts).columns}
+    if file := unnamed_file(sample["key"], row.pop("source", None)):
+        row["source"] = file
     if notes.get(Heard).field:  # `Speech` has read the sound
         row |= {"kind": "audio", "duration": notes.duration}
     if sides := [side for side in SIDES if f"{side}input_ids" in sample]:

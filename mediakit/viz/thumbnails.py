@@ -6,10 +6,11 @@
 __all__ = ['SIDE', 'problem', 'face', 'blurb', 'dataset_view']
 
 # %% ../../nbs/viz/thumbnails.ipynb #a4d13a69
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from time import monotonic
+from typing import Any
 
 from PIL import Image
 
@@ -19,7 +20,7 @@ from ..core.notes import Notes
 from ..core.samples import Sample, as_list
 from ..data.dataset import Dataset
 from ..data.records import Share
-from ..data.reports.report import Drop
+from ..data.reports.report import Drop, Report, unnamed_file
 from ..data.running.chain import RunSettings
 from ..steps.field_readers.views import each_view
 from ..steps.sample_media import is_decoded
@@ -95,19 +96,28 @@ def blurb(trace: Trace) -> str:
     return ""
 
 # %% ../../nbs/viz/thumbnails.ipynb #0dad8a0c
+def _tile(trace: Trace, painter: Painter, drop: Drop | None, row: Mapping[str, Any]) -> Part:
+    "`drop` and `row` are what a check found."
+    if drop:
+        trace.job.fail(MediaError(drop.message, reason=drop.reason), drop.stage)
+    lines: list[Part] = [Text("cut off", "bad", SIDE)] if row.get("cut_off") else []
+    lines.append(Key(trace.job.key, SIDE))
+    if file := unnamed_file(drop.key, drop.source) if drop else row.get("source"):
+        lines.append(Key(file, SIDE))
+    return column(face(trace, painter), *lines, Text(blurb(trace), width=SIDE, lines=2), gap=1)
+
+
 def dataset_view(
-    ds: Dataset, most: int = 10, seconds: float = 3, drops: Iterable[Drop] = (), classes: Sequence[str] = ()
+    ds: Dataset, most: int = 10, seconds: float = 3, checked: Report | None = None, classes: Sequence[str] = ()
 ) -> Part:
-    "`drops` are from a full read, which finds faults that a first frame does not show."
-    failed = {drop.key: drop for drop in drops if drop.outcome == "failed"}
+    "`checked` is the report of a full read, which finds faults that a first frame does not show."
+    checked = checked or Report()
+    failed = {drop.key: drop for drop in checked._drops if drop.outcome == "failed"}
+    rows = {row["key"]: row for row in checked._samples}
     tiles, began, chain, painter = [], monotonic(), Traced(ds._steps), Painter(classes or ds._classes or ())
     with closing(ds._records.read(Share(buffer_bytes=2**24))) as records:
         for trace in (trace for record, _ in records for trace in traces(chain, record, RunSettings())):
-            if drop := failed.get(trace.job.key):
-                trace.job.fail(MediaError(drop.message, reason=drop.reason), drop.stage)
-            tiles.append(
-                column(face(trace, painter), Key(trace.job.key, SIDE), Text(blurb(trace), width=SIDE, lines=2), gap=1)
-            )
+            tiles.append(_tile(trace, painter, failed.get(trace.job.key), rows.get(trace.job.key, {})))
             if len(tiles) == most or monotonic() - began > seconds:
                 break
     schema = [Table(lines.head(40).reset_index())] if len(lines := ds.schema) else []
