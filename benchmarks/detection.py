@@ -10,7 +10,7 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 from time import perf_counter
@@ -20,6 +20,7 @@ import footage
 import numpy as np
 import psutil
 import torch
+from drawn import coco_objects
 from timing import as_ratio, header, race, row
 from torchvision.datasets import CocoDetection, wrap_dataset_for_transforms_v2
 from torchvision.io import ImageReadMode, decode_image
@@ -31,26 +32,11 @@ SIZES = [(640, 480), (640, 427), (480, 640), (640, 426), (500, 375), (427, 640)]
 BATCH = 8
 
 
-def _objects(rng: np.random.Generator, width: int, height: int) -> Iterator[dict[str, Any]]:
-    """As in COCO: about 7 to a picture, mostly small, with polygons of about 24 points, a tenth in two parts."""
-    for _ in range(rng.geometric(1 / 7.3)):
-        radii = np.minimum(rng.lognormal(3.3, 1) * rng.uniform(0.7, 1.3, 2), (width / 2, height / 2))
-        centre, parts = rng.uniform(radii, (width, height) - radii), []
-        for _ in range(1 + (rng.random() < 0.1)):
-            angles = np.linspace(0, 2 * np.pi, 4 + rng.geometric(1 / 20), endpoint=False)
-            rays = np.stack([np.cos(angles), np.sin(angles)], 1) * rng.uniform(0.8, 1, (len(angles), 1))
-            parts.append((centre + radii * rays).round(2))
-        low, high = np.concatenate(parts).min(0), np.concatenate(parts).max(0)
-        box = np.append(low, high - low).round(2).tolist()
-        about = {"area": round(box[2] * box[3] * 0.6, 4), "iscrowd": 0, "category_id": int(rng.integers(1, 81))}
-        yield {"segmentation": [part.ravel().tolist() for part in parts], "bbox": box, **about}
-
-
 def _write_set(folder: Path, count: int, pictures: int) -> Path:
     """`count` images, whose objects repeat after 1,000. Only the first `pictures` have files."""
     rng, sizes = np.random.default_rng(0), [SIZES[number % len(SIZES)] for number in range(count)]
     period = 167 * len(SIZES)
-    texts = [[json.dumps(own)[:-1] for own in _objects(rng, *size)] for size in sizes[:period]]
+    texts = [[json.dumps(own)[:-1] for own in coco_objects(rng, *size)] for size in sizes[:period]]
     (folder / "train").mkdir()
     for number in range(pictures):
         (folder / f"train/{number}.jpg").symlink_to(footage.photo(*sizes[number], tiled=True).resolve())
