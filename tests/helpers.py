@@ -7,6 +7,7 @@ import sys
 import tarfile
 import textwrap
 from contextlib import suppress
+from importlib.metadata import version
 from pathlib import Path
 
 import av
@@ -24,6 +25,10 @@ from mediakit.core.identity import describe
 
 def is_before(package, release):
     return Version(package.__version__) < Version(release)
+
+
+HAS_POINTS = Version(version("torchvision")) >= Version("0.23")
+needs_points = pytest.mark.skipif(not HAS_POINTS, reason="this torchvision has no keypoints")
 
 
 def hwc(pixels):

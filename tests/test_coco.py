@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import keys, picture, reasons, run, saved, write_files
+from helpers import keys, needs_points, picture, reasons, run, saved, write_files
 from PIL import Image
 from pycocotools import mask as coco_mask
 from pycocotools.coco import COCO
@@ -83,6 +83,7 @@ def test_a_loader_with_workers_flips_the_boxes(tmp_path):
     assert [len(masks) for masks in batch["masks"]] == [2, 0, 1] and batch["image_id"].tolist() == [7, 8, 9]
 
 
+@needs_points
 def test_keypoints(tmp_path):
     coco = document()
     coco["categories"][0]["keypoints"] = ["nose", "left_paw", "right_paw"]
@@ -178,7 +179,7 @@ def test_as_tools_save_it(tmp_path, save):
         ({"segmentation": [[1, 2, 3]]}, "mask of object 0"),
         ({"segmentation": {"counts": [5, 5], "size": [30, 40]}}, "run lengths"),
         ({"segmentation": []}, "no mask"),
-        ({"keypoints": [1, 2, 2, 3]}, "keypoints of object 0"),
+        pytest.param({"keypoints": [1, 2, 2, 3]}, "keypoints of object 0", marks=needs_points),
     ],
 )
 def test_a_bad_annotation_fails_its_own_sample(tmp_path, change, message):

@@ -207,6 +207,20 @@ def test_shots_hold_exactly_their_own_frames(fps):
     assert [shot["duration"] for shot in shots] == pytest.approx([length / fps for length in lengths])
 
 
+def test_measured_shots_join_when_a_file_has_none_that_is_long_enough():
+    lengths = {"long": [10, 30], "short": [10, 10]}
+    ds = mk.from_items([{"key": key, "video": scenes(own, 10)} for key, own in lengths.items()])
+    shots = ds.join(measure(ds, measures="cuts")).flat_map(mk.Shots(min_seconds=2))
+    joined = shots.join(measure(shots, measures="brightness"))
+    assert [sample["key"] for sample in joined if sample["brightness"] > 0] == ["long@1"]
+
+
+def test_an_epoch_with_every_sample_filtered_says_why():
+    ds = mk.from_items([{"token_ids": [1, 2, 3], "loss_mask": [0, 1, 1]}]).map(mk.Tokenize(max_length=2))
+    with pytest.raises(mk.MediaError, match=r"1 filtered \(too_long\).*it has 3 tokens, and max_length is 2"):
+        list(mk.Loader(ds, workers=0))
+
+
 def test_shots_by_length_and_their_account():
     ds = mk.from_items([{"key": "v", "video": scenes([10, 70, 25], 10)}, {"key": "i", "image": picture(1)}])
     ds = ds.join(measure(ds, measures="cuts"))

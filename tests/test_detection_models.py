@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 import transformers as tf
+from helpers import HAS_POINTS, needs_points
 from PIL import Image, ImageOps
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
@@ -49,12 +50,14 @@ def val(tmp_path_factory):
     """The drawn set, with two keypoints on each object. A copy of its file has a crowd and two faulty boxes too."""
     folder = shutil.copytree(shapes_folder() / "val", tmp_path_factory.mktemp("shapes") / "val")
     whole = json.loads((folder / "annotations.json").read_text())
-    for category in whole["categories"]:
+    for category in whole["categories"] if HAS_POINTS else ():
         category["keypoints"] = ["left_end", "right_end"]
     for own in whole["annotations"]:
         x, y, width, height = own["bbox"]
-        own |= {"area": width * height, "num_keypoints": 2}
-        own["keypoints"] = [int(x) + 2, int(y) + 3, 2, int(x + width) - 2, int(y) + 5, 1]
+        own["area"] = width * height
+        if HAS_POINTS:
+            own["num_keypoints"] = 2
+            own["keypoints"] = [int(x) + 2, int(y) + 3, 2, int(x + width) - 2, int(y) + 5, 1]
     (folder / "annotations.json").write_text(json.dumps(whole))
     like = whole["annotations"][0]
     whole["annotations"] += [
@@ -194,11 +197,11 @@ def test_torchvisions_targets_come_back_with_an_ap_of_1(val):
             assert np.abs(image.permute(1, 2, 0).numpy() * 255 - picture).mean() < 0.5
         assert set(torch.cat([own["labels"] for own in targets]).tolist()) == {1, 2, 3}
         outputs = [own | {"scores": torch.ones(len(own["boxes"])), "masks": own["masks"][:, None]} for own in targets]
-        if train:
+        if train and HAS_POINTS:
             with pytest.raises(ValueError, match="swaps left and right"):
                 batch.results(outputs)
             outputs = [{name: own[name] for name in ("boxes", "labels", "scores")} for own in outputs]
-        for kind in ["bbox"] if train else ["bbox", "segm", "keypoints"]:
+        for kind in ["bbox"] if train else ["bbox", "segm", *(["keypoints"] if HAS_POINTS else [])]:
             assert average_precision(file, batch.results(outputs), kind)[0] == pytest.approx(1)
 
 
@@ -211,7 +214,7 @@ def tiny_rcnn(kind=tv.FasterRCNN, **options):
     return kind(backbone, 4, min_size=64, rpn_anchor_generator=anchors, box_roi_pool=pool, **counts, **options)
 
 
-@pytest.mark.parametrize("part", ["box_reg", "mask", "keypoint"])
+@pytest.mark.parametrize("part", ["box_reg", "mask", pytest.param("keypoint", marks=needs_points)])
 def test_torchvisions_models_train_and_predict(val, part):
     pool = MultiScaleRoIAlign(["0"], 2, 1)
     model = {

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from helpers import picture, reasons, run, write_files, write_tar
+from helpers import needs_points, picture, reasons, run, write_files, write_tar
 from PIL import Image
 from torchvision import tv_tensors
 
@@ -212,6 +212,7 @@ def test_other_coordinates_and_lists_beside_the_boxes(tmp_path):
 
 
 @pytest.mark.parametrize("source", [mk.from_items, mk.from_sequence, lambda rows: mk.from_stream(lambda: rows)])
+@needs_points
 def test_typed_targets_pass_untouched(source):
     targets = {
         "regions": tv_tensors.BoundingBoxes(XYWH, format="XYWH", canvas_size=(32, 64)),

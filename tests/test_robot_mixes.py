@@ -102,6 +102,13 @@ def test_normalising_leaves_the_padding_at_0(pair):
     assert [each[n]["action"][0].tolist() for n in (0, 3, 4)] == [[-1, -1, 0], [1, 1, 0], [-1, -1, -1]]
 
 
+def test_a_robot_is_padded_when_its_inner_mix_starts_with_other_data(pair):
+    inner = mk.mix([mk.from_items([{"a": 1}] * 3), pair[0]])
+    actions = [sample["action"] for sample in mk.mix([inner, pair[1]]) if "action" in sample]
+    assert len(actions) == len(SMALL) + len(LARGE)
+    assert {tuple(action.shape) for action in actions} == {(2, 3)}
+
+
 def test_sets_that_agree_and_other_data_gain_no_step(pair):
     for ds in (mk.mix([pair[0], pair[0].take(2)]), mk.mix([pair[0], mk.from_items([{"a": 1}])])):
         assert "pad_fields" not in [step.step_name for step in ds.steps]

@@ -7,13 +7,14 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from helpers import needs_points
 from PIL import Image
 from scipy.ndimage import binary_opening
 from torchvision import tv_tensors
 
 import mediakit as mk
-from mediakit.cli.kinds import kind_of
 from mediakit.cli.commands import main
+from mediakit.cli.kinds import kind_of
 from mediakit.testing.samples import write_video
 from mediakit.testing.shapes import CLASSES, shapes_folder
 from mediakit.viz.parts import Card, Group, Photo, Text
@@ -97,6 +98,7 @@ def test_a_normalised_and_padded_batch(tmp_path):
     assert_box_is_around_the_white(second)
 
 
+@needs_points
 def test_masks_points_classes_and_depth(tmp_path):
     inside = torch.from_numpy(np.array(scene())[..., 0] > 0)
     ids = inside.long() * 2

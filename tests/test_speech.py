@@ -156,6 +156,22 @@ def test_a_sound_is_never_cut_under_its_transcript(english, tmp_path):
     assert drops(ds.map(crop, lambda sample: sample | {"caption": "Heard anew."}, english)) == []
 
 
+def test_a_users_own_step_may_not_slice_a_sound_under_its_transcript(english):
+    wave = np.concatenate([noise(2 * RATE), np.zeros(RATE, np.float32)])
+    ds = mk.from_items([sound(wave, caption="All of it.")]).map(mk.Decode(sample_rate=RATE, channels=1))
+
+    def cut(seconds, **fields):
+        def step(sample):
+            audio = mk.Audio(samples=sample["audio"].samples[:, : seconds * RATE], sample_rate=RATE)
+            return sample | {"audio": audio, **fields}
+
+        return step
+
+    assert drops(ds.map(cut(1), english)) == ["cut_transcript"]
+    assert drops(ds.map(cut(1, caption="All"), english)) == []
+    assert drops(ds.map(cut(2), english)) == []  # only the silence is gone
+
+
 def test_a_videos_sound_is_read_whole_and_a_clips_is_refused(english):
     from mediakit.testing.samples import sample_folder
 

@@ -8,6 +8,7 @@ import av
 import numpy as np
 import pytest
 import torch
+from helpers import needs_points
 from PIL import Image
 from pycocotools import mask as coco
 from torchvision import tv_tensors
@@ -21,7 +22,6 @@ os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
 QUIET = {"workers": 0, "progress": False}
 STORED = Path(__file__).with_name("stored")
 FLIP = mk.RandomResizedCrop((50, 100), scale=(1, 1), ratio=(2, 2), flip_x=1)
-needs_points = pytest.mark.skipif(not hasattr(tv_tensors, "KeyPoints"), reason="this torchvision has no keypoints")
 
 
 def boxes(corners, size=(50, 100), format="XYXY"):

@@ -5,6 +5,7 @@ import os
 import numpy as np
 import pytest
 import torch
+from helpers import needs_points
 from PIL import Image
 from scipy import ndimage
 from torchvision import tv_tensors
@@ -14,7 +15,7 @@ import mediakit as mk
 from mediakit.core.targets.outlines import Outlines
 
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
-pytestmark = pytest.mark.skipif(not hasattr(tv_tensors, "KeyPoints"), reason="this torchvision has no keypoints")
+pytestmark = needs_points
 
 QUIET = {"workers": 0, "progress": False}
 COLOURS = np.array([(0, 0, 0), (255, 0, 0), (0, 255, 0), (0, 0, 255)])  # The background, and an object in each channel

@@ -4,7 +4,7 @@ import shutil
 
 import numpy as np
 import pytest
-from helpers import picture, reasons, run, saved, write_files
+from helpers import needs_points, picture, reasons, run, saved, write_files
 from PIL import Image
 
 import mediakit as mk
@@ -60,6 +60,7 @@ def test_polygons(tmp_path):
     ("numbers", "points", "visible"),
     [(3, "0.5 0.5 2 0.25 0.25 1 0.1 0.1 0", [2, 1, 0]), (2, "0.5 0.5 0.25 0.25 0 0", [2, 2, 0])],
 )
+@needs_points
 def test_poses(tmp_path, numbers, points, visible):
     yaml = f"train: images/train\nkpt_shape: [3, {numbers}]\nflip_idx: [0, 2, 1]\n{NAMES}"
     first, empty, _ = ds = mk.from_yolo(written(tmp_path, f"1 0.5 0.5 0.25 0.5 {points}", yaml))

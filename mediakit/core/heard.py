@@ -4,13 +4,15 @@
 
 # %% auto #0
 __all__ = ['CUT_TEXT', 'Heard', 'FixedLength', 'TextOfMore', 'transcript_of', 'with_cut_noted', 'is_cut_under_text',
-           'with_short_clip_noted', 'text_mark', 'with_stored_cut', 'seconds_in']
+           'with_short_clip_noted', 'text_mark', 'with_stored_cut', 'is_crop', 'with_own_crop_noted', 'seconds_in']
 
 # %% ../../nbs/core/heard.ipynb #8c9e2ee4
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from .audio import Audio
+import numpy as np
+
+from .audio import Audio, Wave, real_wave
 from .clip import Clip
 from .identity import digest
 from .notes import Notes
@@ -79,6 +81,41 @@ def text_mark(sample: Mapping[str, Any]) -> str:
 
 def with_stored_cut(sample: Sample, mark: Any) -> Sample:
     return with_cut_noted(sample) if mark is not None and mark == text_mark(sample) else sample
+
+# %% ../../nbs/core/heard.ipynb #7c1e52ab
+def _place_of(part: Wave, whole: Wave) -> int | None:
+    "Where the mono `part` lies in `whole`, if it is a slice of that at any gain."
+    size = 1 << (len(whole) - 1).bit_length()
+    spectra = np.fft.rfft(whole.astype(float), size) * np.fft.rfft(part.astype(float), size).conj()
+    products = np.fft.irfft(spectra, size)[: len(whole) - len(part) + 1]
+    sums = np.concatenate([[0], np.cumsum(np.square(whole, dtype=float))])
+    powers = (sums[len(part) :] - sums[: len(products)] + 1e-9 * sums[-1]) * np.square(part, dtype=float).sum()
+    likeness = np.abs(products) / np.sqrt(powers + 1e-30)
+    return int(likeness.argmax()) if likeness.max() > 0.9 else None
+
+
+def is_crop(before: Wave, after: Wave, rate: int) -> bool:
+    "Whether `after` is a slice that leaves out 60 ms or more of what is within 30 dB of the loudest moment."
+    step = max(rate // 50, 1)
+    if before.shape[1] - after.shape[1] < 3 * step:
+        return False
+    if not after.any():  # it is a slice of the silence
+        return bool(before.any())
+    if (first := _place_of(after.mean(0), whole := before.mean(0))) is None:
+        return False
+    powers = np.square(whole[: len(whole) // step * step]).reshape(-1, step).mean(1)
+    is_loud = powers > powers.max() / 1000
+    return bool(is_loud[: first // step].sum() + is_loud[-(-(first + after.shape[1]) // step) :].sum() >= 3)
+
+
+def with_own_crop_noted(before: Sample, after: Sample) -> Sample:
+    "Notes a cut, if a user's step has sliced the sound and left the text as it was."
+    whole, part = before.get("audio"), after.get("audio")
+    if part is whole or not (isinstance(whole, Audio) and isinstance(part, Audio)):
+        return after
+    if whole.sample_rate != part.sample_rate or not (letters := _letters(after)) or letters != _letters(before):
+        return after
+    return with_cut_noted(after) if is_crop(real_wave(whole), real_wave(part), whole.sample_rate) else after
 
 # %% ../../nbs/core/heard.ipynb #b9cc9516
 def seconds_in(sample: Mapping[str, Any]) -> float | None:

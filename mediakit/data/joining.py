@@ -277,6 +277,7 @@ def _check_keys(records: Joined, table: Any, partial: bool) -> None:
         examples = f"it has keys such as {records.rows.keys[0]!r}, and the dataset such as {missing[0][0]!r}"
         raise ValueError(f"the table is of other data: {examples}")
     dropped = _dropped_keys(table) if missing and not partial else set()
+    dropped |= {parent for key in dropped for parent, _ in ancestors(key)}  # a file may have lost all its clips
     if not partial and (missing := [keys for keys in missing if dropped.isdisjoint(map(storable, keys))]):
         problem = f"join: {len(missing):,} records have no row, such as {missing[0][0]!r}"
         advice = "run mk.measure again" if records.rows.measured else "complete the table"

@@ -8,7 +8,7 @@ __all__ = ['steps_in_mix']
 # %% ../../nbs/data/robot_mixes.ipynb #b1b51caf
 from collections.abc import Mapping, Sequence
 from contextlib import closing
-from itertools import combinations
+from itertools import combinations, islice
 from typing import NamedTuple
 
 from ..core.cameras import UnequalSizes, Windows
@@ -18,6 +18,9 @@ from ..core.step import Steps
 from .dataset import Dataset
 from .records import Records, Share
 from .robot_padding import Form, PadFields
+from .running.chain import RunSettings
+from .running.routes import Route
+from .running.run import outcomes
 
 # %% ../../nbs/data/robot_mixes.ipynb #6f8e99a6
 _FLAGS = ("_mask", "_present", "_is_pad")
@@ -38,15 +41,24 @@ class _Robot(NamedTuple):
         return {name for name, form in self.forms.items() if form.is_camera}
 
 
-def _first_sample(ds: Dataset) -> Sample:
+def _first_frame(ds: Dataset) -> Sample | None:
+    "The first good sample that is a robot's. An inner mix may hold other data too."
     tries = len(ds._records) if isinstance(ds._records, Records) else _MOST_TRIES
-    with closing(ds._outcomes(Share(seeds=(0, 0)))) as jobs:
-        return next((job.result() for job, _ in zip(jobs, range(tries), strict=False) if not job.dropped), {})
+    untried: set[Route] = set(ds._chain.routes)
+    with closing(ds._records.read(Share(seeds=(0, 0)))) as records:
+        for record, _ in islice(records, tries):
+            if not untried:
+                break
+            jobs = outcomes(ds._chain, record, RunSettings()) if record.route in untried else ()
+            if sample := next((job.result() for job in jobs if not job.dropped), None):
+                if Notes.of(sample).get(Windows).fps is not None:
+                    return sample
+                untried.remove(record.route)
+    return None
 
 
 def _robot(name: str, ds: Dataset) -> _Robot | None:
-    sample = _first_sample(ds)
-    if Notes.of(sample).get(Windows).fps is None:
+    if (sample := _first_frame(ds)) is None:
         return None
     flags = {f"{field}{ending}" for field in sample for ending in _FLAGS}
     fields = (field for field in sample if not field.startswith("_") and not field.endswith(_TOKENS))

@@ -74,7 +74,7 @@ class Vectors:
 
     def like_row(self, row: int) -> Floats:
         if (place := int(self.rows.searchsorted(row))) == len(self.rows) or self.rows[place] != row:
-            raise ValueError("that sample has no embedding")
+            raise ValueError("that sample has no embedding, as when a step has filtered it out; choose another")
         return self._for_all_rows(self.matrix @ self.matrix[place])
 
     def like_phrase(self, phrase: str) -> Floats:

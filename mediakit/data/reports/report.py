@@ -185,12 +185,14 @@ class Report(Visible):
             lines += [f"{count:,} {words}"] if count else []
         return [", ".join(lines)] if lines else []
 
-    def _top_reasons(self) -> list[str]:
-        "The commonest reasons, each with an example."
+    def _top_reasons(self, explain: bool = False) -> list[str]:
+        "The commonest reasons, each with an example. With `explain`, a filtered example has its message too."
         lines = []
         for (outcome, reason), count in self._reasons.most_common(8):
             drop = next((d for d in self._drops if (d.outcome, d.reason) == (outcome, reason)), None)
             lines.append(f"{count:,} {outcome.replace('_', ' ')} ({reason})" + f", such as {drop}" * bool(drop))
+            if explain and drop and drop.outcome == "filtered" and drop.message:
+                lines[-1] += f": {drop.message}"
         return lines
 
     def _prepared(self) -> list[str]:

@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 
 from ...core.errors import MediaError
 from ...core.global_generators import seed_globals, torch_has_drawn
+from ...core.heard import with_own_crop_noted
+from ...core.identity import is_built_in
 from ...core.lazy_tensors import defer_tensors
 from ...core.notes import NOTES, carried
 from ...core.samples import Sample
@@ -143,7 +145,10 @@ class Chain:
                     move_on(job, link._replace(next_depth=link.depth), checked_sample(plan))
                     job.at, job.planned = job.at - 1, True
                     break
+                before = job.result()
                 move_on(job, link, checked_sample(self.call(job, link, link.step, settings)))
+                if "audio" in before and not is_built_in(link.step):
+                    job.sample = with_own_crop_noted(before, job.result())
             except Exception as error:
                 job.fail(error, link.name)
                 break

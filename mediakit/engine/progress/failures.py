@@ -14,7 +14,7 @@ from .epoch_progress import EpochProgress
 
 # %% ../../../nbs/engine/progress/failures.ipynb #0ddc306c
 def give_up(progress: EpochProgress, reason: str, message: str) -> MediaError:
-    return MediaError("\n  ".join([message, *progress.report()._top_reasons()]), reason=reason)
+    return MediaError("\n  ".join([message, *progress.report()._top_reasons(explain=True)]), reason=reason)
 
 
 class FailureWatch:

@@ -15,7 +15,7 @@ from numpy.random import Generator
 
 from ...core.audio import Audio, Wave, real_wave
 from ...core.clip import Clip
-from ...core.heard import FixedLength, Heard, transcript_of, with_cut_noted
+from ...core.heard import FixedLength, Heard, is_crop, transcript_of, with_cut_noted
 from ...core.lazy_tensors import is_array
 from ...core.notes import Notes
 from ...core.samples import Sample, as_list
@@ -72,31 +72,6 @@ def _with_bands_varied(sample: Sample, heard: Heard, transforms: Sequence[Any], 
     return sample | {heard.field: torch.from_numpy(features)}
 
 
-def _place_of(part: Wave, whole: Wave) -> int | None:
-    "Where the mono `part` lies in `whole`, if it is a slice of that at any gain."
-    size = 1 << (len(whole) - 1).bit_length()
-    spectra = np.fft.rfft(whole.astype(float), size) * np.fft.rfft(part.astype(float), size).conj()
-    products = np.fft.irfft(spectra, size)[: len(whole) - len(part) + 1]
-    sums = np.concatenate([[0], np.cumsum(np.square(whole, dtype=float))])
-    powers = (sums[len(part) :] - sums[: len(products)] + 1e-9 * sums[-1]) * np.square(part, dtype=float).sum()
-    likeness = np.abs(products) / np.sqrt(powers + 1e-30)
-    return int(likeness.argmax()) if likeness.max() > 0.9 else None
-
-
-def _is_crop(before: Wave, after: Wave, rate: int) -> bool:
-    "Whether `after` is a slice that leaves out 60 ms or more of what is within 30 dB of the loudest moment."
-    step = max(rate // 50, 1)
-    if before.shape[1] - after.shape[1] < 3 * step:
-        return False
-    if not after.any():  # it is a slice of the silence
-        return bool(before.any())
-    if (first := _place_of(after.mean(0), whole := before.mean(0))) is None:
-        return False
-    powers = np.square(whole[: len(whole) // step * step]).reshape(-1, step).mean(1)
-    is_loud = powers > powers.max() / 1000
-    return bool(is_loud[: first // step].sum() + is_loud[-(-(first + after.shape[1]) // step) :].sum() >= 3)
-
-
 def with_sound_varied(
     sample: Sample, transforms: Sequence[Any], rng: Generator, max_seconds: float | None = None
 ) -> Sample:
@@ -113,7 +88,7 @@ def with_sound_varied(
             changed = _run([transform], wave, rate, rng, False)
             if max_seconds and not is_fixed and wave.shape[1] <= round(max_seconds * rate) < changed.shape[1]:
                 continue
-            if not isinstance(transform, SoundTransform) and transcript_of(sample) and _is_crop(wave, changed, rate):
+            if not isinstance(transform, SoundTransform) and transcript_of(sample) and is_crop(wave, changed, rate):
                 sample = with_cut_noted(sample)
             wave = changed
         wave = np.ascontiguousarray(wave)
