@@ -154,9 +154,10 @@ class Collate:
     # Put the samples' tokens end to end in one row, with no padding. Position ids keep the samples from attending to
     # each other
     pack: bool = False
-    # With `pack`: `model.config`, by which a model that would let packed samples see each other is refused
+    # With `pack`, pass `model.config`. It is used to refuse a model in which packed samples would attend to each other
     config: Any = field(default=None, repr=False, compare=False)
-    # What `batch.inputs` holds: from each of the model's argument names to a field of the batch
+    # What `model(**batch.inputs)` gets: a dict from the model's argument names to the batch's fields, such as
+    # `{"x": "image"}`, or a list of fields
     inputs: Mapping[str, str] | Sequence[str] | None = None
     # Make a batch of only what `batch.inputs` would hold, for a trainer that passes the whole batch to the model
     inputs_only: bool = False

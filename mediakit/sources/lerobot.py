@@ -80,7 +80,7 @@ def from_lerobot(
     # To give a field for several frames: their offsets from the sample's own, as in {"action": range(50)} for the next
     # 50 actions
     windows: Mapping[str, Iterable[int]] | None = None,
-    # The numbers of those to read. A dict also trims them: {3: slice(10, -10)}
+    # The numbers of the episodes to read; by default all. A dict also trims each one's frames: {3: slice(10, -10)}
     episodes: Iterable[int] | Mapping[int, slice | range] | None = None,
     cameras: Sequence[str] | None = None,  # The cameras to read; by default all
     names: Mapping[str, str] | None = None,  # Other names for its fields, so that it can be mixed with another set

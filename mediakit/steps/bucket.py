@@ -84,7 +84,8 @@ class Bucket(Step):
     multiple: int = 64  # Height and width are cropped to multiples of this, as the model needs
     crop: str = "center"  # Which part of the picture that crop keeps: "center" or "random"
     square: bool = False  # Cut every picture square
-    scale: float = 1  # Choose the bucket as if the picture were this many times its size
+    # Treat each picture as this many times its size. Above 1, pictures smaller than `resolution` are enlarged
+    scale: float = 1
     random_scale: float = 1  # Zoom in by a random factor of up to this before cropping
     flip_x: float = 0  # The chance of a left-right flip
     flip_y: float = 0  # The chance of a top-bottom flip
