@@ -386,7 +386,7 @@ def test_the_command(tmp_path, capsys):
     assert set(ALL) < set(pd.read_parquet(tmp_path / "out/table.parquet"))
     assert pd.read_csv(tmp_path / "out/failures.csv").key.tolist() == ["bad.jpg"]
     assert main([*command, "--measures", "blur"]) == 2 and "not 'blur'" in capsys.readouterr().err
-    assert main(["measure", str(tmp_path / "empty"), str(tmp_path / "none"), "--workers", "0"]) == 2
+    assert main(["measure", str(tmp_path / "empty"), str(tmp_path / "none"), "--workers", "0"]) == 1
 
 
 def test_version_1_of_the_store_opens(tmp_path):

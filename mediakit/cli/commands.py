@@ -101,6 +101,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             return _run(options)
     except (mk.MediaError, OSError, ValueError, ImportError) as error:
         say(f"mediakit: {error_text(error, options)}", options, sys.stderr)
-        return 1 if isinstance(error, mk.MediaError) and error.reason == "too_many_failures" else 2
+        is_bad_data = isinstance(error, mk.MediaError) and error.reason in ("too_many_failures", "nothing_delivered")
+        return 1 if is_bad_data else 2
     except KeyboardInterrupt:
         return 130
