@@ -24,11 +24,16 @@ def words(element: Any) -> str:
     return " ".join(element.get_text().split())
 
 
+def makes_error(function: ast.FunctionDef) -> bool:
+    returns_one = function.returns is not None and "Error" in ast.unparse(function.returns)
+    return returns_one or any(isinstance(node, ast.Raise) for node in ast.walk(function))
+
+
 def error_texts(module: Path) -> list[str]:
-    """The fixed words of the messages in each function that raises."""
+    """The fixed words of the messages in each function that raises an error, or returns one."""
     texts = []
     for function in ast.walk(ast.parse(module.read_text(encoding="utf-8"))) if module.exists() else ():
-        if isinstance(function, ast.FunctionDef) and any(isinstance(node, ast.Raise) for node in ast.walk(function)):
+        if isinstance(function, ast.FunctionDef) and makes_error(function):
             code = function.body[ast.get_docstring(function) is not None :]
             found = (node.value for line in code for node in ast.walk(line) if isinstance(node, ast.Constant))
             texts.append(" … ".join(text.strip() for text in found if isinstance(text, str) and " " in text.strip()))
@@ -49,7 +54,8 @@ def entries(path: Path) -> Iterator[dict[str, Any]]:
         return {"objectID": href, "href": href, **shown, "internal": page not in user_pages()}
 
     for number, text in enumerate(error_texts(NBS.parent / "mediakit" / f"{page}.py")):
-        yield entry(f"error-{number}", "Errors", text) | {"internal": True, "errors": True}
+        # The message is in the page's folded source, which has no anchor.
+        yield entry("", "Errors", text) | {"objectID": f"{page} error {number}", "internal": True, "errors": True}
     # Inner parts are taken out first, so that no text is in two entries.
     for term in main.select("td > .term"):
         yield entry(term["id"], words(term), term.find_parent("tr").extract())

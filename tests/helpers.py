@@ -31,6 +31,15 @@ HAS_POINTS = Version(version("torchvision")) >= Version("0.23")
 needs_points = pytest.mark.skipif(not HAS_POINTS, reason="this torchvision has no keypoints")
 
 
+def resize_rounding():
+    """0 if torchvision resizes bytes as bytes. Older versions often go through floats, and are up to 1 off."""
+    from torchvision.transforms.v2 import functional
+
+    pixels = torch.randint(256, (1, 3, 40, 40), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+    as_bytes = torch.nn.functional.interpolate(pixels, (17, 17), mode="bilinear", antialias=True)
+    return int(not torch.equal(functional.resize(pixels, [17, 17]), as_bytes))
+
+
 def hwc(pixels):
     return pixels.movedim(-3, -1).numpy()
 

@@ -122,7 +122,8 @@ def test_a_tables_report_shows_each_rows_file_and_marks_a_cut_off_video(tmp_path
         tmp_path, {"a.csv": table, "short.mkv": whole.read_bytes()[: whole.stat().st_size // 2], "bad.mkv": b"no"}
     )
     outputs = "--html", tmp_path / "a.html", "--save", tmp_path / "report.csv"
-    assert run("check", tmp_path / "a.csv", "--span", "start_sec", "end_sec", *outputs)[0] == 1
+    status, said = run("check", tmp_path / "a.csv", "--span", "start_sec", "end_sec", *outputs)
+    assert status == 1 and "cut off after their spans: 1\n" in said and "downloads" not in said
     saved = pd.read_csv(tmp_path / "report.csv").sort_values("key")
     assert [Path(file).name for file in saved.source] == ["whole.mkv", "short.mkv", "bad.mkv"]
     page = (tmp_path / "a.html").read_text()
@@ -263,3 +264,21 @@ def test_the_url_of_a_folder_is_not_called_a_damaged_shard(tmp_path, name):
     write_tar(tmp_path / "shards/0.tar", {"x.jpg": picture(0)})
     with members_only(tmp_path) as url, pytest.raises(ValueError, match=r"is a web page.*name its shards"):
         list(mk.from_shards(f"{url}/{name}"))
+
+
+def test_every_flag_that_a_remedy_names_exists(tmp_path, run, capsys):
+    write_files(tmp_path, {"a.csv": "path,caption\n,a cat\na.jpg,a dog", "a.jpg": picture(0)})
+    run("check", tmp_path / "a.csv", "--html", tmp_path / "a.html")
+    with pytest.raises(SystemExit):
+        main(["check", "--help"])
+    flags = set(re.findall(r"--[a-z-]+", capsys.readouterr().out))
+    named = set(re.findall(r"(?<=with )--[a-z-]+", (tmp_path / "a.html").read_text()))
+    assert "--role" in named and named <= flags
+
+
+def test_check_says_when_it_has_found_nothing(tmp_path, run):
+    write_files(tmp_path, {"a.csv": "path,caption\n", "photos/a.jpg": picture(0)})
+    status, said = run("check", tmp_path / "a.csv")
+    assert status == 1 and "holds no sample" in said and "Bottleneck" not in said
+    status, said = run("check", tmp_path / "photos", "--kind", "shards")
+    assert status == 2 and "it holds no .tar" in said

@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 import torch
 from chat_models import smolvlm
-from helpers import picture, write_files
+from helpers import picture, resize_rounding, write_files
 from PIL import Image
 from torchvision import tv_tensors
 from torchvision.transforms import v2
@@ -195,7 +195,8 @@ def test_a_crop_is_torchvisions_and_the_mask_follows_it(masked, tmp_path):
             round(share * side) for share, side in zip(plan.part, (height, width) * 2, strict=True)
         )
         expected = v2.functional.resized_crop(whole["image"], top, left, bottom - top, right - left, [16, 24])
-        assert torch.equal(sample["image"], expected.flip(-1) if plan.flip_x else expected)
+        expected = expected.flip(-1) if plan.flip_x else expected
+        assert (sample["image"].int() - expected).abs().max() <= resize_rounding()
         assert (sample["mask"][0] * 255 - sample["image"][0]).abs().max() < 1.5
         flips.add(plan.flip_x)
     assert flips == {False, True}

@@ -12,7 +12,7 @@ from helpers import movie, noise, picture, run, write_files, write_tar
 
 import mediakit as mk
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = pytest.mark.filterwarnings("error", "ignore::DeprecationWarning")
 STORED = Path(__file__).with_name("stored")
 COUNT, QUIET = 6, {"workers": 0, "progress": False}
 

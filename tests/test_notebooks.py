@@ -42,6 +42,8 @@ def run(path, log):
 def test_notebook(path, tmp_path):
     if path.match("training/trainer.ipynb") or path.match("guides/from_trl.ipynb"):
         pytest.importorskip("torch", minversion="2.6")  # before that, Trainer reads no checkpoint
+    if path.match("targets/moving.ipynb"):
+        pytest.importorskip("torchvision", minversion="0.23")  # before that, there are no keypoints
     process = PROCESSES.Process(target=run, args=(path, tmp_path / "log"))
     process.start()
     try:

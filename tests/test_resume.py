@@ -3,6 +3,7 @@ import random
 import subprocess
 
 import pytest
+import torch
 from helpers import comparable, keys, movie, picture, saved, script, write_tar
 
 import mediakit as mk
@@ -175,3 +176,19 @@ def test_after_a_kill(tmp_path, request):
     ds, options = scenario(tmp_path, random.Random(3), streams=True)
     (resumed := mk.Loader(ds, workers=0, **options)).load_state_dict(checkpoint["loader"])
     assert comparable(resumed) == comparable(mk.Loader(ds, workers=0, **options))[checkpoint["step"] + 1 :] != []
+
+
+@pytest.mark.parametrize("recipe", [False, True])
+def test_a_state_in_a_checkpoint_opens_with_plain_torch_load(tmp_path, recipe):
+    ds = mk.from_items([{"image": picture(n), "label": 0} for n in range(4)])
+
+    def loader():
+        if recipe:
+            return mk.recipes.image_classes(ds, size=8, batch_size=2, workers=0)
+        return mk.Loader(ds.map(mk.RandomResizedCrop(8), mk.Decode()), batch_size=2, workers=0)
+
+    batches = iter(first := loader())
+    ticket = next(batches).ticket
+    torch.save({"loader": first.state_dict(), "ticket": ticket}, tmp_path / "checkpoint.pt")
+    (second := loader()).load_state_dict(torch.load(tmp_path / "checkpoint.pt", weights_only=True)["loader"])
+    assert [batch["key"] for batch in second] == [batch["key"] for batch in batches]

@@ -115,7 +115,7 @@ def containers(rows, folder):
     parquet.write_table(table[:1], folder / "part-0.parquet")
     parquet.write_table(table[1:], folder / "part-1.parquet")
     feather.write_feather(table, folder / "a.arrow")
-    lance.write_dataset(table, folder / "a.lance")
+    lance.write_dataset(table, folder / "a.lance", data_storage_version="2.1")  # 2.0 has no null structs
     names = ("a.jsonl", "a.json", "columns.json", "nulls.jsonl", "a.csv", "a.tsv", "a.parquet", "part-*.parquet")
     hub = datasets.Dataset(table)
     in_memory = [table, table.to_pandas(), pd.DataFrame(rows), hub, hub.to_iterable_dataset()]

@@ -224,7 +224,7 @@ def test_check_counts_the_annotations_before_any_crop(tmp_path):
     for own in (ds, ds.map(mk.RandomResizedCrop(32), mk.Decode())):
         report = mk.check(own, workers=0, progress=False)
         assert report.notices == (
-            "objects: 5 (2 small, 1 medium, 1 large); samples with none: 1",
+            "objects: 5 (2 small, 1 medium, 1 large, 1 with no size); samples with none: 1",
             "objects by class: cat 3, dog 2",
             "empty boxes: 1, in b.png",
             "boxes that reach outside their picture: 1, in b.png",

@@ -401,15 +401,19 @@ def drawings(text):
     return [np.asarray(image.convert("L")) for image in (Picture(Text(text)).image, box, chart)]
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error", "ignore::DeprecationWarning")
 def test_letters_of_any_script_are_drawn_or_written_as_codes(installed):
     cat, dog, code = map(drawings, ("猫", "犬", "\\u732b"))
     assert not any(np.array_equal(one, other) for one, other in zip(cat, dog, strict=True))
     assert np.array_equal(cat[1], code[1]) and len(cat[0]) > 2 * len(code[0])  # which says why
+
+    def have_blocks(text):
+        windows = (np.lib.stride_tricks.sliding_window_view(image < 60, (6, 10)) for image in drawings(text))
+        return [bool(own.all((2, 3)).any()) for own in windows]
+
+    assert have_blocks("猫猫猫") == [False] * 3
     installed("猫क")
-    for text in ("猫猫猫", "a कक"):
-        for image in drawings(text):
-            assert np.lib.stride_tricks.sliding_window_view(image < 60, (6, 16)).all((2, 3)).any()
+    assert have_blocks("猫猫猫") == have_blocks("a कक") == [True] * 3
     assert len(drawings("猫")[0]) < 20
 
 

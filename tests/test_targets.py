@@ -341,9 +341,10 @@ def test_transforms_that_targets_cannot_follow_are_refused():
 
 def test_the_usual_last_transforms():
     import albumentations as A
+    from albumentations.pytorch import ToTensorV2
 
     fields = {"boxes": boxes([10, 5, 30, 25]), "classes": mk.ClassMap(torch.arange(100).repeat(50, 1))}
-    ending = [A.Resize(25, 50), A.Normalize(0, 1), A.ToTensorV2(transpose_mask=True)]
+    ending = [A.Resize(25, 50), A.Normalize(0, 1), ToTensorV2(transpose_mask=True)]
     sample = one(mk.Decode(), mk.Augment(A.Compose(ending)), **fields)
     assert sample["boxes"][0].tolist() == pytest.approx([5, 2.5, 15, 12.5]) and sample["classes"].shape == (25, 50)
     assert sample["image"].shape == (3, 25, 50) and sample["image"][0, 8, 10] == pytest.approx(1)

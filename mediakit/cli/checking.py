@@ -60,12 +60,13 @@ def _page(ds: mk.Dataset, report: mk.Report, profile: "Profile", options: argpar
     drops = tuple(drop._replace(message=worded(drop.message)) for drop in report._drops)
     report = replace(report, notices=tuple(map(worded, report.notices)), _drops=drops)
     first = dataset_view(ds, min(report.read, 30), 20, report) if report.read else Text("")
-    parts = Text(title, "title"), mk.show(report).part, mk.show(profile).part, first, report_tables(report, worded)
+    parts = Text(title, "title"), mk.show(report).part, first, report_tables(report, worded), mk.show(profile).part
     Picture(column(*parts, gap=16), f"mediakit check {title}").save(options.html)
 
 
 def check(options: argparse.Namespace) -> int:
     "Run the command, and give its exit status."
+    from mediakit.stored.measures.objects import listed
     from mediakit.viz.dry_run import dry_run
 
     for file, suffixes in ((options.html, (".html", ".htm")), (options.save, (".csv", ".parquet"))):
@@ -80,13 +81,17 @@ def check(options: argparse.Namespace) -> int:
     report, profile = dry_run(ds, options.limit, workers=options.workers)
     report = replace(report, timings={}, notices=(*notices, *report.notices))  # the profile has the timings
     say(report, options)
+    if not report.read:
+        print(f"{redact(options.path)} holds no sample when it is read as {kind}; --kind chooses another way")
+    if cut_off := [row["key"] for row in report._samples if row.get("cut_off")]:
+        say(f"  cut off after their spans: {listed(cut_off)}", options)
     table = report.samples.select_dtypes("number")
     if table.size:
         print(table.agg(["min", "median", "max"]).round(2).to_string())
-    print(f"\n{profile}")
+    if report.delivered:
+        print(f"\n{profile}")
     if options.save:
         report.save(options.save)
     if options.html:
         _page(ds, report, profile, options)
-    is_cut = any(row.get("cut_off") for row in report._samples)
-    return int(bool(report.failed or not report.read or is_cut))
+    return int(bool(report.failed or not report.read or cut_off))

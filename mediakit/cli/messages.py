@@ -20,6 +20,10 @@ _ARGUMENT = re.compile(
 _OTHER_NAMES = {"path": "template"}  # `path` is the positional argument
 
 
+def _flag_of(argument: str) -> str:
+    return "--role" if argument == "roles" else f"--{argument.replace('_', '-')}"
+
+
 def with_flags(text: str, options: argparse.Namespace) -> str:
     "Only arguments for which the command has a flag are changed."
 
@@ -30,16 +34,16 @@ def with_flags(text: str, options: argparse.Namespace) -> str:
         if not hasattr(options, _OTHER_NAMES.get(name, name)) or (value == "False" and name != "span"):
             return found[0]
         words = {"True": [], "False": ["none"]}.get(value, re.findall(r"'[^']*'|\d+", value))
-        return " ".join([f"--{name.replace('_', '-')}", *words])
+        return " ".join([_flag_of(name), *words])
 
     def setting(found: re.Match[str]) -> str:
-        return f"--{found[1].replace('_', '-')}" if hasattr(options, found[1]) else found[0]
+        return _flag_of(found[1]) if hasattr(options, found[1]) else found[0]
 
     def pairs(found: re.Match[str]) -> str:
         if not hasattr(options, found[1]):
             return found[0]
-        flag, entries = found[1].replace("roles", "role"), re.findall(r"('[^']*'): '?([^',]+)", found[2])
-        return " ".join(f"--{flag} {name} {'true' if value == 'True' else value}" for name, value in entries)
+        flag, entries = _flag_of(found[1]), re.findall(r"('[^']*'): '?([^',]+)", found[2])
+        return " ".join(f"{flag} {name} {'true' if value == 'True' else value}" for name, value in entries)
 
     text = re.sub(r"(roles|defaults)=\{([^}]*)\}", pairs, text)
     return re.sub(r"(?<= )steps\.\d+\.(\w+)(?= was )", setting, _ARGUMENT.sub(flag, text))

@@ -81,8 +81,11 @@ def describe(value: Any) -> Any:
     value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, Enum | os.PathLike | slice | range):
         return str(value)
-    if isinstance(value, str | int | float | None):
-        return value
+    if value is None:
+        return None
+    for plain in (bool, int, float, str):
+        if isinstance(value, plain):
+            return plain(value)  # `torch.load` refuses a checkpoint that holds a subclass
     if isinstance(value, Mapping):
         return {str(name): describe(item) for name, item in value.items()}
     if isinstance(value, list | tuple | Set):

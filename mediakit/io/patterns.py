@@ -78,7 +78,11 @@ def _matches(pattern: str, suffixes: tuple[str, ...], options: FetchOptions, may
     if not found and may_lack and pattern.lower().endswith(suffixes) and not glob.has_magic(pattern):
         return [pattern if scheme_of(pattern) else os.path.abspath(os.path.expanduser(pattern))]
     if not found:
-        raise FileNotFoundError(f"{redact(pattern)}: no such file, and no {' or '.join(suffixes[:2])} file matches it")
+        wanted = " or ".join(suffixes[:2])
+        problem = (
+            f"it holds no {wanted} file" if os.path.isdir(pattern) else f"no such file, and no {wanted} file matches it"
+        )
+        raise FileNotFoundError(f"{redact(pattern)}: {problem}")
     # `data/*` also matches the notes and statistics that lie beside the data.
     data = [name for name in found if name.lower().endswith(suffixes) or "." in posixpath.basename(pattern)]
     return sorted(data or found, key=natural_key)

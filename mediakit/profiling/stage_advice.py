@@ -49,6 +49,8 @@ def input_advice(stage: StageTime, loader: Loader, wall: float) -> Iterator[Advi
         yield Advice(text, 'ds = mk.from_shards(shards, cache="shard_cache/")  # with your other options and steps')
     elif stage.kind == "download":
         step = next(step for step in ds.steps if step_name(step) == stage.name)
+        if declared(step).where != "network":  # a source's light step, which runs beside the downloads
+            return
         if type(step) is Fetch and stage.busy > 0.7 * stage.workers * wall:
             text = f"All {stage.workers} downloads were under way for most of the time. Allow more, if the servers do."
             options = f"concurrency={4 * step.concurrency}, per_host={4 * step.per_host}"

@@ -122,7 +122,7 @@ class _FolderRecords(Records):
     def schema(self) -> list[Described]:
         "A line for each extension, and for each column of the metadata."
         keys = {os.path.splitext(key)[1].lower(): key for pair in self.files[::-1] for key in pair if key}
-        roles = {end: named_media(key) or ("caption" if end == ".txt" else "image") for end, key in keys.items()}
+        roles = {end: named_media(key) or ("caption" if end == ".txt" else "media") for end, key in keys.items()}
         lines = [Described(end, "file", roles[end], storable(key)) for end, key in sorted(keys.items())]
         lines += [Described("<folder>", "text", "label", storable(next(iter(self.labels))))] if self.labels else []
         if not self.metadata or not self.metadata.rows:

@@ -257,7 +257,6 @@ class Frames(Records):
             role = "carry" if not feature.is_camera else "depth" if feature.depth else "camera"
             role = "left out" if feature.is_camera and name not in self.reader.cameras else role
             kind = f"{feature.dtype} {list(feature.shape)}"
-            lines.append(
-                Described(name, kind, "caption" if name == "task_index" else role, str(feature.names or "")[:60])
-            )
+            example = "" if feature.is_camera else str(feature.names or "")[:60]
+            lines.append(Described(name, kind, "caption" if name == "task_index" else role, example))
         return lines

@@ -45,13 +45,13 @@ def _type_of(cell: Any) -> str:
 
 def _brief(cell: Any, depth: int = 3) -> Any:
     if isinstance(cell := listed(cell), list | tuple):
-        return [_brief(item, depth - 1) for item in cell[:3]] if depth else ...
+        return [_brief(item, depth - 1) for item in cell[:4]] + ["…"] * (len(cell) > 4) if depth else ...
     if isinstance(cell, dict):
         return {name: _brief(item, depth - 1) for name, item in list(cell.items())[:4]} if depth else ...
     if isinstance(cell, str | int | float | None):
         return redacted(cell[:2000]) if isinstance(cell, str) else cell
     if isinstance(cell, bytes):
-        return f"<{len(cell):,} bytes>"
+        return f"<{len(cell):,} bytes>" if cell else "<bytes>"  # a shard's media is not read for this
     return f"<{type(cell).__name__}>" if hasattr(cell, "shape") or " at 0x" in str(cell) else redacted(str(cell))
 
 

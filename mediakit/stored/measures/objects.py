@@ -73,6 +73,8 @@ def object_summary(rows: Iterable[Mapping[Any, Any]]) -> tuple[list[str], Counte
     sizes = {size: int(sum(row[f"{size}_objects"] for row in counted)) for size in SIZES}
     total, without = int(sum(row["object_count"] for row in counted)), sum(not row["object_count"] for row in counted)
     by_size = ", ".join(f"{count:,} {size}" for size, count in sizes.items())
+    if unsized := total - sum(sizes.values()):
+        by_size += f", {unsized:,} with no size"
     lines = [f"objects: {total:,} ({by_size}); samples with none: {without:,}"]
     if classes:
         lines.append("objects by class: " + listed([f"{name} {count:,}" for name, count in classes.most_common()]))
