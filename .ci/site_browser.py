@@ -29,7 +29,7 @@ FIRST_HITS = {
     "train test split": "guides/questions.html",
     "validation": "data/splits.html",
     "pin_memory": "guides/from_dataloader.html",
-    "image classification": "recipes/image_classes.html",
+    "image classification": "guides/concepts.html",
     "TypeError: after flat_map, a dataset has no length and no random access; iterate over it": "data/dataset.html",
     "this is HTML, XML or JSON text, probably an error page saved by a failed download": "decode/formats.html",
     "GEN_CLOSED": None,  # It is only in the loader's source.
