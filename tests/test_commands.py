@@ -123,7 +123,7 @@ def test_a_tables_report_shows_each_rows_file_and_marks_a_cut_off_video(tmp_path
     )
     outputs = "--html", tmp_path / "a.html", "--save", tmp_path / "report.csv"
     status, said = run("check", tmp_path / "a.csv", "--span", "start_sec", "end_sec", *outputs)
-    assert status == 1 and "cut off after their spans: 1\n" in said and "downloads" not in said
+    assert status == 1 and "keys of the cut-off samples: 1\n" in said and "downloads" not in said
     saved = pd.read_csv(tmp_path / "report.csv").sort_values("key")
     assert [Path(file).name for file in saved.source] == ["whole.mkv", "short.mkv", "bad.mkv"]
     page = (tmp_path / "a.html").read_text()

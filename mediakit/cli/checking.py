@@ -84,7 +84,7 @@ def check(options: argparse.Namespace) -> int:
     if not report.read:
         print(f"{redact(options.path)} holds no sample when it is read as {kind}; --kind chooses another way")
     if cut_off := [row["key"] for row in report._samples if row.get("cut_off")]:
-        say(f"  cut off after their spans: {listed(cut_off)}", options)
+        say(f"  keys of the cut-off samples: {listed(cut_off)}", options)
     table = report.samples.select_dtypes("number")
     if table.size:
         print(table.agg(["min", "median", "max"]).round(2).to_string())
