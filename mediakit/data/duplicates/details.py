@@ -127,5 +127,5 @@ def outline(plane: Plane) -> NDArray[np.float32]:
     small = plane.reshape(SIDE // 3, 3, SIDE // 3, 3).mean((1, 3))
     folded = (small + small[:, ::-1])[:, : SIDE // 6]
     folded -= folded.mean(1, keepdims=True) + folded.mean(0) - folded.mean()  # lines and margins are what pages share
-    terms = np.append(folded, 60)  # so that two pictures with next to no detail are alike
+    terms = np.append(folded, np.float64(60))  # so that two pictures with next to no detail are alike
     return np.asarray(terms / np.linalg.norm(terms), np.float32)

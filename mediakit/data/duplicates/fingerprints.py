@@ -50,7 +50,7 @@ def _lit_box(rgb: NDArray[Any]) -> tuple[float, float, float, float]:
     level = rgb.max(0)
     lit = (level / max(0.2 * np.percentile(level, 95), 8) - 0.3).clip(0, 1) + 1e-4
     (left, right), (top, bottom) = (
-        np.interp([0.03, 0.97], np.append(0, lit.sum(axis).cumsum()) / lit.sum(), np.arange(_FINE + 1))
+        np.interp([0.03, 0.97], np.append([0], lit.sum(axis).cumsum()) / lit.sum(), np.arange(_FINE + 1))
         for axis in (0, 1)
     )
     return left, top, right, bottom
