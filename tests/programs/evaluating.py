@@ -91,3 +91,5 @@ for ds in (NUMBERS.take(1), NUMBERS.take(6).map(some_fail)):  # the second rank 
         trainer = lightning.Trainer(accelerator="cpu", devices=2, logger=False, enable_progress_bar=False)
         trainer.validate(Model(), mk.LightningData(val=loader_of(ds, max_failure_rate=1)))
 Path(f"rank{dist.get_rank()}.json").write_text(str(len(whole)))
+dist.barrier()
+dist.destroy_process_group()  # a group that is still alive can abort the interpreter as it exits
