@@ -24,4 +24,5 @@ try:
 except mk.MediaError as error:
     found["stream"] = str(error)
 Path(f"rank{dist.get_rank()}.json").write_text(json.dumps(found))
+dist.barrier()
 dist.destroy_process_group()
