@@ -14,7 +14,7 @@ from typing import Any
 
 import mediakit as mk
 from .kinds import kind_of, unread_files
-from .messages import say
+from .messages import flag_of, say
 from .sources import add_layout_options, dataset_of, span_option
 from ..core.errors import extra
 
@@ -90,7 +90,7 @@ _FOR_SHARDS = ("size", "fit", "fill", "quality", "max_count", "max_bytes", "retr
 
 def _refuse(options: dict[str, Any], why: str) -> None:
     for name in (name for name, value in options.items() if value is not False):  # a switch that is off is False
-        raise ValueError(f"--{name.replace('_', '-')} is {why}")
+        raise ValueError(f"{flag_of(name)} is {why}")
 
 
 def _holds_only_tables(folder: str) -> bool:

@@ -15,6 +15,7 @@ from typing import Any
 
 import mediakit as mk
 from .kinds import KINDS
+from .messages import flag_of
 
 # %% ../../nbs/cli/sources.ipynb #984eabca
 def _from_file(path: str) -> mk.Dataset:
@@ -23,17 +24,13 @@ def _from_file(path: str) -> mk.Dataset:
     return mk.from_items([path])
 
 
-_FLAGS = {"roles": "role", "timestamps": "no-timestamps"}  # Where a flag's name is not its argument's
-
-
 def dataset_of(path: str | list[str], kind: str, arguments: Mapping[str, Any]) -> mk.Dataset:
     "Arguments that are None were not given."
     source: Callable[..., mk.Dataset] = _from_file if kind == "file" else getattr(mk, f"from_{kind}")
     given = {name: value for name, value in arguments.items() if value is not None}
     _, *taken = signature(source).parameters
     for name in (name for name in given if name not in taken):
-        flag = _FLAGS.get(name, name.replace("_", "-"))
-        raise ValueError(f"--{flag} is not for this kind of source ({kind}); leave it out, or see --kind")
+        raise ValueError(f"{flag_of(name)} is not for this kind of source ({kind}); leave it out, or see --kind")
     return source(path, **given)
 
 # %% ../../nbs/cli/sources.ipynb #c2a6daf0
