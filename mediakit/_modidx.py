@@ -220,6 +220,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                     'mediakit.cli.kinds._is_coco': ('cli/kinds.html#_is_coco', 'mediakit/cli/kinds.py'),
                                     'mediakit.cli.kinds._is_report': ('cli/kinds.html#_is_report', 'mediakit/cli/kinds.py'),
                                     'mediakit.cli.kinds._is_yolo': ('cli/kinds.html#_is_yolo', 'mediakit/cli/kinds.py'),
+                                    'mediakit.cli.kinds._refuse_unread_zips': ( 'cli/kinds.html#_refuse_unread_zips',
+                                                                                'mediakit/cli/kinds.py'),
                                     'mediakit.cli.kinds.kind_of': ('cli/kinds.html#kind_of', 'mediakit/cli/kinds.py'),
                                     'mediakit.cli.kinds.unread_files': ('cli/kinds.html#unread_files', 'mediakit/cli/kinds.py'),
                                     'mediakit.cli.kinds.unread_repeats': ('cli/kinds.html#unread_repeats', 'mediakit/cli/kinds.py'),

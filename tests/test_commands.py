@@ -4,6 +4,7 @@ import json
 import os
 import re
 import threading
+import zipfile
 from contextlib import contextmanager
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
@@ -282,3 +283,17 @@ def test_check_says_when_it_has_found_nothing(tmp_path, run):
     assert status == 1 and "holds no sample" in said and "Bottleneck" not in said
     status, said = run("check", tmp_path / "photos", "--kind", "shards")
     assert status == 2 and "it holds no .tar" in said
+
+
+def test_a_zip_of_other_media_is_not_left_out_unasked(tmp_path, run):
+    folder = write_files(tmp_path / "in", {"more/a.jpg": picture(0)})
+    with zipfile.ZipFile(folder / "more/b.zip", "w") as archive:
+        archive.writestr("photos/b.jpg", picture(9))
+    for command in ("measure", "prepare"):
+        status, said = run(command, folder, tmp_path / command)
+        assert status == 2 and "such as b.jpg; unpack it" in said and not (tmp_path / command).exists()
+    status, said = run("check", folder, "--kind", "folder")
+    assert status == 0 and "1 delivered" in said
+    write_files(folder, {"photos/b.jpg": picture(9)})
+    status, said = run("check", folder)
+    assert status == 0 and "2 delivered" in said

@@ -8,6 +8,7 @@ __all__ = ['KINDS', 'SHARD_ENDING', 'kind_of', 'unread_files', 'unread_sounds', 
 # %% ../../nbs/cli/kinds.ipynb #bc947fc5
 import os
 import re
+import zipfile
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
@@ -89,6 +90,20 @@ def kind_of(path: str) -> str:
 _BESIDE = (".txt", ".caption", ".json", ".jsonl", ".csv", ".parquet", ".html", ".md")  # Such as captions and reports
 
 
+def _refuse_unread_zips(files: list[str]) -> None:
+    "A zip that was unpacked beside itself is harmless. One with other media would lose its samples."
+    from mediakit.decode.formats import MEDIA_SUFFIXES
+    from mediakit.io.archives.tree import Tree
+
+    loose = set(map(os.path.basename, files))
+    zips = (file for file in files if file.lower().endswith(".zip"))
+    for archive in filter(zipfile.is_zipfile, zips):
+        for name in (name for _, names in Tree.of([archive]).walk() for name in names):
+            if os.path.splitext(name)[1].lower() in MEDIA_SUFFIXES and name not in loose:
+                advice = "unpack it, or leave it out with --kind folder or --kind shards"
+                raise ValueError(f"{archive} holds media that would not be read, such as {name}; {advice}")
+
+
 def unread_files(path: str, kind: str, is_chosen: bool) -> list[str]:
     "A notice of a folder's files that this kind does not read. If another kind would read them, the user must choose."
     if kind not in ("folder", "shards") or not os.path.isdir(path):
@@ -96,13 +111,16 @@ def unread_files(path: str, kind: str, is_chosen: bool) -> list[str]:
     from mediakit.decode.formats import MEDIA_SUFFIXES
     from mediakit.io.listing import walk
 
-    names = (name.lower() for _, own in walk(path) for name in own)
+    files = [os.path.join(folder, name) for folder, names in walk(path) for name in names]
+    names = (os.path.basename(file).lower() for file in files)
     ends = Counter(".tar" if re.search(SHARD_ENDING, name) else os.path.splitext(name)[1] for name in names)
     read, rivals = (MEDIA_SUFFIXES, {".tar"}) if kind == "folder" else ({".tar"}, MEDIA_SUFFIXES)
     others = {end: count for end, count in ends.most_common() if end not in {*read, *_BESIDE}}
     listed = ", ".join(f"{count:,} {end or 'with no extension'}" for end, count in others.items())
     if others.keys() & rivals and not is_chosen:
         raise ValueError(f"{path} holds both shards and loose media; choose with --kind folder or --kind shards")
+    if ".zip" in others and not is_chosen:
+        _refuse_unread_zips(files)
     return [f"{path} is read as --kind {kind}, which passes over these files: {listed}"] if others else []
 
 # %% ../../nbs/cli/kinds.ipynb #61933dbe
